@@ -1,0 +1,1 @@
+//! Safe, zero-copy messaging.
