@@ -1,0 +1,7 @@
+//! Shows that the lab is what other tests take it to be.
+
+mod guests;
+
+use std::time::Duration;
+
+const DEADLINE: Duration = Duration::from_secs(120);
