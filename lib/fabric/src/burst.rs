@@ -1,0 +1,132 @@
+//! The unit of posting: one message, or many of one length.
+
+use crate::{Error, ErrorKind, Lent, Result};
+use std::collections::VecDeque;
+
+/// `count` messages of `len` bytes; message `i` lies at `offset + i * stride` in its buffer.
+///
+/// Posting a whole window in one call lets a transport check bounds once and use post lists. Only
+/// messages are matched, so the two ends of a link may group them into different bursts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Burst {
+    /// Where the first message starts.
+    pub offset: usize,
+    /// Bytes in each message.
+    pub len: usize,
+    /// Number of messages.
+    pub count: u64,
+    /// Distance between the starts of messages. With 0, all use the same bytes.
+    pub stride: usize,
+}
+
+impl Burst {
+    /// One message, from the start of its buffer.
+    pub const fn of(len: usize) -> Self {
+        Self { offset: 0, len, count: 1, stride: 0 }
+    }
+
+    /// The same, starting at `offset`.
+    #[must_use]
+    pub const fn at(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// The same, with `count` messages.
+    #[must_use]
+    pub const fn times(self, count: u64) -> Self {
+        Self { count, ..self }
+    }
+
+    /// The same, with each message `stride` bytes after the last.
+    #[must_use]
+    pub const fn spaced(self, stride: usize) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// Fails unless every message lies within `capacity` bytes.
+    #[inline]
+    pub(crate) fn check(self, capacity: usize) -> Result<()> {
+        let last = u128::from(self.count.saturating_sub(1)) * self.stride as u128;
+        if last + self.offset as u128 + self.len as u128 <= capacity as u128 {
+            Ok(())
+        } else {
+            Err(self.outside(capacity))
+        }
+    }
+
+    #[cold]
+    fn outside(self, capacity: usize) -> Error {
+        Error::new(
+            ErrorKind::InvalidInput,
+            format_args!("{self:?} does not fit in {capacity} bytes"),
+        )
+    }
+}
+
+/// The part of a posted burst that a transport has yet to start. It keeps the buffer out of the
+/// caller's reach.
+pub(crate) struct Cursor {
+    pub(crate) buffer: Lent,
+    pub(crate) rest: Burst,
+}
+
+impl Cursor {
+    /// The address of the next message, valid for `rest.len` bytes while `rest.count` is not 0.
+    #[inline]
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.buffer.address().wrapping_add(self.rest.offset)
+    }
+
+    #[inline]
+    pub(crate) fn advance(&mut self, messages: u64) {
+        self.rest.count -= messages;
+        self.rest.offset =
+            self.rest.offset.wrapping_add(self.rest.stride.wrapping_mul(messages as usize));
+    }
+}
+
+/// One direction of a link: bursts in the order posted, and how many messages that makes.
+pub(crate) struct Backlog {
+    pub(crate) bursts: VecDeque<Cursor>,
+    pub(crate) posted: u64,
+}
+
+impl Backlog {
+    pub(crate) fn new() -> Self {
+        // Room for the deepest pipeline of any benchmark, so that timed loops never allocate.
+        Self { bursts: VecDeque::with_capacity(16), posted: 0 }
+    }
+
+    /// Queues a burst after checking its bounds, and returns the number of messages ever posted.
+    #[inline]
+    pub(crate) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
+        burst.check(buffer.len())?;
+        if burst.count > 0 {
+            self.bursts.push_back(Cursor { buffer: buffer.hold(), rest: burst });
+            self.posted += burst.count;
+        }
+        Ok(self.posted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_cover_the_last_message_and_cannot_overflow() {
+        let burst = Burst::of(8).at(4).times(3).spaced(16);
+        assert!(burst.check(44).is_ok());
+        assert!(burst.check(43).is_err());
+        assert!(Burst::of(0).at(5).check(4).is_err());
+        assert!(Burst::of(8).times(u64::MAX).check(8).is_ok());
+        assert!(
+            Burst::of(usize::MAX)
+                .at(usize::MAX)
+                .times(u64::MAX)
+                .spaced(usize::MAX)
+                .check(usize::MAX)
+                .is_err()
+        );
+    }
+}

@@ -1,0 +1,154 @@
+//! What [`Messaging`] promises.
+
+use super::{Check, Rig, ensure, pattern, run};
+use crate::{Burst, Mailbox, Messaging, Received, Result};
+
+/// Runs this rank's half of the messaging checks, and returns their names.
+pub fn messaging<T: Messaging>(
+    config: &T::Config,
+    mailbox: &mut dyn Mailbox,
+) -> Result<Vec<&'static str>> {
+    let checks: [Check<T>; 7] = [
+        ("every size arrives whole, and nothing beside it changes", every_size),
+        ("messages keep their order through full queues", order_through_full_queues),
+        ("small and large messages keep their order", mixed_sizes),
+        ("links are independent", independent_links),
+        ("a buffer in flight cannot be reclaimed", no_early_reclaim),
+        ("a sent buffer can be reused at once", reuse_after_completion),
+        ("a burst outside its buffer is refused", bounds),
+    ];
+    run(config, mailbox, &checks)
+}
+
+/// Both ranks send `bursts` from a patterned buffer, and receive them into a zeroed one.
+fn both_ways<T: Messaging>(
+    rig: &mut Rig<'_, T>,
+    capacity: usize,
+    sends: &[Burst],
+    receives: &[Burst],
+) -> Result<()> {
+    let mut source = rig.holding(&pattern(rig.rank(), capacity))?;
+    let mut sink = rig.transport.allocate(capacity)?.lend();
+    let (mut sent, mut received) = Default::default();
+    for &burst in receives {
+        received = rig.transport.recv(0, &sink, burst)?;
+    }
+    rig.barrier()?;
+    for &burst in sends {
+        sent = rig.transport.send(0, &source, burst)?;
+    }
+    rig.transport.wait_received(received, rig.deadline())?;
+    rig.transport.wait_sent(sent, rig.deadline())?;
+    source.borrow_back()?;
+
+    let (theirs, mut expected) = (pattern(rig.peer(), capacity), vec![0; capacity]);
+    for burst in receives {
+        for start in (0..burst.count as usize).map(|index| burst.offset + index * burst.stride) {
+            expected[start..][..burst.len].copy_from_slice(&theirs[start..][..burst.len]);
+        }
+    }
+    ensure(sink.borrow_back()? == expected, format_args!("wrong bytes after {receives:?}"))
+}
+
+fn every_size<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let around_powers = (7..=16).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
+    let mut offset = 0;
+    let place = |len| {
+        offset += len + 3;
+        Burst::of(len).at(offset - len)
+    };
+    let bursts: Vec<_> =
+        (0..=65).chain(around_powers).chain([1 << 20, 4 << 20]).map(place).collect();
+    bursts.chunks(32).try_for_each(|some| {
+        let shifted: Vec<_> =
+            some.iter().map(|burst| burst.at(burst.offset - some[0].offset + 1)).collect();
+        let capacity = shifted.iter().map(|burst| burst.offset + burst.len + 1).max().unwrap_or(0);
+        both_ways(rig, capacity, &shifted, &shifted)
+    })
+}
+
+fn order_through_full_queues<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    [8, 300].into_iter().try_for_each(|len| {
+        let all = Burst::of(len).times(3000).spaced(len);
+        both_ways(
+            rig,
+            3000 * len,
+            &[all.times(1), all.at(len).times(2999)],
+            &[all.times(700), all.at(700 * len).times(2300)],
+        )
+    })
+}
+
+fn mixed_sizes<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let lens = [100_000, 1, 0, 70_000, 40, 5000, 0, 100_000, 8];
+    let bursts: Vec<_> =
+        lens.iter().enumerate().map(|(index, &len)| Burst::of(len).at(index * 100_000)).collect();
+    both_ways(rig, lens.len() * 100_000, &bursts, &bursts)
+}
+
+fn independent_links<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let source = rig.holding(&[1, 2])?;
+    let mut sink = rig.holding(&[0, 0])?;
+    let received = [
+        rig.transport.recv(0, &sink, Burst::of(1))?,
+        rig.transport.recv(1, &sink, Burst::of(1).at(1))?,
+    ];
+    for link in [1, 0] {
+        let early = rig.transport.poll_received(received[link])?;
+        ensure(!early, "a receive completed before its message was sent")?;
+        rig.barrier()?;
+        let sent = rig.transport.send(link, &source, Burst::of(1).at(link))?;
+        rig.transport.wait_received(received[link], rig.deadline())?;
+        rig.transport.wait_sent(sent, rig.deadline())?;
+    }
+    ensure(sink.borrow_back()? == [1, 2], "a message crossed to another link")
+}
+
+fn no_early_reclaim<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let source = rig.holding(&[5; 8])?;
+    let mut sink = rig.holding(&[0; 8])?;
+    let both = rig.transport.recv(0, &sink, Burst::of(8).times(2))?;
+    for received in [Received { count: both.count - 1, ..both }, both] {
+        ensure(sink.borrow_back().is_err(), "a buffer came back with a receive still posted")?;
+        rig.barrier()?;
+        let sent = rig.transport.send(0, &source, Burst::of(8))?;
+        rig.transport.wait_received(received, rig.deadline())?;
+        rig.transport.wait_sent(sent, rig.deadline())?;
+    }
+    ensure(sink.reclaim().is_ok_and(|buffer| *buffer == [5; 8]), "a buffer did not come back")
+}
+
+fn reuse_after_completion<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let (len, rounds) = (20_000, 16);
+    let mut source = rig.transport.allocate(len)?.lend();
+    let mut sink = rig.transport.allocate(len * rounds)?.lend();
+    let received = rig.transport.recv(0, &sink, Burst::of(len).times(rounds as u64).spaced(len))?;
+    rig.barrier()?;
+    for round in 0..rounds {
+        source.borrow_back()?.copy_from_slice(&pattern(round, len));
+        let sent = rig.transport.send(0, &source, Burst::of(len))?;
+        rig.transport.wait_sent(sent, rig.deadline())?;
+    }
+    rig.transport.wait_received(received, rig.deadline())?;
+    let intact = sink
+        .borrow_back()?
+        .chunks(len)
+        .enumerate()
+        .all(|(round, bytes)| bytes == pattern(round, len));
+    ensure(intact, "a send completed while its buffer was still being read")
+}
+
+fn bounds<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let mut buffer = rig.holding(&[0; 64])?;
+    for burst in [
+        Burst::of(65),
+        Burst::of(1).at(64),
+        Burst::of(8).times(9).spaced(8),
+        Burst::of(2).at(usize::MAX),
+    ] {
+        let refused = rig.transport.send(0, &buffer, burst).is_err()
+            && rig.transport.recv(0, &buffer, burst).is_err();
+        ensure(refused, format_args!("{burst:?} was accepted for 64 bytes"))?;
+    }
+    buffer.borrow_back().map(drop)
+}

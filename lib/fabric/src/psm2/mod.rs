@@ -1,0 +1,1 @@
+//! Omni-Path through libpsm2.

@@ -1,0 +1,281 @@
+//! Sending and receiving over one pair of rings.
+
+use super::ring::{ELSEWHERE, Elsewhere, Filled, INLINE_BYTES, Ring, SLOTS};
+use crate::burst::Backlog;
+use crate::memory::Mapping;
+use crate::{Burst, Error, ErrorKind, Lent, Result};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::ptr::copy_nonoverlapping;
+use std::rc::Rc;
+
+pub(super) struct Link {
+    rings: Rings,
+    /// Sends that found the ring full.
+    sends: Backlog,
+    /// Large sends that the peer has yet to copy, with their messages' numbers.
+    on_loan: VecDeque<(Range<u64>, Lent)>,
+    receives: Backlog,
+}
+
+struct Rings {
+    outgoing: *const Ring,
+    incoming: *const Ring,
+    own_arena: Rc<Mapping>,
+    far_arena: Mapping,
+    published: u64,
+    /// How many of the published messages the peer is known to have taken.
+    delivered: u64,
+    taken: u64,
+}
+
+impl Link {
+    pub(super) fn new(
+        own_arena: Rc<Mapping>,
+        link: usize,
+        far_arena: Mapping,
+        far_link: usize,
+    ) -> Result<Self> {
+        let ring = |arena: &Mapping, index: usize| {
+            (index < arena.len() / size_of::<Ring>())
+                .then(|| arena.address().cast_const().cast::<Ring>().wrapping_add(index))
+                .ok_or_else(|| {
+                    Error::new(ErrorKind::Connect, "a peer's ring lies outside its shared memory")
+                })
+        };
+        let (outgoing, incoming) = (ring(&own_arena, link)?, ring(&far_arena, far_link)?);
+        Ok(Self {
+            rings: Rings {
+                outgoing,
+                incoming,
+                own_arena,
+                far_arena,
+                published: 0,
+                delivered: 0,
+                taken: 0,
+            },
+            sends: Backlog::new(),
+            on_loan: VecDeque::with_capacity(SLOTS as usize + 1),
+            receives: Backlog::new(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn sent(&self) -> u64 {
+        self.on_loan
+            .front()
+            .map_or(self.rings.published, |(messages, _)| messages.start.max(self.rings.delivered))
+    }
+
+    #[inline]
+    pub(super) fn received(&self) -> u64 {
+        self.rings.taken
+    }
+
+    #[inline]
+    pub(super) fn send(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
+        if burst.len > INLINE_BYTES
+            && self.rings.offset_of(buffer.address()) >= self.rings.own_arena.len()
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the buffer was not allocated by this shm transport",
+            ));
+        }
+        if self.sends.bursts.is_empty() && burst.count <= self.rings.room() {
+            burst.check(buffer.len())?;
+            // SAFETY: the burst is in bounds and, if large, in the arena; the ring has room.
+            unsafe { Self::publish(&mut self.rings, &mut self.on_loan, buffer, burst) };
+            self.sends.posted += burst.count;
+        } else {
+            self.sends.push(buffer, burst)?;
+            self.publish_backlog();
+        }
+        // Looking now, while the message travels, keeps a cache miss away from a later send.
+        if self.rings.room() == 0 {
+            self.learn_what_was_taken();
+        }
+        Ok(self.sends.posted)
+    }
+
+    #[inline]
+    pub(super) fn recv(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
+        self.receives.push(buffer, burst)
+    }
+
+    #[inline]
+    pub(super) fn progress(&mut self) -> Result<()> {
+        if !self.sends.bursts.is_empty() {
+            self.publish_backlog();
+        }
+        self.take_arrivals()
+    }
+
+    /// Reads the peer's counter. That costs both sides a cache miss, so it is done only on need.
+    #[inline]
+    pub(super) fn learn_what_was_taken(&mut self) {
+        self.rings.note_delivered(self.rings.incoming().taken());
+        self.end_loans();
+    }
+
+    #[inline]
+    fn end_loans(&mut self) {
+        while self.on_loan.front().is_some_and(|(messages, _)| messages.end <= self.rings.delivered)
+        {
+            self.on_loan.pop_front();
+        }
+    }
+
+    fn publish_backlog(&mut self) {
+        self.learn_what_was_taken();
+        while let Some(cursor) = self.sends.bursts.front_mut() {
+            let count = cursor.rest.count.min(self.rings.room());
+            // SAFETY: `send` checked the burst, and the ring has room for this much of it.
+            unsafe {
+                Self::publish(
+                    &mut self.rings,
+                    &mut self.on_loan,
+                    &cursor.buffer,
+                    cursor.rest.times(count),
+                )
+            };
+            cursor.advance(count);
+            if cursor.rest.count > 0 {
+                return;
+            }
+            self.sends.bursts.pop_front();
+        }
+    }
+
+    /// # Safety
+    /// The burst lies in `buffer`, which lies in the arena if the messages are large, and the ring
+    /// has room for it.
+    #[inline]
+    unsafe fn publish(
+        rings: &mut Rings,
+        on_loan: &mut VecDeque<(Range<u64>, Lent)>,
+        buffer: &Lent,
+        burst: Burst,
+    ) {
+        let messages = rings.published..rings.published + burst.count;
+        let (ring, taken, len) = (rings.outgoing(), rings.taken, burst.len);
+        let mut from = buffer.address().wrapping_add(burst.offset);
+        for message in messages.clone() {
+            // SAFETY: the caller vouches for the room and for `from`. A payload holds either kind
+            // of content, and is aligned for `Elsewhere`.
+            unsafe {
+                if len <= INLINE_BYTES {
+                    ring.fill(message, len as u32, taken, |to| copy_small(from, to, len));
+                } else {
+                    let place = Elsewhere { offset: rings.offset_of(from), len };
+                    ring.fill(message, ELSEWHERE, taken, |to| to.cast::<Elsewhere>().write(place));
+                }
+            }
+            from = from.wrapping_add(burst.stride);
+        }
+        rings.published = messages.end;
+        if len > INLINE_BYTES && burst.count > 0 {
+            on_loan.push_back((messages, buffer.hold()));
+        }
+    }
+
+    /// Fills the oldest burst of receives as far as messages have arrived.
+    #[inline]
+    pub(super) fn take_arrivals(&mut self) -> Result<()> {
+        let Some(cursor) = self.receives.bursts.front_mut() else { return Ok(()) };
+        let (first, rest) = (self.rings.taken, cursor.rest);
+        let (mut count, mut delivered, mut to) = (0, 0, cursor.address());
+        // A lap at most, so that a sender which waits for room hears of it.
+        while count < rest.count.min(SLOTS) {
+            let Some(slot) = self.rings.incoming().peek(first + count) else { break };
+            // SAFETY: `recv` checked the burst, and the cursor keeps its buffer from the caller.
+            unsafe { self.rings.copy_out(&slot, to, rest.len) }?;
+            (count, delivered, to) = (count + 1, slot.taken, to.wrapping_add(rest.stride));
+        }
+        if count > 0 {
+            self.rings.taken += count;
+            self.rings.outgoing().publish_taken(self.rings.taken);
+            cursor.advance(count);
+            if count == rest.count {
+                self.receives.bursts.pop_front();
+            }
+            self.rings.note_delivered(delivered);
+            self.end_loans();
+        }
+        Ok(())
+    }
+}
+
+impl Rings {
+    #[inline]
+    fn outgoing(&self) -> &Ring {
+        // SAFETY: `Link::new` checked that the ring lies in the arena, which this value keeps mapped.
+        unsafe { &*self.outgoing }
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Ring {
+        // SAFETY: as for `outgoing`. All of a ring is in cells, so the peer may change it.
+        unsafe { &*self.incoming }
+    }
+
+    #[inline]
+    fn room(&self) -> u64 {
+        SLOTS - (self.published - self.delivered)
+    }
+
+    #[inline]
+    fn offset_of(&self, address: *const u8) -> usize {
+        address.addr().wrapping_sub(self.own_arena.address().addr())
+    }
+
+    #[inline]
+    fn note_delivered(&mut self, count: u64) {
+        self.delivered = self.delivered.max(count.min(self.published));
+    }
+
+    /// # Safety
+    /// `to` is valid for `len` bytes, and no reference to them exists.
+    #[inline]
+    unsafe fn copy_out(&self, slot: &Filled, to: *mut u8, len: usize) -> Result<()> {
+        if len <= INLINE_BYTES && slot.len as usize == len {
+            // SAFETY: a payload holds `INLINE_BYTES`.
+            unsafe { copy_small(slot.payload, to, len) };
+            return Ok(());
+        }
+        if slot.len != ELSEWHERE {
+            return Err(Error::length_mismatch(len, slot.len as usize));
+        }
+        // SAFETY: a payload is large and aligned enough, and any bytes are a valid `Elsewhere`.
+        let place = unsafe { slot.payload.cast::<Elsewhere>().read_volatile() };
+        if place.len != len {
+            return Err(Error::length_mismatch(len, place.len));
+        }
+        Burst::of(len).at(place.offset).check(self.far_arena.len())?;
+        // SAFETY: the source is in the peer's arena, as just checked, which is not one of our buffers.
+        unsafe { copy_nonoverlapping(self.far_arena.address().add(place.offset), to, len) };
+        Ok(())
+    }
+}
+
+/// Copies up to `INLINE_BYTES` by overlapping moves: a call to `memcpy` would halve the message rate.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[inline]
+unsafe fn copy_small(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each arm below passes a width of at most `len`.
+    let both_ends = |width: usize| unsafe {
+        copy_nonoverlapping(from, to, width);
+        copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
+    };
+    match len {
+        8..=16 => both_ends(8),
+        17..=32 => both_ends(16),
+        33.. => both_ends(32),
+        4..=7 => both_ends(4),
+        2..=3 => both_ends(2),
+        1 => both_ends(1),
+        0 => {}
+    }
+}

@@ -1,0 +1,107 @@
+//! Shared memory between ranks on one host. It needs no system library and leaves no file behind.
+//!
+//! Each rank owns one sealed memfd, its *arena*, which peers map read-only. The arena holds the
+//! rank's outgoing rings and its buffers. A message of up to [`INLINE_BYTES`] travels inside one
+//! cache line of a ring. For a larger one the line says where the message lies, and the receiver
+//! copies it, once, straight from the sender's buffer.
+
+mod arena;
+mod handover;
+mod link;
+mod ring;
+
+pub use ring::INLINE_BYTES;
+
+use crate::{
+    Buffer, Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, Sent,
+    Transport,
+};
+use arena::Arena;
+use link::Link;
+use serde::{Deserialize, Serialize};
+
+/// Settings for [`Shm`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    /// Address space for all the buffers that this rank will ever allocate, each rounded up to whole
+    /// pages. Pages cost memory only once touched.
+    pub capacity: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { capacity: 1 << 30 }
+    }
+}
+
+/// The shared-memory transport.
+pub struct Shm {
+    links: Vec<Link>,
+    arena: Arena,
+}
+
+impl Transport for Shm {
+    type Config = Config;
+
+    fn connect(config: &Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
+        let (arena, file) = Arena::new(peers.len(), config.capacity)?;
+        let far_ends = handover::swap_arenas(mailbox, peers, &file)?;
+        let link =
+            |(link, (far_arena, far_link))| Link::new(arena.mapping(), link, far_arena, far_link);
+        let links = far_ends.into_iter().enumerate().map(link).collect::<Result<_>>()?;
+        Ok(Self { links, arena })
+    }
+
+    fn describe(&self) -> Description {
+        let settings = [("inline".to_owned(), INLINE_BYTES.to_string())].into();
+        Description { max_message: isize::MAX as usize, settings, ..Description::default() }
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        self.arena.allocate(len)
+    }
+
+    fn register(&mut self, _: &mut Buffer) -> Result<()> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "peers can map only memory that the shm transport allocated",
+        ))
+    }
+
+    #[inline]
+    fn progress(&mut self) -> Result<()> {
+        self.links.iter_mut().try_for_each(Link::progress)
+    }
+
+    #[inline]
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
+        if self.links[sent.link].sent() < sent.count {
+            self.links[sent.link].learn_what_was_taken();
+            self.progress()?;
+        }
+        Ok(self.links[sent.link].sent() >= sent.count)
+    }
+}
+
+impl Messaging for Shm {
+    #[inline]
+    fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
+        Ok(Sent { link, count: self.links[link].send(buffer, burst)? })
+    }
+
+    #[inline]
+    fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
+        Ok(Received { link, count: self.links[link].recv(buffer, burst)? })
+    }
+
+    #[inline]
+    fn poll_received(&mut self, received: Received) -> Result<bool> {
+        let link = &mut self.links[received.link];
+        link.take_arrivals()?;
+        if link.received() >= received.count {
+            return Ok(true);
+        }
+        self.progress()?;
+        Ok(self.links[received.link].received() >= received.count)
+    }
+}

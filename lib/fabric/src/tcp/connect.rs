@@ -1,0 +1,219 @@
+//! Finds a route to each peer and proves who is at its end.
+//!
+//! Hosts have addresses that lead nowhere, or somewhere else: a container bridge has the same one on
+//! every host. So the higher rank tries each address of the lower, and both show a token.
+
+use super::Config;
+use crate::mailbox::{Token, new_token};
+use crate::transport::poll_until;
+use crate::{Description, Error, ErrorKind, Mailbox, Result, exchange};
+use if_addrs::Interface;
+use serde::{Deserialize, Serialize};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// Unproven connections kept at once, beyond those expected. The oldest makes way.
+const STRANGERS: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    host_name: Option<String>,
+    addresses: Vec<SocketAddr>,
+    token: Token,
+}
+
+/// Returns a stream per link, and what the first one runs on.
+pub(super) fn connect(
+    config: &Config,
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+) -> Result<(Vec<TcpStream>, Description)> {
+    let interfaces = if_addrs::get_if_addrs().map_err(|error| {
+        Error::os(ErrorKind::Unavailable, "cannot list network interfaces", error)
+    })?;
+    let listeners = listen(config, &interfaces)?;
+    let addresses: Vec<_> =
+        listeners.iter().filter_map(|listener| listener.local_addr().ok()).collect();
+    let tokens = peers.iter().map(|_| new_token()).collect::<Result<Vec<_>>>()?;
+    let offer = |link| Offer {
+        host_name: config.host_name.clone(),
+        addresses: addresses.clone(),
+        token: tokens[link],
+    };
+    let offers = exchange(mailbox, peers, offer)?;
+
+    let mut streams = Vec::new();
+    for ((&peer, offer), token) in peers.iter().zip(&offers).zip(&tokens) {
+        let dialled = (peer < mailbox.rank())
+            .then(|| dial(peer, offer, token, &interfaces, mailbox.patience()));
+        streams.push(dialled.transpose()?);
+    }
+    answer(&listeners, &offers, &tokens, &mut streams, Instant::now() + mailbox.patience())?;
+    let streams: Vec<_> = streams.into_iter().flatten().collect();
+    let description = describe(streams.first(), &interfaces);
+    Ok((streams, description))
+}
+
+fn listen(config: &Config, interfaces: &[Interface]) -> Result<Vec<TcpListener>> {
+    let wanted = |interface: &&Interface| match &config.interface {
+        Some(name) => interface.name == *name,
+        None => !interface.is_loopback(),
+    };
+    let bind = |interface: &Interface| {
+        let listener = TcpListener::bind((interface.ip(), 0))?;
+        listener.set_nonblocking(true).map(|()| listener)
+    };
+    // An address that is still tentative cannot be bound; the others serve.
+    let listeners: Vec<_> =
+        interfaces.iter().filter(wanted).filter_map(|interface| bind(interface).ok()).collect();
+    if listeners.is_empty() {
+        let mut names: Vec<_> =
+            interfaces.iter().map(|interface| interface.name.as_str()).collect();
+        names.sort_unstable();
+        names.dedup();
+        let which = config.interface.as_deref().unwrap_or("any network interface");
+        return Err(Error::new(ErrorKind::Unavailable, format_args!("cannot listen on {which}"))
+            .advise(format_args!("Interfaces with an address: {}", names.join(", "))));
+    }
+    Ok(listeners)
+}
+
+fn dial(
+    peer: usize,
+    offer: &Offer,
+    own: &Token,
+    interfaces: &[Interface],
+    patience: Duration,
+) -> Result<TcpStream> {
+    let resolved = offer.host_name.as_deref().and_then(|name| (name, 0).to_socket_addrs().ok());
+    let named: Vec<IpAddr> = resolved.into_iter().flatten().map(|address| address.ip()).collect();
+    let mut addresses = offer.addresses.clone();
+    addresses.sort_by_key(|address| {
+        let also_ours = interfaces.iter().any(|interface| interface.ip() == address.ip());
+        (also_ours, !named.contains(&address.ip()), address.is_ipv6())
+    });
+    // Half the patience in all, so that this side's reasons come before the other side's time-out.
+    let each = patience / (2 * addresses.len().max(1) as u32);
+    let mut failures = Vec::new();
+    for address in addresses {
+        match prove(address, offer, own, each, patience) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failures.push(format!("{address}: {error}")),
+        }
+    }
+    Err(Error::new(
+        ErrorKind::Connect,
+        format_args!("cannot reach rank {peer} by TCP ({})", failures.join("; ")),
+    )
+    .advise("Check routes and firewalls between the hosts, or name the interface to use"))
+}
+
+fn prove(
+    address: SocketAddr,
+    offer: &Offer,
+    own: &Token,
+    to_connect: Duration,
+    to_answer: Duration,
+) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect_timeout(&address, to_connect)?;
+    stream.set_read_timeout(Some(to_answer))?;
+    stream.write_all(own)?;
+    let mut shown = Token::default();
+    stream.read_exact(&mut shown)?;
+    if shown == offer.token {
+        Ok(stream)
+    } else {
+        Err(io::Error::other("another program answered"))
+    }
+}
+
+/// Accepts connections until every link has its stream. Strangers are dropped and delay nothing.
+fn answer(
+    listeners: &[TcpListener],
+    offers: &[Offer],
+    tokens: &[Token],
+    streams: &mut [Option<TcpStream>],
+    deadline: Instant,
+) -> Result<()> {
+    let mut unproven = std::collections::VecDeque::new();
+    poll_until(deadline, "a peer's TCP connection", || {
+        let accepted = listeners.iter().filter_map(|listener| listener.accept().ok());
+        unproven.extend(
+            accepted
+                .map(|(stream, _)| stream)
+                .filter(|stream| stream.set_nonblocking(true).is_ok()),
+        );
+        for _ in 0..unproven.len() {
+            let Some(mut stream) = unproven.pop_front() else { break };
+            let mut shown = Token::default();
+            if stream.peek(&mut shown).unwrap_or(0) < shown.len() {
+                unproven.push_back(stream);
+            } else if let Some(link) = offers.iter().position(|offer| offer.token == shown)
+                && stream
+                    .read_exact(&mut shown)
+                    .and_then(|()| stream.write_all(&tokens[link]))
+                    .is_ok()
+            {
+                streams[link].get_or_insert(stream);
+            }
+        }
+        unproven.drain(..unproven.len().saturating_sub(offers.len() + STRANGERS));
+        Ok(streams.iter().all(Option::is_some))
+    })
+}
+
+fn describe(stream: Option<&TcpStream>, interfaces: &[Interface]) -> Description {
+    let mut description =
+        Description { max_message: isize::MAX as usize, ..Description::default() };
+    let address = stream.and_then(|stream| stream.local_addr().ok()).map(|address| address.ip());
+    if let Some(interface) = interfaces.iter().find(|interface| Some(interface.ip()) == address) {
+        let folder = Path::new("/sys/class/net").join(&interface.name);
+        let number =
+            |file| std::fs::read_to_string(folder.join(file)).ok()?.trim().parse::<u32>().ok();
+        description.device = Some(interface.name.clone());
+        description.mtu = number("mtu").map(|mtu| mtu as usize);
+        // Virtual interfaces make up a speed.
+        let megabits = number("speed").filter(|_| folder.join("device").exists());
+        description.line_rate = megabits.map(|megabits| u64::from(megabits) * 1_000_000);
+        description.settings.insert("address".into(), interface.ip().to_string());
+    }
+    description
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strangers_and_wrong_addresses_neither_join_nor_delay_a_link() {
+        let interfaces = if_addrs::get_if_addrs().unwrap();
+        let listeners = listen(&Config::loopback(), &interfaces).unwrap();
+        let address = listeners[0].local_addr().unwrap();
+        let _silent = TcpStream::connect(address).unwrap();
+        let mut garbage = TcpStream::connect(address).unwrap();
+        garbage.write_all(&[7; 16]).unwrap();
+        let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
+
+        let (low, high, patience) = ([1; 16], [2; 16], Duration::from_secs(30));
+        let offer = |addresses, token| Offer { host_name: None, addresses, token };
+        let lower = offer(vec![impostor.local_addr().unwrap(), address], low);
+        let mut streams = [None];
+        std::thread::scope(|scope| {
+            scope.spawn(|| impostor.accept().unwrap().0.write_all(&[9; 16]));
+            let dialled = scope.spawn(|| dial(0, &lower, &high, &interfaces, patience).unwrap());
+            answer(
+                &listeners,
+                &[offer(vec![], high)],
+                &[low],
+                &mut streams,
+                Instant::now() + patience,
+            )
+            .unwrap();
+            let accepted = streams[0].as_ref().unwrap().peer_addr().unwrap();
+            assert_eq!(accepted, dialled.join().unwrap().local_addr().unwrap());
+        });
+        assert!(!matches!(garbage.read(&mut [0; 16]), Ok(1..)), "a stranger was shown a token");
+    }
+}

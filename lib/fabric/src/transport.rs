@@ -1,0 +1,192 @@
+//! What transports can do. Benchmarks are generic over these traits, so no call is dynamic.
+
+use crate::{Buffer, Burst, Error, ErrorKind, Exposed, Lent, Mailbox, Remote, Result};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+/// Stands for a posted send or one-sided operation, and for all earlier ones on its link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sent {
+    /// The link that it was posted on.
+    pub link: usize,
+    /// The messages posted on that link so far, this burst's included.
+    pub count: u64,
+}
+
+/// Stands for a posted receive, and for all earlier ones on its link.
+///
+/// To wait for part of a burst, lower `count`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Received {
+    /// The link that it was posted on.
+    pub link: usize,
+    /// The receives posted on that link so far, this burst's included.
+    pub count: u64,
+}
+
+/// What a connected transport runs on, and what it chose.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    /// The adapter, network interface or provider.
+    pub device: Option<String>,
+    /// The adapter's port.
+    pub port: Option<u8>,
+    /// The adapter's firmware version.
+    pub firmware: Option<String>,
+    /// The port's data rate in bits per second, after line encoding.
+    pub line_rate: Option<u64>,
+    /// The path's MTU in bytes.
+    pub mtu: Option<usize>,
+    /// The largest message in bytes.
+    pub max_message: usize,
+    /// Every other setting that can change a figure, by name.
+    pub settings: BTreeMap<String, String>,
+    /// Choices that need a reason, as sentences.
+    pub notes: Vec<String>,
+}
+
+/// This rank's end of a set of links.
+pub trait Transport: Sized {
+    /// The transport's settings. Every rank of a job passes matching ones.
+    type Config;
+
+    /// Makes one link to each rank in `peers`; a link's number is its place in that list.
+    ///
+    /// Each peer must list this rank in turn. A rank may be listed several times, which gives
+    /// independent links, paired in order. When this returns, the peers are ready for posts.
+    fn connect(config: &Self::Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self>;
+
+    /// What the links run on.
+    fn describe(&self) -> Description;
+
+    /// Makes a buffer that can be posted.
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        let mut buffer = Buffer::new(len)?;
+        self.register(&mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Makes a buffer from elsewhere fit for posting here too.
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
+
+    /// Moves every link along, without blocking.
+    fn progress(&mut self) -> Result<()>;
+
+    /// Whether the posts up to `sent` are complete, so that their buffers are free. If not yet,
+    /// moves every link along first.
+    ///
+    /// A complete send may still be on its way. A complete one-sided operation has reached the peer.
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool>;
+
+    /// Polls until `sent` is complete.
+    fn wait_sent(&mut self, sent: Sent, deadline: Instant) -> Result<()> {
+        poll_until(deadline, "a send", || self.poll_sent(sent))
+    }
+}
+
+/// Reliable messages, matched to receives in order on each link. There are no tags.
+///
+/// A receive must name the exact length of its message. Posts never fail for lack of room: what
+/// does not fit in a queue waits, and starts as polling frees the queue.
+pub trait Messaging: Transport {
+    /// Posts messages from `buffer`.
+    fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent>;
+
+    /// Posts receives into `buffer`. On RC, post them before the peer sends, or it must retry.
+    fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received>;
+
+    /// Whether the messages up to `received` have arrived. If not yet, moves every link along first.
+    fn poll_received(&mut self, received: Received) -> Result<bool>;
+
+    /// Polls until `received` is complete.
+    fn wait_received(&mut self, received: Received, deadline: Instant) -> Result<()> {
+        poll_until(deadline, "a receive", || self.poll_received(received))
+    }
+}
+
+/// A one-sided operation.
+///
+/// Reads and writes use the same offsets in both buffers. Atomics are 8 bytes long, all act on the
+/// remote buffer's first word, and each leaves that word's former value in its own local place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Copies to the peer, which is not told.
+    Write,
+    /// Copies to the peer, where each message completes a receive of length 0.
+    WriteNotify,
+    /// Copies from the peer.
+    Read,
+    /// Adds to the word.
+    FetchAdd(u64),
+    /// Replaces the word by `new` if it is `expected`. Both grow by one with each message of a
+    /// burst, so that a chain of swaps can succeed.
+    CompareSwap {
+        /// What the first message expects.
+        expected: u64,
+        /// What the first message stores.
+        new: u64,
+    },
+}
+
+/// Access to a peer's memory without its help.
+pub trait Rma: Messaging {
+    /// Opens a buffer to peers. It need not be registered.
+    fn expose(&mut self, buffer: Buffer) -> Result<Exposed>;
+
+    /// Posts one-sided operations. They are counted with the link's sends.
+    fn access(
+        &mut self,
+        link: usize,
+        access: Access,
+        buffer: &Lent,
+        burst: Burst,
+        remote: &Remote,
+    ) -> Result<Sent>;
+
+    /// Whether a write that arrives on `link` shows its bytes in order, so that its last byte
+    /// proves the rest.
+    fn writes_arrive_in_order(&self, link: usize) -> bool;
+}
+
+/// A datagram that has arrived, still in the registered memory where it landed.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival<'a> {
+    /// The number that its sender gave it.
+    pub number: u32,
+    /// Its payload.
+    pub payload: &'a [u8],
+}
+
+/// Numbered messages that may be lost or reordered. The transport keeps its own receives posted.
+pub trait Datagram: Transport {
+    /// Posts datagrams, numbered from `first` and wrapping.
+    fn send_datagrams(
+        &mut self,
+        link: usize,
+        buffer: &Lent,
+        burst: Burst,
+        first: u32,
+    ) -> Result<Sent>;
+
+    /// Moves every link along, and shows `sink` the datagrams that have arrived from peers.
+    fn poll_datagrams(&mut self, sink: impl FnMut(Arrival<'_>)) -> Result<()>;
+}
+
+/// Polls until `ready`, giving up the CPU in between, since the peer may need it.
+pub(crate) fn poll_until(
+    deadline: Instant,
+    what: &str,
+    mut ready: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    while !ready()? {
+        if Instant::now() > deadline {
+            return Err(Error::new(
+                ErrorKind::TimedOut,
+                format_args!("{what} did not complete in time"),
+            ));
+        }
+        std::thread::yield_now();
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! The transports that need nothing but the kernel.
+
+use fabbench_fabric::shm::{self, Shm};
+use fabbench_fabric::tcp::{self, Tcp};
+use fabbench_fabric::{
+    Buffer, Burst, ErrorKind, Mailbox, Messaging, ThreadMailbox, Transport, conformance, exchange,
+};
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn conforms<T: Messaging<Config: Sync>>(config: T::Config) {
+    for passed in
+        ThreadMailbox::run(2, PATIENCE, |mailbox| conformance::messaging::<T>(&config, mailbox))
+    {
+        assert!(!passed.unwrap().is_empty());
+    }
+}
+
+#[test]
+fn shm_conforms() {
+    conforms::<Shm>(shm::Config::default());
+}
+
+#[test]
+fn tcp_conforms_with_and_without_batching() {
+    conforms::<Tcp>(tcp::Config::loopback());
+    conforms::<Tcp>(tcp::Config { batch: 1, ..tcp::Config::loopback() });
+}
+
+#[test]
+fn shm_reports_a_receive_of_the_wrong_length() {
+    for (sent, expected) in [(8, 9), (8, 100), (100, 8), (100, 101)] {
+        let errors = ThreadMailbox::run(2, PATIENCE, |mailbox| {
+            let peer = [1 - mailbox.rank()];
+            let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peer).unwrap();
+            let (source, sink) =
+                (shm.allocate(200).unwrap().lend(), shm.allocate(200).unwrap().lend());
+            shm.send(0, &source, Burst::of(sent)).unwrap();
+            let received = shm.recv(0, &sink, Burst::of(expected)).unwrap();
+            shm.wait_received(received, Instant::now() + PATIENCE).unwrap_err().to_string()
+        });
+        assert_eq!(
+            errors[0],
+            format!("a message of {sent} bytes met a receive for {expected} bytes")
+        );
+    }
+}
+
+#[test]
+fn shm_refuses_memory_that_peers_cannot_map_and_more_than_its_capacity() {
+    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        let peer = [1 - mailbox.rank()];
+        let mut shm = Shm::connect(&shm::Config { capacity: 1 << 16 }, mailbox, &peer).unwrap();
+        let private = Buffer::new(100).unwrap().lend();
+        assert_eq!(
+            shm.send(0, &private, Burst::of(100)).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+        shm.allocate(1 << 16).unwrap();
+        assert_eq!(shm.allocate(1).unwrap_err().kind(), ErrorKind::Exhausted);
+    });
+}
+
+#[test]
+fn tcp_reports_a_peer_that_has_gone_and_keeps_a_forgotten_buffer() {
+    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        let peer = [1 - mailbox.rank()];
+        let mut tcp = Tcp::connect(&tcp::Config::loopback(), mailbox, &peer).unwrap();
+        exchange(mailbox, &peer, |_| ()).unwrap();
+        if mailbox.rank() == 0 {
+            let sink = tcp.allocate(8).unwrap().lend();
+            let received = tcp.recv(0, &sink, Burst::of(8)).unwrap();
+            let error = tcp.wait_received(received, Instant::now() + PATIENCE).unwrap_err();
+            assert!(error.to_string().contains("connection to rank 1 broke"), "{error}");
+            std::mem::forget(tcp);
+            assert!(sink.reclaim().is_err());
+        }
+    });
+}

@@ -1,0 +1,63 @@
+//! Loads a library and fills its table of functions.
+
+use libloading::Library;
+use std::error::Error;
+use std::fmt;
+
+/// Why a library cannot be used, in the dynamic loader's words.
+#[derive(Clone, Debug)]
+pub struct LoadError(String);
+
+impl From<libloading::Error> for LoadError {
+    fn from(error: libloading::Error) -> Self {
+        Self(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+    }
+}
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for LoadError {}
+
+/// Opens a library for the life of the process, since its threads and handlers may outlive any owner.
+pub(crate) fn open(file: &str) -> Result<&'static Library, LoadError> {
+    // SAFETY: these are system libraries, whose initialisers have no preconditions.
+    Ok(Box::leak(Box::new(unsafe { Library::new(file) }?)))
+}
+
+/// Declares a library's table. Functions under `optional` are `None` in releases that lack them.
+macro_rules! function_table {
+    (
+        $(#[$meta:meta])* $table:ident from $file:literal;
+        required { $(fn $name:ident($($arg:ty),* $(,)?) $(-> $ret:ty)?;)* }
+        optional { $(fn $newer:ident($($newer_arg:ty),* $(,)?) $(-> $newer_ret:ty)?;)* }
+    ) => {
+        $(#[$meta])*
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($arg),*) $(-> $ret)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_arg),*) $(-> $newer_ret)?>,)*
+        }
+
+        impl $table {
+            #[doc = concat!("Loads `", $file, "` on the first call.")]
+            pub fn load() -> Result<&'static Self, $crate::LoadError> {
+                static TABLE: std::sync::OnceLock<Result<$table, $crate::LoadError>> = std::sync::OnceLock::new();
+                let fill = || {
+                    let library = $crate::load::open($file)?;
+                    // SAFETY: the signatures are those of the library's header, and it stays loaded.
+                    Ok(unsafe {
+                        Self {
+                            $($name: *library.get(stringify!($name))?,)*
+                            $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)*
+                        }
+                    })
+                };
+                TABLE.get_or_init(fill).as_ref().map_err(Clone::clone)
+            }
+        }
+    };
+}
+pub(crate) use function_table;
