@@ -1,0 +1,69 @@
+//! The same test under fabbench's, OSU's and IMB's names.
+
+use crate::SampleKind::{self, HalfRoundTrip, Operation, RoundTrip, Window};
+
+/// One test. A tool that lacks it has empty names.
+#[derive(Debug)]
+pub(crate) struct Test {
+    pub name: &'static str,
+    pub sample: SampleKind,
+    pub osu: &'static str,
+    /// The words between `OSU MPI` and `Test` in OSU's title.
+    pub osu_title: &'static str,
+    pub imb: &'static str,
+}
+
+const fn test(
+    name: &'static str,
+    sample: SampleKind,
+    osu: &'static str,
+    osu_title: &'static str,
+    imb: &'static str,
+) -> Test {
+    Test { name, sample, osu, osu_title, imb }
+}
+
+#[rustfmt::skip]
+pub(crate) const TESTS: &[Test] = &[
+    test("latency", HalfRoundTrip, "osu_latency", "Latency", "PingPong"),
+    test("bw", Window, "osu_bw", "Bandwidth", ""),
+    test("bibw", Window, "osu_bibw", "Bi-Directional Bandwidth", ""),
+    test("multi-latency", HalfRoundTrip, "osu_multi_lat", "Multi Latency", "Multi-PingPong"),
+    test("multi-bw", Window, "osu_mbw_mr", "Multiple Bandwidth / Message Rate", "Uniband"),
+    test("multi-bibw", Window, "", "", "Biband"),
+    test("pingping", RoundTrip, "", "", "PingPing"),
+    test("sendrecv", Operation, "", "", "Sendrecv"),
+    test("exchange", Operation, "", "", "Exchange"),
+    test("unirandom", Operation, "", "", "Unirandom"),
+    test("birandom", Operation, "", "", "Birandom"),
+    test("corandom", Operation, "", "", "Corandom"),
+    test("stencil2d", Operation, "", "", "Stencil2D"),
+    test("stencil3d", Operation, "", "", "Stencil3D"),
+    test("sendrecv-replace", Operation, "", "", "SendRecv_Replace"),
+    test("barrier", Operation, "osu_barrier", "Barrier Latency", "Barrier"),
+    test("bcast", Operation, "osu_bcast", "Broadcast Latency", "Bcast"),
+    test("reduce", Operation, "osu_reduce", "Reduce Latency", "Reduce"),
+    test("allreduce", Operation, "osu_allreduce", "Allreduce Latency", "Allreduce"),
+    test("gather", Operation, "osu_gather", "Gather Latency", "Gather"),
+    test("gatherv", Operation, "osu_gatherv", "Gatherv Latency", "Gatherv"),
+    test("scatter", Operation, "osu_scatter", "Scatter Latency", "Scatter"),
+    test("scatterv", Operation, "osu_scatterv", "Scatterv Latency", "Scatterv"),
+    test("allgather", Operation, "osu_allgather", "Allgather Latency", "Allgather"),
+    test("allgatherv", Operation, "osu_allgatherv", "Allgatherv Latency", "Allgatherv"),
+    test("reduce-scatter", Operation, "osu_reduce_scatter", "Reduce_scatter Latency", "Reduce_scatter"),
+    test("alltoall", Operation, "osu_alltoall", "All-to-All Personalized Exchange Latency", "Alltoall"),
+    test("alltoallv", Operation, "osu_alltoallv", "All-to-Allv Personalized Exchange Latency", "Alltoallv"),
+];
+
+/// Looks a test up under any tool's name, in any letter case.
+pub(crate) fn find(name: &str) -> Option<&'static Test> {
+    let perftest = name.strip_prefix("ib_").and_then(|rest| rest.rsplit_once('_'));
+    let name = match perftest {
+        Some((_, "lat")) => "latency",
+        Some((_, "bw")) => "bw",
+        Some((_, "bibw")) => "bibw",
+        _ => name,
+    };
+    let is = |known: &str| !known.is_empty() && known.eq_ignore_ascii_case(name);
+    TESTS.iter().find(|test| is(test.name) || is(test.osu) || is(test.imb))
+}

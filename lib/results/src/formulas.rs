@@ -1,0 +1,169 @@
+//! From rounds to a row: the one place where figures are computed.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{Round, Row, SampleKind, Samples, Series, catalog};
+
+const PICOS_PER_MICRO: f64 = 1e6;
+const BYTES_PER_MB: f64 = 1e6;
+pub(crate) const MB_S_PER_GBIT_S: f64 = 125.0;
+
+impl Row {
+    /// Computes a series' figures over all its rounds.
+    pub fn of(series: &Series, rounds: &[Round]) -> Self {
+        let mut row = Self::named(series);
+        row.rounds = Some(rounds.len() as u64);
+        row.set_times(rounds);
+        row.set_rates(series, rounds);
+        row.set_rank_figures(rounds);
+        row.spread_pct = spread_pct(series.sample, rounds);
+        row.lost = rounds.iter().filter_map(|round| round.lost).reduce(u64::saturating_add);
+        row.cpu_pct =
+            weighted_mean(rounds, |round| round.cpu_share).and_then(|share| tidy(share * 100.0));
+        row.counters = counter_growth(rounds);
+        row
+    }
+
+    fn named(series: &Series) -> Self {
+        let series = series.clone();
+        Self {
+            test: series.test,
+            transport: series.transport,
+            op: series.op,
+            algorithm: series.algorithm,
+            ranks: Some(series.ranks.into()),
+            src: series.src,
+            dst: series.dst,
+            size_bytes: series.size_bytes,
+            kernel: series.kernel,
+            device: series.device,
+            firmware: series.firmware,
+            label: series.label,
+            sample: Some(series.sample),
+            window: series.window,
+            method: series.method,
+            verify: series.verify,
+            tool: "fabbench".into(),
+            ..Self::default()
+        }
+    }
+
+    fn set_times(&mut self, rounds: &[Round]) {
+        let mut all = Samples::default();
+        rounds.iter().for_each(|round| all.merge(&round.samples));
+        self.samples = Some(all.count());
+        self.min_us = micros(all.min_picos());
+        self.p50_us = micros(all.percentile_picos(50.0));
+        self.mean_us = all.mean_picos().and_then(|picos| tidy(picos / PICOS_PER_MICRO));
+        self.p99_us = micros(all.percentile_picos(99.0));
+        self.p999_us = micros(all.percentile_picos(99.9));
+        self.max_us = micros(all.max_picos());
+    }
+
+    fn set_rates(&mut self, series: &Series, rounds: &[Round]) {
+        let Some((mb_s, messages)) = rates(rounds) else { return };
+        self.bandwidth_mb_s = tidy(mb_s);
+        self.messages_per_s = tidy(messages);
+        self.line_rate_pct =
+            series.line_rate_gbit_s.and_then(|line| tidy(100.0 * mb_s / MB_S_PER_GBIT_S / line));
+        self.bus_bandwidth_mb_s =
+            bus_factor(&series.test, series.ranks).and_then(|factor| tidy(mb_s * factor));
+    }
+
+    fn set_rank_figures(&mut self, rounds: &[Round]) {
+        let ranks = rounds.iter().map(|round| round.rank_mean_picos.len()).max().unwrap_or(0);
+        let means: Vec<f64> = (0..ranks)
+            .filter_map(|rank| weighted_mean(rounds, |r| r.rank_mean_picos.get(rank).copied()))
+            .map(|picos| picos / PICOS_PER_MICRO)
+            .collect();
+        self.rank_avg_us = tidy(means.iter().sum::<f64>() / means.len() as f64);
+        self.rank_min_us = means.iter().copied().reduce(f64::min).and_then(tidy);
+        self.rank_max_us = means.iter().copied().reduce(f64::max).and_then(tidy);
+        let late = || rounds.iter().filter_map(|round| round.late_rank);
+        self.late_rank = late()
+            .find(|rank| 2 * late().filter(|other| other == rank).count() > rounds.len())
+            .map(u64::from);
+    }
+}
+
+/// What `run.json` keeps of one round.
+#[derive(Serialize)]
+pub(crate) struct RoundFigures {
+    samples: u64,
+    p50_us: Option<f64>,
+    bandwidth_mb_s: Option<f64>,
+}
+
+impl RoundFigures {
+    pub(crate) fn of(round: &Round) -> Self {
+        Self {
+            samples: round.samples.count(),
+            p50_us: micros(round.samples.percentile_picos(50.0)),
+            bandwidth_mb_s: rates(std::slice::from_ref(round)).and_then(|(mb_s, _)| tidy(mb_s)),
+        }
+    }
+}
+
+/// Rounds to seven significant figures, so that files show no floating-point dust.
+pub(crate) fn tidy(value: f64) -> Option<f64> {
+    format!("{value:.6e}").parse().ok().filter(|value: &f64| value.is_finite())
+}
+
+fn micros(picos: Option<u64>) -> Option<f64> {
+    tidy(picos? as f64 / PICOS_PER_MICRO)
+}
+
+/// MB and messages per second: all that arrived over all the time taken, not a mean of rates.
+fn rates(rounds: &[Round]) -> Option<(f64, f64)> {
+    let (mut bytes, mut messages, mut seconds) = (0.0, 0.0, 0.0);
+    for round in rounds {
+        let traffic = round.traffic?;
+        bytes += traffic.bytes as f64;
+        messages += traffic.messages as f64;
+        seconds += round.elapsed.as_secs_f64();
+    }
+    (seconds > 0.0).then(|| (bytes / seconds / BYTES_PER_MB, messages / seconds))
+}
+
+fn spread_pct(kind: SampleKind, rounds: &[Round]) -> Option<f64> {
+    let figures: Vec<f64> = (rounds.iter().map(RoundFigures::of))
+        .filter_map(|of| if kind == SampleKind::Window { of.bandwidth_mb_s } else { of.p50_us })
+        .collect();
+    if figures.len() < 2 {
+        return None;
+    }
+    let range =
+        figures.iter().copied().reduce(f64::max)? - figures.iter().copied().reduce(f64::min)?;
+    tidy(100.0 * range * figures.len() as f64 / figures.iter().sum::<f64>())
+}
+
+/// The mean of a figure over the rounds that have it, weighted by their sample counts.
+fn weighted_mean(rounds: &[Round], figure: impl Fn(&Round) -> Option<f64>) -> Option<f64> {
+    let (sum, weight) = (rounds.iter())
+        .filter_map(|round| Some((figure(round)?, round.samples.count() as f64)))
+        .fold((0.0, 0.0), |(sum, total), (value, weight)| (sum + value * weight, total + weight));
+    (weight > 0.0).then(|| sum / weight)
+}
+
+fn counter_growth(rounds: &[Round]) -> String {
+    let mut totals = BTreeMap::<&str, u128>::new();
+    for (name, growth) in rounds.iter().flat_map(|round| &round.counters) {
+        *totals.entry(name).or_default() += u128::from(*growth);
+    }
+    totals.retain(|_, growth| *growth > 0);
+    crate::text::join(totals.iter().map(|(name, growth)| format!("{name}={growth}")), " ")
+}
+
+/// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
+fn bus_factor(test: &str, ranks: u32) -> Option<f64> {
+    let remote_share = (f64::from(ranks) - 1.0) / f64::from(ranks);
+    match catalog::find(test)?.name {
+        "allreduce" => Some(2.0 * remote_share),
+        "bcast" | "reduce" => Some(1.0),
+        "allgather" | "allgatherv" | "reduce-scatter" | "alltoall" | "alltoallv" | "gather"
+        | "gatherv" | "scatter" | "scatterv" => Some(remote_share),
+        _ => None,
+    }
+}

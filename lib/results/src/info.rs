@@ -1,0 +1,90 @@
+//! The content of `run.json`.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The version of the run format that this build writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// Everything about a run but its figures.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunInfo {
+    /// See [`FORMAT_VERSION`].
+    pub format_version: u32,
+    /// The program that measured the run.
+    pub tool: String,
+    /// That program's version.
+    pub tool_version: String,
+    /// The command line.
+    pub command: Vec<String>,
+    /// When the run began, in RFC 3339 form and UTC. Empty if unknown.
+    pub started: String,
+    /// Whether everything that was planned was measured.
+    pub complete: bool,
+    /// Why the run ended early, if it lived to say so.
+    pub failure: Option<String>,
+    /// The transport's name.
+    pub transport: String,
+    /// What was to be measured. As in an inventory, "what changed" ignores its key `state`.
+    pub plan: Value,
+    /// Choices that were made, and why.
+    pub notes: Vec<String>,
+    /// Reasons to distrust the figures.
+    pub warnings: Vec<String>,
+    /// The hosts, in rank order.
+    pub hosts: Vec<Host>,
+}
+
+/// One host of a run. Text that is unknown or does not apply is empty.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    /// The name that the user gave it.
+    pub name: String,
+    /// The kernel's boot id: runs that share it share their boot-to-boot noise.
+    pub boot_id: String,
+    /// The kernel release.
+    pub kernel: String,
+    /// The device and port in use.
+    pub device: String,
+    /// The link's rate.
+    pub link_gbit_s: Option<f64>,
+    /// The MTU in use.
+    pub mtu: Option<u32>,
+    /// What the host has. "What changed" ignores its top-level key `state`.
+    pub inventory: Value,
+    /// Each rank's pinning, clock, GID and so on. "What changed" ignores each one's key `state`.
+    pub ranks: Vec<Value>,
+}
+
+impl RunInfo {
+    /// Describes a run that this process starts now.
+    pub fn new(plan: Value) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            tool: "fabbench".into(),
+            tool_version: env!("CARGO_PKG_VERSION").into(),
+            command: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
+            started: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            plan,
+            ..Self::default()
+        }
+    }
+
+    /// Whether the run is complete, or why not.
+    pub fn outcome(&self) -> Result<(), &str> {
+        match &self.failure {
+            _ if self.complete => Ok(()),
+            Some(failure) => Err(failure),
+            None => Err("it was killed, or is still going"),
+        }
+    }
+
+    pub(crate) fn conclude(&mut self, outcome: Result<(), &str>) {
+        self.complete = outcome.is_ok();
+        self.failure = outcome.err().map(str::to_owned);
+    }
+}

@@ -1,0 +1,49 @@
+//! What fabbench does with measurements. Nothing here knows a fabric.
+//!
+//! A timed loop fills a [`Recorder`]. Its [`Samples`] go into a [`Round`], and the rounds of a
+//! [`Series`] become one [`Row`], which a [`RunWriter`] saves and a [`Printer`] shows.
+//! [`Run::open`] reads it back.
+//!
+//! ```
+//! use fabbench_results::{Recorder, Round, Row, Series};
+//!
+//! let mut recorder = Recorder::new();
+//! recorder.record_picos(1_250_000);
+//! let series = Series { test: "latency".into(), size_bytes: 8, ..Series::default() };
+//! let row = Row::of(&series, &[Round::new(recorder.samples())]);
+//! assert_eq!(row.p50_us, Some(1.25));
+//! ```
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod catalog;
+mod cell;
+mod changes;
+mod error;
+mod formulas;
+mod info;
+mod print;
+mod read;
+mod row;
+mod samples;
+mod series;
+pub mod text;
+mod wide;
+mod writer;
+
+pub use changes::{Change, changes};
+pub use error::Error;
+pub use info::{FORMAT_VERSION, Host, RunInfo};
+pub use print::{Format, Printer, write_out};
+pub use read::Run;
+pub use row::Row;
+pub use samples::{Recorder, Samples};
+pub use series::{Round, SampleKind, Series, Traffic};
+pub use writer::RunWriter;
+
+/// The file of a run that holds one row per series.
+pub const RESULTS_FILE: &str = "results.csv";
+/// The file of a run that holds one histogram per series and round.
+pub const HISTOGRAM_FILE: &str = "latency.hlog";
+/// The file of a run that holds its plan, hosts and outcome.
+pub const INFO_FILE: &str = "run.json";

@@ -1,0 +1,101 @@
+//! The default output: a block per test, with the columns that it has.
+
+use std::io::{self, Write};
+
+use super::{Layout, header};
+use crate::formulas::MB_S_PER_GBIT_S;
+use crate::text::{figure, join, printable, size};
+use crate::{Row, RunInfo};
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Which of [`cells`] the current block shows.
+    shown: Vec<bool>,
+}
+
+impl Layout for Table {
+    fn begin(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
+        header(out, info)
+    }
+
+    fn row(&mut self, out: &mut Vec<u8>, row: &Row, new_block: bool) -> io::Result<()> {
+        let cells = cells(row);
+        if new_block {
+            self.shown = cells.iter().map(|cell| cell.text.is_some()).collect();
+            writeln!(out, "\n{}", printable(&heading(row)))?;
+            writeln!(out, "{}", self.line(&cells, |cell| cell.heading))?;
+        }
+        let line = self.line(&cells, |cell| cell.text.as_deref().unwrap_or("-"));
+        writeln!(out, "{}", printable(&join([line, remarks(row)], "  ")))
+    }
+}
+
+impl Table {
+    fn line(&self, cells: &[Cell], text: impl Fn(&Cell) -> &str) -> String {
+        (cells.iter().zip(&self.shown))
+            .filter(|(_, shown)| **shown)
+            .map(|(cell, _)| format!(" {:>1$}", text(cell), cell.width))
+            .collect()
+    }
+}
+
+struct Cell {
+    heading: &'static str,
+    width: usize,
+    text: Option<String>,
+}
+
+fn heading(row: &Row) -> String {
+    let title = Row { algorithm: String::new(), ..row.clone() }.title();
+    let details = [
+        row.sample
+            .filter(|_| !row.is_stream())
+            .map(|kind| format!("times are {}", kind.describe())),
+        row.window.map(|window| format!("window {window}")),
+        Some(row.method.clone()),
+        (!row.verify.is_empty()).then(|| format!("verify {}", row.verify)),
+    ];
+    join([title, join(details.iter().flatten(), ", ")], ": ")
+}
+
+fn cells(row: &Row) -> Vec<Cell> {
+    let cell = |heading, width, text| Cell { heading, width, text };
+    let number = |heading, value: Option<f64>| cell(heading, 9, value.map(figure));
+    let percent = |heading, value: Option<f64>| cell(heading, 7, value.map(|v| format!("{v:.1}%")));
+    let time = |heading, value: Option<f64>| number(heading, value.filter(|_| !row.is_stream()));
+    // Our own rows keep a column for a tail that other sizes may have enough samples for.
+    let tail = |heading, value| {
+        let mut tail = time(heading, value);
+        if row.rounds.is_some() && !row.is_stream() {
+            tail.text.get_or_insert_with(|| "-".into());
+        }
+        tail
+    };
+    let rate = row.messages_per_s.filter(|_| row.is_stream());
+    vec![
+        cell("size", 7, Some(size(row.size_bytes))),
+        cell("samples", 9, row.samples.map(|count| count.to_string())),
+        time("min us", row.min_us),
+        time("p50 us", row.p50_us),
+        time("mean us", row.mean_us),
+        tail("p99 us", row.p99_us),
+        tail("p99.9 us", row.p999_us),
+        time("max us", row.max_us),
+        number("rank avg", row.rank_avg_us),
+        number("rank min", row.rank_min_us),
+        number("rank max", row.rank_max_us),
+        number("MB/s", row.bandwidth_mb_s),
+        number("Gb/s", row.bandwidth_mb_s.map(|mb_s| mb_s / MB_S_PER_GBIT_S)),
+        number("bus MB/s", row.bus_bandwidth_mb_s),
+        cell("messages/s", 11, rate.map(figure)),
+        percent("of line", row.line_rate_pct),
+        cell("lost", 7, row.lost.map(|lost| lost.to_string())),
+        percent("CPU", row.cpu_pct),
+        percent("spread", row.spread_pct),
+    ]
+}
+
+fn remarks(row: &Row) -> String {
+    let late = row.late_rank.map(|rank| format!("rank {rank} is late")).unwrap_or_default();
+    join([&row.algorithm, &late, &row.counters], "  ")
+}

@@ -1,0 +1,132 @@
+//! `results.csv`, as fabbench writes it or a spreadsheet saves it again.
+
+use csv::StringRecord;
+
+use crate::cell::Notation;
+use crate::row::Setter;
+use crate::{Row, SampleKind, catalog};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// How far down the header may be, below titles and blank rows.
+const HEADER_SEARCH_LINES: usize = 50;
+
+pub(super) struct Table {
+    pub rows: Vec<Row>,
+    /// Whether the text ends in the middle of a row.
+    pub cut_off: bool,
+}
+
+/// Reads the rows. If `interrupted`, a last line without its line end is not whole.
+pub(super) fn parse(text: &str, interrupted: bool) -> Result<Table, String> {
+    let (offset, separator) = find_header(text)
+        .ok_or("no header with the columns test and size_bytes: this is not a results.csv")?;
+    let lines_above = text[..offset].matches('\n').count() as u64;
+    let mut records = records(&text[offset..], separator);
+    let header = records.next().unwrap_or_default();
+    let setters = setters(&header)?;
+    let mut records: Vec<_> = records.filter(|record| holds_data(record, &header)).collect();
+
+    let short = |record: &StringRecord| record.len() < header.len();
+    let open_ended = !text.ends_with(['\n', '\r']);
+    let cut_off = records.pop_if(|last| open_ended && (interrupted || short(last))).is_some();
+    let notation = notation(&records, &header, separator);
+    let rows = records.iter().map(|record| {
+        let line = lines_above + record.position().map_or(0, csv::Position::line);
+        read_row(record, &header, &setters, notation).map_err(|why| format!("line {line}: {why}"))
+    });
+    Ok(Table { rows: rows.collect::<Result<_, _>>()?, cut_off })
+}
+
+/// The header's offset and separator.
+pub(super) fn find_header(text: &str) -> Option<(usize, u8)> {
+    let mut offset = 0;
+    for line in text.split_inclusive(['\n', '\r']).take(HEADER_SEARCH_LINES) {
+        let has_names = |separator: &u8| {
+            let names: Vec<_> = line.split(char::from(*separator)).map(column_name).collect();
+            ["test", "size_bytes"].iter().all(|name| names.iter().any(|found| found == name))
+        };
+        if let Some(separator) = SEPARATORS.into_iter().find(has_names) {
+            return Some((offset, separator));
+        }
+        offset += line.len();
+    }
+    None
+}
+
+fn records(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true);
+    // Valid text in memory, of any row length, cannot fail to parse.
+    builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok)
+}
+
+fn column_name(heading: &str) -> String {
+    heading.trim().trim_matches('"').trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+fn setters(header: &StringRecord) -> Result<Vec<Option<Setter>>, String> {
+    let mut seen = vec![false; Row::COLUMNS.len()];
+    let setter = |name: String| match Row::COLUMNS.iter().position(|column| *column == name) {
+        Some(index) if std::mem::replace(&mut seen[index], true) => {
+            Err(format!("the column {name} appears twice; remove one"))
+        }
+        index => Ok(index.map(|index| Row::SETTERS[index])),
+    };
+    header.iter().map(column_name).map(setter).collect()
+}
+
+/// False for blank rows, and for the header of a second file pasted below the first.
+fn holds_data(record: &StringRecord, header: &StringRecord) -> bool {
+    record.iter().any(|cell| !cell.trim().is_empty()) && record != header
+}
+
+/// A file has decimal commas if its figures hold commas, unless those could group thousands.
+fn notation(records: &[StringRecord], header: &StringRecord, separator: u8) -> Notation {
+    let is_figure = |name: String| ["_us", "_s", "_pct"].iter().any(|unit| name.ends_with(unit));
+    let columns: Vec<bool> = header.iter().map(column_name).map(is_figure).collect();
+    let decimal_comma = |cell: &str| {
+        cell.trim().split_once(',').is_some_and(|(whole, rest)| {
+            let could_be_thousands = rest.len() == 3 && whole.len() <= 3 && whole != "0";
+            rest.bytes().all(|b| b.is_ascii_digit()) && (separator == b';' || !could_be_thousands)
+        })
+    };
+    let commas = (records.iter().flat_map(|record| record.iter().zip(&columns)))
+        .any(|(cell, is_figure)| *is_figure && decimal_comma(cell));
+    Notation { decimal: if commas { ',' } else { '.' } }
+}
+
+fn read_row(
+    record: &StringRecord,
+    header: &StringRecord,
+    setters: &[Option<Setter>],
+    notation: Notation,
+) -> Result<Row, String> {
+    let surplus = record.iter().skip(header.len()).any(|cell| !cell.trim().is_empty());
+    let named = header.iter().filter(|name| !name.trim().is_empty()).count();
+    if surplus || record.len() < named {
+        let (found, wanted) = (record.len(), header.len());
+        return Err(format!("{found} cells under {wanted} headings; mend or remove the line"));
+    }
+    let mut row = Row::default();
+    for ((cell, name), setter) in record.iter().zip(header).zip(setters) {
+        if let Some(set) = setter {
+            set(&mut row, cell, notation)
+                .map_err(|wanted| format!("{} is \"{cell:.40}\"; write {wanted}", name.trim()))?;
+        }
+    }
+    if row.test.trim().is_empty() {
+        return Err("the test's name is empty; fill it in or remove the line".into());
+    }
+    row.sample = row.sample.or_else(|| implied_sample(&row));
+    Ok(row)
+}
+
+/// What a sample is, in a file that has only the basic columns.
+fn implied_sample(row: &Row) -> Option<SampleKind> {
+    match (catalog::find(&row.test)?.sample, row.op.as_str()) {
+        (SampleKind::HalfRoundTrip, "read" | "fetch-add" | "cmp-swap") => {
+            Some(SampleKind::RoundTrip)
+        }
+        (kind, _) => Some(kind),
+    }
+}

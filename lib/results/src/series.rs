@@ -1,0 +1,140 @@
+//! What was measured, before any formula is applied.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Samples;
+
+/// What one sample times.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+pub enum SampleKind {
+    /// Half of one ping-pong exchange.
+    #[default]
+    HalfRoundTrip,
+    /// A whole exchange, read or atomic operation.
+    RoundTrip,
+    /// One window of a stream. Bandwidth is then the series' figure.
+    Window,
+    /// One collective or ring step, on its slowest rank.
+    Operation,
+}
+
+impl SampleKind {
+    /// The definition in words.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::HalfRoundTrip => "half a round trip",
+            Self::RoundTrip => "a whole round trip",
+            Self::Window => "one window",
+            Self::Operation => "one whole operation",
+        }
+    }
+}
+
+/// One test at one size between the same ranks. Text that does not apply is empty.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    /// The test's name, such as `latency`, `allreduce` or `osu_bw`.
+    pub test: String,
+    /// The transport's name.
+    pub transport: String,
+    /// The operation, such as `send` or `write`.
+    pub op: String,
+    /// A collective's algorithm.
+    pub algorithm: String,
+    /// How many ranks took part.
+    pub ranks: u32,
+    /// The sending host of a pair.
+    pub src: String,
+    /// The receiving host of a pair.
+    pub dst: String,
+    /// The message size.
+    pub size_bytes: u64,
+    /// The kernel release, or releases.
+    pub kernel: String,
+    /// The device, or devices.
+    pub device: String,
+    /// The device's firmware.
+    pub firmware: String,
+    /// The user's label.
+    pub label: String,
+    /// Messages in a window.
+    pub window: Option<u64>,
+    /// What one sample times.
+    pub sample: SampleKind,
+    /// Anything else that defines the figure, such as how a write's arrival was seen.
+    pub method: String,
+    /// How payloads were checked.
+    pub verify: String,
+    /// The most that the links can carry for this test (both ways, if it sends both ways).
+    pub line_rate_gbit_s: Option<f64>,
+}
+
+/// What arrived during a round.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    /// Payload bytes, counted as the test defines its bandwidth.
+    #[serde(with = "crate::wide")]
+    pub bytes: u128,
+    /// Messages.
+    #[serde(with = "crate::wide")]
+    pub messages: u128,
+}
+
+/// One uninterrupted stretch of measuring a series.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    /// The durations.
+    pub samples: Samples,
+    /// When the round began.
+    pub started: SystemTime,
+    /// The timed part: what `traffic` is divided by.
+    pub elapsed: Duration,
+    /// Present only if the test measures bandwidth.
+    pub traffic: Option<Traffic>,
+    /// Messages that never arrived, on a transport that may lose them.
+    pub lost: Option<u64>,
+    /// CPU time over wall time; 1.0 is one busy core.
+    pub cpu_share: Option<f64>,
+    /// Growth of error, retry and congestion counters, by name.
+    pub counters: BTreeMap<String, u64>,
+    /// For collectives and rings: each rank's own mean time.
+    pub rank_mean_picos: Vec<f64>,
+    /// A rank that was consistently late in this round.
+    pub late_rank: Option<u32>,
+}
+
+impl Round {
+    /// A round that starts now, with nothing but its samples.
+    pub fn new(samples: Samples) -> Self {
+        Self {
+            samples,
+            started: SystemTime::now(),
+            elapsed: Duration::ZERO,
+            traffic: None,
+            lost: None,
+            cpu_share: None,
+            counters: BTreeMap::new(),
+            rank_mean_picos: Vec::new(),
+            late_rank: None,
+        }
+    }
+}
