@@ -1,0 +1,120 @@
+//! A port's error, retry and congestion counters.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::tree::Tree;
+
+/// What a counter's growth points to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CounterClass {
+    /// A bad link, or packets dropped or refused.
+    Error,
+    /// Packets sent again, or arriving twice or out of order.
+    Retry,
+    /// Waiting for the fabric. Some is normal at full load.
+    Congestion,
+}
+
+/// The standard counters that mean errors, with their widths in bits. They stick when full.
+const STANDARD_ERRORS: [(&str, u32); 12] = [
+    ("symbol_error", 16),
+    ("link_error_recovery", 8),
+    ("link_downed", 8),
+    ("port_rcv_errors", 16),
+    ("port_rcv_remote_physical_errors", 16),
+    ("port_rcv_switch_relay_errors", 16),
+    ("port_xmit_discards", 16),
+    ("port_xmit_constraint_errors", 8),
+    ("port_rcv_constraint_errors", 8),
+    ("local_link_integrity_errors", 4),
+    ("excessive_buffer_overrun_errors", 4),
+    ("VL15_dropped", 16),
+];
+
+/// Drivers name their own counters freely, so these go by parts of the name; the first match wins.
+const NAME_PARTS: [(CounterClass, &str); 3] = [
+    (
+        CounterClass::Retry,
+        "retry retrans resend rnr duplicate dupreq seq_err out_of_seq seqnak timeout out_of_buffer",
+    ),
+    (CounterClass::Congestion, "xmit_wait txwait cnp ecn slow_restart"),
+    (CounterClass::Error, "err drop discard link_downed"),
+];
+
+fn class_of(name: &str) -> Option<CounterClass> {
+    let name = name.to_ascii_lowercase();
+    // Flushes follow from closing a queue pair that has receives posted, as every run does.
+    if name.contains("flush") || name.ends_with("_cqe_error") {
+        return None;
+    }
+    let matches = |parts: &str| parts.split(' ').any(|part| name.contains(part));
+    NAME_PARTS.iter().find(|(_, parts)| matches(parts)).map(|(class, _)| *class)
+}
+
+fn is_saturated(name: &str, value: u64) -> bool {
+    let bits = STANDARD_ERRORS.iter().find(|(known, _)| *known == name).map(|(_, bits)| *bits);
+    [bits.unwrap_or(32), 32, 64].into_iter().any(|bits| value == u64::MAX >> (64 - bits))
+}
+
+/// One reading of a port's error, retry and congestion counters, by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters(pub BTreeMap<String, u64>);
+
+/// A counter that grew, or may have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Growth {
+    /// The counter's name in sysfs.
+    pub name: String,
+    /// What it points to.
+    pub class: CounterClass,
+    /// `None` if unknown: the counter was stuck at its maximum, was reset, or became unreadable.
+    /// If it reached its maximum between the readings, this is a lower bound.
+    pub by: Option<u64>,
+}
+
+impl fmt::Display for Growth {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.by {
+            Some(by) => write!(f, "{} +{by}", self.name),
+            None => write!(f, "{} unknown (saturated or reset)", self.name),
+        }
+    }
+}
+
+impl Counters {
+    /// Reads `counters/` and `hw_counters/`. The kernel caches the latter for about 10 ms.
+    pub fn read(root: &Path, device: &str, port: u8) -> Self {
+        let port = Tree::new(root).at(&format!("sys/class/infiniband/{device}/ports/{port}"));
+        let mut values = BTreeMap::new();
+        for folder in [port.at("hw_counters"), port.at("counters")] {
+            let wanted = folder.names().filter(|name| class_of(name).is_some());
+            values.extend(wanted.filter_map(|name| folder.parse(&name).map(|value| (name, value))));
+        }
+        Self(values)
+    }
+
+    /// The counters that grew between two readings or whose growth is unknown; empty means clean.
+    pub fn growth(before: &Self, after: &Self) -> Vec<Growth> {
+        let grown = before.0.iter().filter_map(|(name, &old)| {
+            let new = after.0.get(name).filter(|_| !is_saturated(name, old));
+            let by = new.and_then(|new| new.checked_sub(old));
+            (by != Some(0)).then_some(Growth { name: name.clone(), class: class_of(name)?, by })
+        });
+        grown.collect()
+    }
+
+    /// What has been counted since the counters were last reset; a saturated one is unknown.
+    pub fn totals(&self) -> Vec<Growth> {
+        let counted =
+            self.0.iter().filter(|(_, value)| **value != 0).filter_map(|(name, &value)| {
+                let by = (!is_saturated(name, value)).then_some(value);
+                Some(Growth { name: name.clone(), class: class_of(name)?, by })
+            });
+        counted.collect()
+    }
+}
