@@ -67,8 +67,8 @@ pub(crate) fn read_log(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
-/// A status as a shell reports it.
-pub(crate) fn shell_code(status: ExitStatus) -> i32 {
+/// A status as a shell reports it: 128 plus the signal's number, if one ended the process.
+pub fn shell_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 

@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
 use super::Kernel;
+use crate::locked;
 use crate::process::{Tethered, poll, read_log};
 
 pub(super) const QEMU: &str = "/usr/bin/qemu-system-x86_64";
@@ -133,7 +134,7 @@ impl Machine {
         deadline: Duration,
         probe: impl Fn() -> Option<T>,
     ) -> Result<Option<T>> {
-        poll(deadline, || match (probe(), self.qemu().child.try_wait()?) {
+        poll(deadline, || match (probe(), locked(&self.qemu).child.try_wait()?) {
             (None, Some(status)) => {
                 bail!("guest {} stopped ({status})\n{}", self.name, self.console())
             }
@@ -143,7 +144,7 @@ impl Machine {
 
     /// Sends one line to the guest's agent.
     pub(super) fn tell(&self, line: &str) -> Result<()> {
-        let mut qemu = self.qemu();
+        let mut qemu = locked(&self.qemu);
         let port = qemu.child.stdin.as_mut().context("QEMU has no standard input")?;
         let sent = port.write_all(format!("{line}\n").as_bytes());
         sent.with_context(|| format!("guest {} has stopped\n{}", self.name, self.console()))
@@ -152,9 +153,5 @@ impl Machine {
     pub(super) fn console(&self) -> String {
         let log = |kind| read_log(self.scratch.join(format!("{}.{kind}", self.name)));
         format!("--- console of {}\n{}{}{}", self.name, log("qemu"), log("console"), log("sshd"))
-    }
-
-    fn qemu(&self) -> MutexGuard<'_, Tethered> {
-        self.qemu.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,5 +1,6 @@
 //! Shows that the lab is what other tests take it to be.
 
+mod cluster;
 mod guests;
 
 use std::time::Duration;

@@ -1,0 +1,110 @@
+//! `cargo xtask test`.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result};
+use fabbench_lab::workspace_root;
+use walkdir::{DirEntry, WalkDir};
+
+use crate::setup;
+use crate::shell::{at_root, succeed};
+use crate::tally::Tally;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the long tests: soaks, repeated trials and large simulations
+    #[arg(long)]
+    long: bool,
+    /// Run only the tests whose names contain this, and none of the other checks
+    filter: Option<String>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    setup::run()?;
+    let mut tally = Tally::default();
+    if !args.long && args.filter.is_none() {
+        for (name, mut check) in checks()? {
+            eprintln!("== {name}");
+            if let Err(error) = succeed(&mut check) {
+                eprintln!("{error:#}");
+                tally.fail(name);
+            }
+        }
+    }
+    eprintln!("== tests");
+    run_tests(tests(args), &mut tally)?;
+    println!("\n{tally}");
+    Ok(ExitCode::from(u8::from(tally.failed() > 0)))
+}
+
+fn cargo(arguments: &str) -> Command {
+    let mut cargo = at_root("cargo");
+    cargo.args(arguments.split(' '));
+    cargo
+}
+
+fn checks() -> Result<[(&'static str, Command); 4]> {
+    let mut shellcheck = at_root("shellcheck");
+    shellcheck.arg("--external-sources").args(shell_scripts()?);
+    let mut doc = cargo("doc --workspace --no-deps");
+    doc.env("RUSTDOCFLAGS", "-D warnings");
+    Ok([
+        ("rustfmt", cargo("fmt --all --check")),
+        ("shellcheck", shellcheck),
+        ("clippy", cargo("clippy --workspace --all-targets -- -D warnings")),
+        ("rustdoc", doc),
+    ])
+}
+
+/// Every file whose first line names a shell.
+fn shell_scripts() -> Result<Vec<PathBuf>> {
+    let mut scripts = Vec::new();
+    let is_source = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != "target";
+    for entry in WalkDir::new(workspace_root()).into_iter().filter_entry(is_source) {
+        let path = entry?.into_path();
+        let text = fs::read_to_string(&path).unwrap_or_default();
+        let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
+        let is_shell =
+            |line: &str| line.split(['/', ' ']).any(|word| ["sh", "bash"].contains(&word));
+        if interpreter.is_some_and(is_shell) {
+            scripts.push(path);
+        }
+    }
+    Ok(scripts)
+}
+
+/// Cargo runs one test program at a time, so the guests of different programs never compete.
+fn tests(args: &Args) -> Command {
+    // Optimised, since debug builds are too slow under emulation. The overflow checks get a
+    // folder of their own, so that nobody measures with them by mistake.
+    let mut tests = cargo("test --workspace --release --no-fail-fast --color=never");
+    tests.env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true");
+    tests.env("CARGO_TARGET_DIR", workspace_root().join("target/checked"));
+    if args.long {
+        // One at a time: they load the machine, and some of them measure.
+        tests.args(["--tests", "--", "--ignored", "--test-threads=1"]);
+    }
+    tests.args(&args.filter);
+    tests
+}
+
+fn run_tests(mut tests: Command, tally: &mut Tally) -> Result<()> {
+    let (output, writer) = io::pipe()?;
+    tests.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+    let mut cargo = tests.spawn().context("cannot start cargo")?;
+    // Our copies of the pipe's writing end would keep it open.
+    drop(tests);
+    let failed_before = tally.failed();
+    for line in BufReader::new(output).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        tally.read(&line);
+    }
+    if !cargo.wait()?.success() && tally.failed() == failed_before {
+        tally.fail("building the tests");
+    }
+    Ok(())
+}
