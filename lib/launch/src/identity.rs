@@ -1,0 +1,45 @@
+//! Tells hosts apart by what they are, not by what they are called.
+
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+
+/// What a host says about itself.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity {
+    /// The running kernel's random identifier.
+    pub boot_id: String,
+    /// The host's own name.
+    pub host_name: String,
+    /// The network namespace, as `net:[INODE]`.
+    pub network_namespace: String,
+}
+
+impl Identity {
+    /// The identity of the calling process's host.
+    pub fn here() -> Self {
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+        Self {
+            boot_id: boot_id.trim().to_owned(),
+            host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            network_namespace: namespace.to_string_lossy().into_owned(),
+        }
+    }
+
+    /// Whether the two can talk through shared memory and loopback.
+    pub fn same_host(&self, other: &Self) -> bool {
+        self == other
+    }
+
+    /// Whether the two compete for CPUs, as containers on one machine do.
+    pub fn same_kernel(&self, other: &Self) -> bool {
+        self.boot_id == other.boot_id
+    }
+
+    /// Whether `label` is a way to write this host's name.
+    pub(crate) fn is_called(&self, label: &str) -> bool {
+        let short = self.host_name.split('.').next().unwrap_or_default();
+        ["localhost", &self.host_name, short].iter().any(|name| name.eq_ignore_ascii_case(label))
+    }
+}

@@ -1,0 +1,33 @@
+//! Starts a job's ranks, carries their control messages and ends them.
+//!
+//! A launcher resolves [`Where`] into a [`Placement`] and starts a [`Job`]. That runs this same
+//! program as `PROGRAM agent` once per host, which must call [`agent::serve`]. Each agent runs
+//! `PROGRAM rank ROLE` once per rank, which must call [`RankLink::inherit`].
+//!
+//! Messages are any `serde` types. No side has a background thread: the launcher moves data only
+//! inside calls on its [`Job`], and an idle agent sleeps in `poll`.
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+pub mod agent;
+mod channel;
+mod error;
+mod hosts;
+mod identity;
+mod job;
+mod peer;
+mod placement;
+mod process;
+mod rank;
+mod site;
+mod ssh;
+mod start;
+mod wait;
+mod wire;
+
+pub use error::{BadInput, Cause, HostFailure, LaunchError, LinkError};
+pub use identity::Identity;
+pub use job::{Event, Job, RankInfo};
+pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement, Where};
+pub use rank::{RankLink, Receiver, Sender};
+pub use wire::MAX_MESSAGE_BYTES;

@@ -1,0 +1,109 @@
+//! The control protocol: length-prefixed MessagePack frames, after one line of text that names the version.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{Cause, Identity, LinkError};
+
+/// The largest control message, once encoded.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const ENVELOPE_BYTES: usize = 1024;
+const HEADER_BYTES: usize = 4;
+
+/// Starts each line of text meant for the launcher, to tell it from a login shell's chatter.
+pub const MARK: &str = "@fabbench ";
+/// Both ends must agree on this. Raise the last number whenever a type below changes.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+
+/// From an agent to the launcher.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Up {
+    Hello(Identity, Option<Claim>),
+    Message(usize, ByteBuf),
+    Output(usize, String),
+    Ended { rank: usize, cause: Cause, output: String },
+}
+
+/// Which part of the job an agent that called in was started for.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Claim {
+    Node(String),
+    Rank { rank: usize, size: usize },
+}
+
+/// From the launcher to an agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Down {
+    Start(Orders),
+    Message(usize, ByteBuf),
+    Broadcast(ByteBuf),
+    Refused(String),
+    End,
+}
+
+/// What an agent is to start.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Orders {
+    pub role: String,
+    pub seats: Vec<Seat>,
+    pub environment: Vec<(String, String)>,
+    pub timeout: Duration,
+    pub show_output: bool,
+}
+
+/// A rank's place in the job: the first frame that it gets.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    pub local_count: usize,
+    pub host: String,
+}
+
+/// From a rank to its agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromRank {
+    Message(ByteBuf),
+    RemoveOnExit(ByteBuf),
+}
+
+pub fn encode(message: &impl Serialize) -> Result<ByteBuf, LinkError> {
+    let bytes = rmp_serde::to_vec_named(message).map_err(malformed)?;
+    if bytes.len() > MAX_MESSAGE_BYTES {
+        return Err(LinkError::TooLarge(bytes.len()));
+    }
+    Ok(ByteBuf::from(bytes))
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, LinkError> {
+    let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+    reader.set_max_depth(128);
+    T::deserialize(&mut reader).map_err(malformed)
+}
+
+fn malformed(error: impl ToString) -> LinkError {
+    LinkError::Malformed(error.to_string())
+}
+
+/// One of this module's types as a frame.
+pub fn frame(envelope: &impl Serialize) -> Vec<u8> {
+    let mut bytes = vec![0; HEADER_BYTES];
+    rmp_serde::encode::write(&mut bytes, envelope).expect("envelopes always encode into memory");
+    let length = u32::try_from(bytes.len() - HEADER_BYTES).unwrap_or(u32::MAX);
+    bytes[..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
+    bytes
+}
+
+/// The first frame in `bytes` and the bytes that it took, if all of it is there.
+pub fn unframe<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<(T, usize)>, LinkError> {
+    let Some((header, rest)) = bytes.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+    let length = u32::from_le_bytes(*header) as usize;
+    if length > MAX_MESSAGE_BYTES + ENVELOPE_BYTES {
+        return Err(LinkError::TooLarge(length));
+    }
+    rest.get(..length).map(|body| Ok((decode(body)?, HEADER_BYTES + length))).transpose()
+}
