@@ -36,7 +36,7 @@ impl Tally {
             self.failures.push(test.to_owned());
         } else if let Some(rerun) = line.strip_prefix("error: test failed, to rerun pass ") {
             if !std::mem::take(&mut self.failure_counted) {
-                self.fail(&format!("the test program {rerun} crashed"));
+                self.fail(&format!("the test program {rerun} crashed or hung"));
             }
             self.skipping.clear();
         }
@@ -98,7 +98,7 @@ mod tests {
             error: test failed, to rerun pass `-p two --lib`";
         assert_eq!(
             summary(output),
-            "Failed: adds\nFailed: the test program `-p two --lib` crashed\n\
+            "Failed: adds\nFailed: the test program `-p two --lib` crashed or hung\n\
              2 passed, 2 failed, 0 skipped"
         );
     }

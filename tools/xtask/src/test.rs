@@ -83,6 +83,9 @@ fn tests(args: &Args) -> Command {
     let mut tests = cargo("test --workspace --release --no-fail-fast --color=never");
     tests.env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true");
     tests.env("CARGO_TARGET_DIR", workspace_root().join("target/checked"));
+    let limit = if args.long { "3h" } else { "20m" };
+    let runner = format!("timeout --foreground --verbose --kill-after=10 {limit}");
+    tests.args(["--config", &format!("target.'cfg(unix)'.runner='{runner}'")]);
     if args.long {
         // One at a time: they load the machine, and some of them measure.
         tests.args(["--tests", "--", "--ignored", "--test-threads=1"]);

@@ -124,6 +124,7 @@ impl Cluster {
     }
 
     /// Runs a bash command as root. Passing the deadline is an error; a failing status is not.
+    /// What the command leaves in the background runs until its host ends.
     pub fn run(&self, host: &str, command: &str, deadline: Duration) -> Result<Output> {
         let done = output(self.command(host, "bash")?.args(["-c", command]), deadline);
         done.with_context(|| format!("on {host}"))
