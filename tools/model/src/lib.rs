@@ -1,0 +1,27 @@
+//! Runs tests on a strict model of an InfiniBand adapter: a stand-in `libibverbs.so.1` that moves
+//! real data between processes and refuses what hardware refuses. See `docs/adapter-model.md`.
+//!
+//! To start a program on it:
+//!
+//! ```no_run
+//! use fabbench_model::{Fabric, Fault, Host};
+//!
+//! let mut fabric = Fabric::new();
+//! let node = fabric.add(Host::new("a").fault(Fault::FailAbove { bytes: 4096 }));
+//! std::process::Command::new("fabbench").arg("p2p").envs(node.env()).status()?;
+//! fabric.report().assert_clean();
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! To run the body of a test on it, use [`isolated`]. Everything here panics on failure, as tests want.
+#![forbid(unsafe_code)]
+
+mod fabric;
+mod isolate;
+mod report;
+mod tree;
+
+pub use fabbench_model_spec::{Device, Event, Fault, Host, Kind, Link, Port, Rule, Speed, Stage};
+pub use fabric::{Fabric, Node, library};
+pub use isolate::isolated;
+pub use report::Report;
