@@ -1,0 +1,79 @@
+//! The proof: what happened when data was sent through each port and back.
+
+use fabbench_inventory::Interface;
+
+use super::Exam;
+use super::resources::MEMLOCK_REMEDY;
+use crate::{Outcome, Probe, ProbeResult, Refusal};
+
+/// A transfer that fails after one of these has failed says nothing new.
+const EARLIER_CAUSES: [&str; 9] = [
+    "hardware",
+    "device-node",
+    "device-name",
+    "gid",
+    "pkey",
+    "memlock",
+    "contexts",
+    "discovery",
+    "environment",
+];
+
+impl Exam<'_> {
+    pub(super) fn live(&mut self) {
+        let has_hardware = !self.inventory.devices.is_empty() || !self.inventory.pci.is_empty();
+        let Some(results) = &self.host.probes else {
+            if has_hardware {
+                self.skip("loopback", "live probes were not run, so no transfer proves the above");
+            }
+            return;
+        };
+        if self.usable.is_empty() && has_hardware {
+            self.skip("loopback", "no port is usable, so nothing was sent");
+        }
+        for result in results {
+            if let Probe::Loopback(transfer) = &result.probe {
+                self.loopback(&transfer.to_string(), transfer.interface, result);
+            }
+        }
+    }
+
+    fn loopback(&mut self, port: &str, interface: Interface, result: &ProbeResult) {
+        let trouble = format!("{port}: {}", result.trouble());
+        match &result.outcome {
+            Outcome::Answered(answer) => {
+                self.pass("loopback", format!("{port}: {}", answer.detail))
+            }
+            Outcome::NotRun(_) => self.skip("loopback", trouble),
+            _ if self.has_failed(&EARLIER_CAUSES) => {
+                self.skip("loopback", format!("{trouble}, as follows from the failure above"));
+            }
+            outcome => {
+                let kernel = self.inventory.kernel.release.as_deref().unwrap_or("unknown");
+                let remedy = match outcome {
+                    Outcome::Refused(refusal) => remedy(interface, refusal),
+                    _ => DRIVER_REMEDY,
+                };
+                self.fail("loopback", format!("{trouble} (kernel {kernel})"), remedy);
+            }
+        }
+    }
+}
+
+const DRIVER_REMEDY: &str = "Read `dmesg`. If this worked before an update, boot the earlier \
+    kernel; `fabbench doctor --against RUN` lists what changed since a good run";
+
+fn remedy(interface: Interface, refusal: &Refusal) -> &'static str {
+    let says = |words| refusal.message.contains(words);
+    match interface {
+        Interface::Psm2 => {
+            "Error 23 covers an inactive port, a bad partition key and a busy adapter, and sysfs \
+             shows none of these: check HFI_UNIT, HFI_SYSFS_PATH and PSM2_PKEY, and read `dmesg`"
+        }
+        _ if says("ibv_reg_mr") || says("memlock") => MEMLOCK_REMEDY,
+        _ if refusal.failed_bytes.is_some_and(|bytes| bytes > 1) => {
+            "Small messages pass and larger ones do not: check the port's MTU, and read `dmesg`"
+        }
+        _ => DRIVER_REMEDY,
+    }
+}

@@ -1,0 +1,95 @@
+//! One host, from the bottom of the stack up. A layer is checked only where those beneath it work,
+//! so a report holds the first cause and not its consequences.
+
+mod environment;
+mod libraries;
+mod link;
+mod live;
+mod network;
+mod resources;
+mod stack;
+
+use fabbench_inventory::{Fault, Inventory, Port, UsablePort};
+
+pub use resources::contexts_fault;
+
+use crate::{Check, Host, Status, Wants};
+
+/// A port that the lower layers found usable.
+struct Active<'a> {
+    device: &'a str,
+    number: u8,
+    software: bool,
+    port: &'a Port,
+}
+
+impl std::fmt::Display for Active<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} port {}", self.device, self.number)
+    }
+}
+
+/// The checks of one host so far.
+struct Exam<'a> {
+    host: &'a Host,
+    inventory: &'a Inventory,
+    wants: &'a Wants,
+    usable: &'a [UsablePort],
+    checks: Vec<Check>,
+}
+
+impl Exam<'_> {
+    fn note(&mut self, status: Status, id: &str, message: impl Into<String>, remedy: &str) {
+        self.checks.push(Check::new(id, &self.host.name, status, message).remedy(remedy));
+    }
+
+    fn pass(&mut self, id: &str, message: impl Into<String>) {
+        self.note(Status::Pass, id, message, "");
+    }
+
+    fn skip(&mut self, id: &str, reason: impl Into<String>) {
+        self.note(Status::Skip, id, reason, "");
+    }
+
+    fn warn(&mut self, id: &str, message: impl Into<String>, remedy: &str) {
+        self.note(Status::Warn, id, message, remedy);
+    }
+
+    fn fail(&mut self, id: &str, message: impl Into<String>, remedy: &str) {
+        self.note(Status::Fail, id, message, remedy);
+    }
+
+    fn fault(&mut self, status: Status, fault: Fault) {
+        self.checks.push(Check::of(fault, &self.host.name, status));
+    }
+
+    fn has_failed(&self, ids: &[&str]) -> bool {
+        self.checks.iter().any(|check| check.status == Status::Fail && ids.contains(&&*check.id))
+    }
+}
+
+pub(crate) fn check(host: &Host, wants: &Wants, hosts: usize) -> Vec<Check> {
+    let inventory = &host.inventory;
+    let usable = wants.ports(inventory);
+    let mut exam = Exam { host, inventory, wants, usable: &usable, checks: Vec::new() };
+    let active: Vec<_> = (usable.iter())
+        .filter_map(|usable| {
+            let (device, number, software) = (&*usable.device, usable.port, usable.software);
+            Some(Active { device, number, software, port: inventory.port(device, number)? })
+        })
+        .collect();
+
+    exam.stack();
+    for port in &active {
+        exam.link(port);
+        exam.addresses(port);
+    }
+    if !usable.is_empty() {
+        exam.shared_subnets(&active);
+        exam.resources(hosts);
+    }
+    exam.libraries();
+    exam.environment();
+    exam.live();
+    exam.checks
+}

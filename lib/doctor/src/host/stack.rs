@@ -1,0 +1,209 @@
+//! Adapter, driver, firmware, device nodes, the libraries that open them, and port state.
+
+use fabbench_inventory::{Device, Fault, Interface, Kind, PortState, Stack};
+use itertools::Itertools;
+
+use super::Exam;
+use crate::Status;
+use crate::addresses::or_none;
+
+impl Exam<'_> {
+    pub(super) fn stack(&mut self) {
+        let inventory = self.inventory;
+        if inventory.devices.is_empty() && inventory.pci.is_empty() {
+            return self.no_hardware();
+        }
+        if !self.has_what_is_wanted() {
+            return;
+        }
+        for fault in inventory.driver_faults() {
+            self.fault(self.blocking(), fault);
+        }
+        for (name, device) in &inventory.devices {
+            if self.wants.device.as_ref().is_none_or(|wanted| wanted == name) {
+                self.identity(name, device);
+                if self.interfaces(name, device) {
+                    self.ports(name, device);
+                }
+            }
+        }
+        self.mixed_firmware();
+    }
+
+    /// A fault beside a port that works is only a warning.
+    fn blocking(&self) -> Status {
+        if self.usable.iter().all(|port| port.software) { Status::Fail } else { Status::Warn }
+    }
+
+    fn no_hardware(&mut self) {
+        let inventory = self.inventory;
+        let pci_visible = inventory.state.pci_visible;
+        if !pci_visible && inventory.kernel.release.is_none() && !inventory.software.visible {
+            return self
+                .skip("hardware", "neither sys/ nor proc/ can be read, so nothing is known");
+        }
+        let needed = self.wants.device.is_some()
+            || matches!(self.wants.interface, Some(Interface::Verbs | Interface::Psm2));
+        let evidence = if pci_visible { "no PCI device" } else { "no device; PCI is not visible" };
+        self.note(
+            if needed { Status::Fail } else { Status::Warn },
+            "hardware",
+            format!("this host has no RDMA hardware ({evidence})"),
+            "Shared memory (`fabbench p2p`) and TCP (`--transport tcp`) can still be measured",
+        );
+    }
+
+    fn has_what_is_wanted(&mut self) -> bool {
+        let (devices, wants) = (&self.inventory.devices, self.wants);
+        let describe = |(name, device): (&String, &Device)| {
+            format!("{name} ({}, port {})", device.kind, device.ports.keys().join(" and "))
+        };
+        let present = or_none(devices.iter().map(describe).join(", "));
+        let has_port = |device: &Device| wants.port.is_none_or(|n| device.ports.contains_key(&n));
+        let mut kinds =
+            devices.values().map(|d| d.kind).chain(self.inventory.pci.values().map(|p| p.kind));
+        let lacking = match &wants.device {
+            Some(name) if !devices.is_empty() && !devices.get(name).is_some_and(has_port) => {
+                format!("device {name}{}", wants.port.map(|n| format!(":{n}")).unwrap_or_default())
+            }
+            _ if wants.interface == Some(Interface::Psm2) && !kinds.contains(&Kind::OmniPath) => {
+                "Omni-Path PCI device, which PSM2 needs".to_owned()
+            }
+            _ => return true,
+        };
+        let message = format!("this host has no {lacking}; it has {present}");
+        self.fail("hardware", message, "Name one of those, or leave the choice to fabbench");
+        false
+    }
+
+    fn identity(&mut self, name: &str, device: &Device) {
+        let emulated = if device.software { ", emulated in software" } else { "" };
+        let model = device.model.as_ref().map(|model| format!(" {model}")).unwrap_or_default();
+        self.pass("hardware", format!("{name}: {}{model}{emulated}", device.kind));
+        if let Some(driver) = &device.driver {
+            let version =
+                device.driver_version.iter().map(|version| format!(" {version}")).join("");
+            self.pass("driver", format!("{name}: {driver}{version}"));
+        }
+        if let Some(firmware) = device.firmware.as_ref().filter(|_| !device.software) {
+            self.pass("firmware", format!("{name}: {firmware}"));
+        }
+    }
+
+    fn mixed_firmware(&mut self) {
+        let boards = self.inventory.devices.iter().filter_map(|(name, device)| {
+            Some((device.board_id.as_ref()?, (name, device.firmware.as_ref()?)))
+        });
+        for (board, cards) in boards.into_group_map().into_iter().sorted() {
+            if !cards.iter().map(|(_, firmware)| firmware).all_equal() {
+                let list =
+                    cards.iter().map(|(name, firmware)| format!("{name} {firmware}")).join(", ");
+                let message = format!("adapters of one type ({board}) differ in firmware: {list}");
+                self.warn("firmware", message, "Flash the same firmware on all of them");
+            }
+        }
+    }
+
+    /// Says whether the device can be opened in the way that is wanted, or else in any way.
+    fn interfaces(&mut self, name: &str, device: &Device) -> bool {
+        let suited = device.kind.interfaces();
+        let wanted = self.wants.interface.filter(|wanted| suited.contains(wanted));
+        let ways = wanted.as_ref().map_or(suited, std::slice::from_ref);
+        let faults: Vec<_> =
+            ways.iter().filter_map(|&way| self.inventory.interface_fault(name, way)).collect();
+        let opens = faults.len() < ways.len();
+        if faults.is_empty() {
+            self.pass(
+                "device-node",
+                format!("{name}: can open {}", device.nodes.keys().join(", ")),
+            );
+        }
+        // Omni-Path works without PSM2, but at a fraction of its message rate.
+        let is_main = |fault: &Fault| {
+            device.kind == Kind::OmniPath
+                && self.inventory.interface_fault(name, Interface::Psm2).as_ref() == Some(fault)
+        };
+        if let Some(fault) = faults.into_iter().next() {
+            let status = match (is_main(&fault), opens) {
+                (true, _) => Status::Fail,
+                (false, true) => Status::Warn,
+                (false, false) => self.blocking(),
+            };
+            self.fault(status, fault);
+        }
+        if opens {
+            self.family_quirks(name, device);
+        }
+        opens
+    }
+
+    fn family_quirks(&mut self, name: &str, device: &Device) {
+        let inventory = self.inventory;
+        match device.kind {
+            Kind::Iwarp => self.pass(
+                "rdma-cm",
+                format!("{name} is iWARP: it connects through rdma_cm, at its interface's address"),
+            ),
+            Kind::OmniPath
+                if !inventory.devices.contains_key("hfi1_0")
+                    && !inventory.environment.contains_key("HFI_SYSFS_PATH") =>
+            {
+                self.fail(
+                    "device-name",
+                    format!("udev renamed the hfi1 device to {name}, but PSM2 looks for hfi1_0"),
+                    &format!(
+                        "Set HFI_SYSFS_PATH=/sys/class/infiniband/{name}, or keep kernel names \
+                         (NAME_KERNEL in /etc/udev/rules.d/60-rdma-persistent-naming.rules)"
+                    ),
+                );
+            }
+            Kind::TrueScale => {
+                let node = device.native_node.as_ref().and_then(|node| device.nodes.get(node));
+                if node != Some(&fabbench_inventory::Access::Granted) {
+                    self.fail(
+                        "device-node",
+                        format!("{name}: /dev/ipath, which PSM opens, is missing or not permitted"),
+                        "Reload ib_qib, then `chmod 666 /dev/ipath*`; in a container, pass them in",
+                    );
+                } else if inventory.software.has(Stack::Psm) == Some(false) {
+                    let message = format!("{name} is TrueScale, on which MPI is slow without PSM");
+                    self.warn("library", message, &format!("Run {}", Stack::Psm.install_hint()));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn ports(&mut self, name: &str, device: &Device) {
+        if device.ports.is_empty() && device.kind != Kind::Slingshot {
+            self.skip("port-state", format!("{name} shows no ports"));
+        }
+        for (&number, port) in device.ports.iter().filter(|(n, _)| self.wants.covers(name, **n)) {
+            let label = format!("{name} port {number}");
+            match self.inventory.port_fault(name, number) {
+                Some(fault) if fault.check == "port-state" && self.has_a_linked_port() => {
+                    self.pass("port-state", format!("{}; taken to be unused", fault.message));
+                }
+                Some(fault) => self.fault(self.blocking(), fault),
+                None if port.state == PortState::Unknown => {
+                    self.skip("port-state", format!("the state of {label} cannot be read"));
+                }
+                None => {
+                    self.pass("port-state", format!("{label} is active"));
+                    if let Some(lid) = port.sm_lid.filter(|_| port.kind.has_subnet_manager()) {
+                        self.pass("subnet-manager", format!("{label} is managed from LID {lid}"));
+                    }
+                }
+            }
+        }
+    }
+
+    /// If one port has a link, another that has none is taken to be spare.
+    fn has_a_linked_port(&self) -> bool {
+        let hardware = self.inventory.devices.iter().filter(|(_, device)| !device.software);
+        let mut ports = hardware.flat_map(|(name, d)| d.ports.iter().map(move |port| (name, port)));
+        let linked = [PortState::Init, PortState::Armed, PortState::Active];
+        ports.any(|(name, (&n, port))| self.wants.covers(name, n) && linked.contains(&port.state))
+            || self.usable.iter().any(|port| !port.software)
+    }
+}

@@ -1,0 +1,94 @@
+//! Says why a fabric does not work, and how to mend it.
+//!
+//! Everything here is a pure function of [`Host`]s: their inventories and, where they were run,
+//! the results of live [`Probe`]s. Running the probes is the caller's work.
+//!
+//! ```
+//! use fabbench_doctor::{Host, Wants, diagnose};
+//! use fabbench_inventory::{Inventory, default_root};
+//!
+//! let host = Host::new("here", Inventory::read(&default_root()));
+//! for check in diagnose(&[host], &Wants::default()).iter().filter(|check| check.is_finding()) {
+//!     println!("{check}");
+//! }
+//! ```
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod addresses;
+mod check;
+mod cluster;
+mod explain;
+mod host;
+mod probe;
+mod report;
+
+use std::collections::BTreeMap;
+
+use fabbench_inventory::{Counters, Interface, Inventory, UsablePort};
+use serde::{Deserialize, Serialize};
+
+pub use check::{Check, Status};
+pub use explain::{KnownMessage, Recognised, explain, known_messages, recognise};
+pub use host::contexts_fault;
+pub use probe::{Answer, Outcome, Probe, ProbeResult, Refusal, Transfer, reach_check};
+pub use report::{Report, Verdict};
+
+/// What is known of one host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Host {
+    /// Its name in reports.
+    pub name: String,
+    /// What it has.
+    pub inventory: Inventory,
+    /// Counters by device and port, where they were read.
+    pub counters: BTreeMap<String, BTreeMap<u8, Counters>>,
+    /// `None` if live probes were not run.
+    pub probes: Option<Vec<ProbeResult>>,
+}
+
+impl Host {
+    /// A host of which only the inventory is known.
+    pub fn new(name: impl Into<String>, inventory: Inventory) -> Self {
+        Self { name: name.into(), inventory, ..Self::default() }
+    }
+}
+
+/// What the user means to run. The default is one rank per host, on whatever works.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wants {
+    /// Ranks on each host.
+    pub ranks_per_host: Option<u32>,
+    /// The interface that must work.
+    pub interface: Option<Interface>,
+    /// The device that must work.
+    pub device: Option<String>,
+    /// The port of that device that must work.
+    pub port: Option<u8>,
+    /// The GID index that must exist.
+    pub gid_index: Option<u16>,
+    /// The partition that hosts must be in.
+    pub pkey: Option<u16>,
+    /// Bytes that each rank registers, if known; else they are estimated from the number of ranks.
+    pub registered_bytes: Option<u64>,
+}
+
+impl Wants {
+    fn covers(&self, device: &str, port: u8) -> bool {
+        self.device.as_ref().is_none_or(|wanted| wanted == device)
+            && self.port.is_none_or(|wanted| wanted == port)
+    }
+
+    /// The usable ports that these wishes allow, best first.
+    pub fn ports(&self, inventory: &Inventory) -> Vec<UsablePort> {
+        let mut ports = inventory.usable_ports();
+        ports.retain(|port| self.covers(&port.device, port.port));
+        ports
+    }
+}
+
+/// Checks each host from the bottom of the stack up, then the hosts against each other.
+pub fn diagnose(hosts: &[Host], wants: &Wants) -> Vec<Check> {
+    let each = hosts.iter().flat_map(|host| host::check(host, wants, hosts.len()));
+    each.chain(cluster::check(hosts, wants)).collect()
+}

@@ -1,0 +1,236 @@
+//! Made-up hosts for tests, laid out as the kernel's sysfs documentation says.
+//!
+//! Each starts healthy; a test then breaks one thing. Everything here panics on failure.
+//!
+//! ```
+//! let host = fabbench_mockhost::MockHost::infiniband(1);
+//! host.port("state", "2: INIT");
+//! assert!(host.root().join("sys/class/infiniband/mlx5_0/ports/1/state").exists());
+//! ```
+#![forbid(unsafe_code)]
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+/// The PCI address of a host's first adapter.
+pub const CARD: &str = "0000:3b:00.0";
+/// The bridge above every adapter.
+pub const BRIDGE: &str = "0000:3a:00.0";
+
+/// An adapter model: its driver, PCI identifiers, link layer and rate.
+pub struct Card {
+    driver: &'static str,
+    pci: [&'static str; 3],
+    link_layer: &'static str,
+    rate: &'static str,
+}
+
+const EDR: &str = "100 Gb/sec (4X EDR)";
+const QDR: &str = "40 Gb/sec (4X QDR)";
+
+impl Card {
+    pub const INFINIBAND: Self =
+        Self::new("mlx5_core", ["15b3", "1017", "0207"], "InfiniBand", EDR);
+    pub const ROCE: Self = Self::new("mlx5_core", ["15b3", "1017", "0200"], "Ethernet", EDR);
+    pub const OMNI_PATH: Self = Self::new("hfi1", ["8086", "24f0", "0208"], "InfiniBand", EDR);
+    pub const TRUE_SCALE: Self = Self::new("ib_qib", ["1077", "7322", "0c06"], "InfiniBand", QDR);
+    pub const IWARP: Self = Self::new("cxgb4", ["1425", "6407", "0200"], "Ethernet", EDR);
+    pub const EFA: Self = Self::new("efa", ["1d0f", "efa1", "0200"], "Unknown", EDR);
+
+    const fn new(
+        driver: &'static str,
+        pci: [&'static str; 3],
+        link_layer: &'static str,
+        rate: &'static str,
+    ) -> Self {
+        Self { driver, pci, link_layer, rate }
+    }
+}
+
+/// A host in a temporary folder, with two NUMA nodes and every library but PSM and DAPL.
+pub struct MockHost {
+    folder: TempDir,
+    number: u8,
+    devices: Vec<String>,
+}
+
+impl MockHost {
+    /// Host `node<number>`, without RDMA hardware.
+    pub fn bare(number: u8) -> Self {
+        let folder = TempDir::with_prefix("fabbench-host-").expect("a temporary folder");
+        let host = Self { folder, number, devices: Vec::new() };
+        host.write("proc/sys/kernel/hostname", format!("node{number}"))
+            .write("proc/sys/kernel/osrelease", "5.14.0-427.el9.x86_64")
+            .write("proc/sys/kernel/random/boot_id", format!("boot-{number}"))
+            .write("proc/cpuinfo", "processor\t: 0\nmodel name\t: Made-up CPU")
+            .write("proc/self/status", "CapEff:\t0000000000000000\nCpus_allowed_list:\t0-7")
+            .write("sys/devices/system/cpu/online", "0-7")
+            .write("sys/devices/system/node/node0/cpulist", "0-3")
+            .write("sys/devices/system/node/node1/cpulist", "4-7")
+            .write("sys/bus/pci/devices/0000:00:00.0/class", "0x060000")
+            .memlock("unlimited")
+            .library("libibverbs.so.1", "libibverbs.so.1.14.48.0")
+            .library("librdmacm.so.1", "librdmacm.so.1.3.48.0")
+            .library("libpsm2.so.2", "libpsm2.so.2.2")
+            .library("libfabric.so.1", "libfabric.so.1.21.0")
+            .library("libucp.so.0", "libucp.so.0.0.0")
+            .write("usr/lib64/ucx/libuct_ib.so.0", "");
+        for provider in ["mlx5", "hfi1verbs", "ipathverbs", "cxgb4", "efa"] {
+            host.write(&format!("usr/lib64/libibverbs/lib{provider}-rdmav34.so"), "");
+        }
+        host
+    }
+
+    /// A host with `mlx5_0` on InfiniBand.
+    pub fn infiniband(number: u8) -> Self {
+        Self::bare(number).with("mlx5_0", &Card::INFINIBAND)
+    }
+
+    /// A host with `mlx5_0` on `eth0`, at 192.0.2.`number`; GID 3 is that address under RoCE v2.
+    pub fn roce(number: u8) -> Self {
+        Self::bare(number).with("mlx5_0", &Card::ROCE)
+    }
+
+    /// A host with `hfi1_0`, which has 16 contexts.
+    pub fn omni_path(number: u8) -> Self {
+        Self::bare(number).with("hfi1_0", &Card::OMNI_PATH)
+    }
+
+    /// Adds an adapter with one active port.
+    pub fn with(mut self, name: &str, card: &Card) -> Self {
+        let unit = self.devices.len();
+        self.devices.push(name.to_owned());
+        let function = self.add_function(unit, card);
+        let device = format!("{function}/infiniband/{name}");
+        let node_type = if card.driver == "cxgb4" { "4: RNIC" } else { "1: CA" };
+        self.write(&format!("{device}/node_type"), node_type)
+            .write(&format!("{device}/fw_ver"), "16.35.2000")
+            .write(
+                &format!("{device}/node_guid"),
+                format!("0002:c903:{unit:04x}:{:04x}", self.number),
+            )
+            .link(&format!("{device}/device"), &function)
+            .link(&format!("sys/class/infiniband/{name}"), &device)
+            .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/ibdev"), name)
+            .write(&format!("dev/infiniband/uverbs{unit}"), "")
+            .write("dev/infiniband/rdma_cm", "");
+        self.add_port(&format!("{device}/ports/1"), unit, card);
+        if let Some(node) = match card.driver {
+            "hfi1" => Some(format!("dev/hfi1_{unit}")),
+            "ib_qib" => Some("dev/ipath".to_owned()),
+            _ => None,
+        } {
+            self.write(&node, "")
+                .write(&format!("{device}/nctxts"), 16)
+                .write(&format!("{device}/nfreectxts"), 16)
+                .write(&format!("{device}/ports/1/pkeys/0"), "0x8001");
+        }
+        self
+    }
+
+    fn add_function(&self, unit: usize, card: &Card) -> String {
+        let address = format!("0000:3b:00.{unit}");
+        let bridge = format!("sys/devices/pci0000:3a/{BRIDGE}");
+        let function = format!("{bridge}/{address}");
+        for (folder, which) in [(&bridge, "current"), (&function, "current"), (&function, "max")] {
+            self.write(&format!("{folder}/{which}_link_speed"), "8.0 GT/s PCIe")
+                .write(&format!("{folder}/{which}_link_width"), 16);
+        }
+        let [vendor, device, class] = card.pci;
+        let driver = format!("sys/bus/pci/drivers/{}", card.driver);
+        self.write(&format!("{function}/vendor"), format!("0x{vendor}"))
+            .write(&format!("{function}/device"), format!("0x{device}"))
+            .write(&format!("{function}/class"), format!("0x{class}00"))
+            .write(&format!("{function}/numa_node"), 1)
+            .write(&format!("{function}/local_cpulist"), "4-7")
+            .link(&format!("{function}/driver"), &driver)
+            .link(&format!("{driver}/{address}"), &function)
+            .link(&format!("sys/bus/pci/devices/{address}"), &function);
+        function
+    }
+
+    fn add_port(&self, port: &str, unit: usize, card: &Card) {
+        let put = |file: &str, text: &str| self.write(&format!("{port}/{file}"), text);
+        put("state", "4: ACTIVE");
+        put("phys_state", "5: LinkUp");
+        put("link_layer", card.link_layer);
+        put("rate", card.rate);
+        put("pkeys/0", "0xffff");
+        put("pkeys/1", "0x0000");
+        put("counters/symbol_error", "0");
+        put("counters/port_xmit_data", "123456");
+        let link_local = format!("fe80:0000:0000:0000:0002:c903:{unit:04x}:{:04x}", self.number);
+        put("gids/0", &link_local);
+        put("gids/7", "0000:0000:0000:0000:0000:0000:0000:0000");
+        if card.link_layer != "Ethernet" {
+            put("lid", &format!("{:#x}", self.number));
+            put("sm_lid", "0x1");
+            return;
+        }
+        let ipv4 =
+            format!("0000:0000:0000:0000:0000:ffff:c000:{:02x}{:02x}", 2 + unit, self.number);
+        for (index, gid) in [&link_local, &link_local, &ipv4, &ipv4].into_iter().enumerate() {
+            put(&format!("gids/{index}"), gid);
+            put(&format!("gid_attrs/types/{index}"), ["IB/RoCE v1", "RoCE v2"][index % 2]);
+            put(&format!("gid_attrs/ndevs/{index}"), &format!("eth{unit}"));
+        }
+        self.write(&format!("sys/class/net/eth{unit}/mtu"), 9000)
+            .write(&format!("sys/class/net/eth{unit}/flags"), "0x1003");
+    }
+
+    /// The folder to read the host from.
+    pub fn root(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn place(&self, path: &str) -> PathBuf {
+        let path = self.root().join(path);
+        fs::create_dir_all(path.parent().expect("a path under the root")).expect("a new folder");
+        path
+    }
+
+    /// Writes one line to a file under the root.
+    pub fn write(&self, path: &str, line: impl Display) -> &Self {
+        fs::write(self.place(path), format!("{line}\n")).expect("a new file");
+        self
+    }
+
+    /// Links one path under the root to another, relatively, as sysfs does.
+    pub fn link(&self, path: &str, target: &str) -> &Self {
+        let target = "../".repeat(path.matches('/').count()) + target;
+        std::os::unix::fs::symlink(target, self.place(path)).expect("a new link");
+        self
+    }
+
+    /// Removes a file, a link or a folder.
+    pub fn remove(&self, path: &str) -> &Self {
+        let path = self.root().join(path);
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).expect("something to remove");
+        self
+    }
+
+    /// Writes a file in the first device's folder.
+    pub fn device(&self, file: &str, line: impl Display) -> &Self {
+        self.write(&format!("sys/class/infiniband/{}/{file}", self.devices[0]), line)
+    }
+
+    /// Writes a file in the folder of the first device's first port.
+    pub fn port(&self, file: &str, line: impl Display) -> &Self {
+        self.device(&format!("ports/1/{file}"), line)
+    }
+
+    /// Sets both memlock limits, in bytes.
+    pub fn memlock(&self, limit: impl Display) -> &Self {
+        self.write("proc/self/limits", format!("Max locked memory   {limit}   {limit}   bytes"))
+    }
+
+    /// Installs a library as `file`, in place of any other with that `soname`.
+    pub fn library(&self, soname: &str, file: &str) -> &Self {
+        let (link, file) = (format!("usr/lib64/{soname}"), format!("usr/lib64/{file}"));
+        let _ = fs::remove_file(self.root().join(&link));
+        self.write(&file, "").link(&link, &file)
+    }
+}
