@@ -34,7 +34,7 @@ impl Tally {
             line.strip_prefix("---- ").and_then(|it| it.strip_suffix(" stdout ----"))
         {
             self.failures.push(test.to_owned());
-        } else if let Some(rerun) = line.strip_prefix("error: test failed, to rerun pass ") {
+        } else if let Some((_, rerun)) = line.split_once("error: test failed, to rerun pass ") {
             if !std::mem::take(&mut self.failure_counted) {
                 self.fail(&format!("the test program {rerun} crashed or hung"));
             }
@@ -95,7 +95,7 @@ mod tests {
         let output = "---- adds stdout ----
             test result: FAILED. 2 passed; 1 failed; 0 ignored
             error: test failed, to rerun pass `-p one --lib`
-            error: test failed, to rerun pass `-p two --lib`";
+            test aborts ... error: test failed, to rerun pass `-p two --lib`";
         assert_eq!(
             summary(output),
             "Failed: adds\nFailed: the test program `-p two --lib` crashed or hung\n\

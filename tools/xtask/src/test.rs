@@ -35,7 +35,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     eprintln!("== tests");
-    run_tests(tests(args), &mut tally)?;
+    if succeed(&mut cargo_test("--no-run", args)).is_err() {
+        tally.fail("building the tests");
+    } else {
+        run_tests(test_programs(args), &mut tally)?;
+        if !args.long {
+            // Apart, because under a runner all doctests would share one process.
+            run_tests(cargo_test("--doc", args), &mut tally)?;
+        }
+    }
     println!("\n{tally}");
     Ok(ExitCode::from(u8::from(tally.failed() > 0)))
 }
@@ -76,21 +84,26 @@ fn shell_scripts() -> Result<Vec<PathBuf>> {
     Ok(scripts)
 }
 
-/// Cargo runs one test program at a time, so the guests of different programs never compete.
-fn tests(args: &Args) -> Command {
+fn cargo_test(selection: &str, args: &Args) -> Command {
     // Optimised, since debug builds are too slow under emulation. The overflow checks get a
     // folder of their own, so that nobody measures with them by mistake.
-    let mut tests = cargo("test --workspace --release --no-fail-fast --color=never");
-    tests.env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true");
-    tests.env("CARGO_TARGET_DIR", workspace_root().join("target/checked"));
+    let mut test = cargo("test --workspace --release --no-fail-fast --color=never");
+    test.env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true");
+    test.env("CARGO_TARGET_DIR", workspace_root().join("target/checked"));
+    test.arg(selection).args(&args.filter);
+    test
+}
+
+/// Cargo runs one test program at a time, so the guests of different programs never compete.
+fn test_programs(args: &Args) -> Command {
+    let mut tests = cargo_test("--tests", args);
     let limit = if args.long { "3h" } else { "20m" };
     let runner = format!("timeout --foreground --verbose --kill-after=10 {limit}");
     tests.args(["--config", &format!("target.'cfg(unix)'.runner='{runner}'")]);
     if args.long {
         // One at a time: they load the machine, and some of them measure.
-        tests.args(["--tests", "--", "--ignored", "--test-threads=1"]);
+        tests.args(["--", "--ignored", "--test-threads=1"]);
     }
-    tests.args(&args.filter);
     tests
 }
 
@@ -107,7 +120,7 @@ fn run_tests(mut tests: Command, tally: &mut Tally) -> Result<()> {
         tally.read(&line);
     }
     if !cargo.wait()?.success() && tally.failed() == failed_before {
-        tally.fail("building the tests");
+        tally.fail("cargo test");
     }
     Ok(())
 }
