@@ -1,0 +1,120 @@
+//! Lets a rank send before its peer has posted the receive, on a transport that cannot.
+//!
+//! RC has no queue for unexpected messages: one that finds no receive is refused and sent again
+//! much later. So each link here is two links underneath, and nothing is sent on either until a
+//! receive is known to await it.
+//!
+//! - On the *control* link, each end keeps [`SLOTS`] receives posted, and tells the other as it
+//!   posts them anew. A message of up to [`EAGER_BYTES`] is copied through these slots at once.
+//! - A larger one goes on the *bulk* link, uncopied, once a slot has said that its receive is posted.
+
+mod control;
+mod link;
+
+use crate::{
+    Buffer, Burst, Description, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
+    exchange,
+};
+use control::Control;
+use link::Link;
+
+/// The most receives that are counted on to be posted on one link underneath. Its receive queue must
+/// be this deep.
+pub const SLOTS: u64 = 16;
+/// The largest message that is sent without waiting for its receive.
+pub const EAGER_BYTES: usize = 512;
+
+/// A transport whose messages never arrive before their receives. It takes the settings of `T`.
+pub struct Credited<T> {
+    inner: T,
+    links: Vec<Link>,
+    /// The links with posts pending. No other needs polling, however many there are.
+    busy: Vec<usize>,
+}
+
+impl<T: Messaging> Credited<T> {
+    #[inline]
+    fn posted_on(&mut self, link: usize, was_idle: bool) {
+        if was_idle && !self.links[link].is_idle() {
+            self.busy.push(link);
+        }
+    }
+}
+
+impl<T: Messaging> Transport for Credited<T> {
+    type Config = T::Config;
+
+    fn connect(config: &T::Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
+        let twice: Vec<usize> = peers.iter().flat_map(|&peer| [peer, peer]).collect();
+        let mut inner = T::connect(config, mailbox, &twice)?;
+        let slots = inner.allocate(peers.len().max(1) * Control::BYTES)?.lend();
+        let link = |link| {
+            let control = Control::new(&mut inner, 2 * link, &slots, link * Control::BYTES)?;
+            Ok(Link::new(control, 2 * link + 1))
+        };
+        let links = (0..peers.len()).map(link).collect::<Result<_>>()?;
+        exchange(mailbox, peers, |_| ())?;
+        Ok(Self { inner, links, busy: Vec::with_capacity(peers.len()) })
+    }
+
+    fn describe(&self) -> Description {
+        let mut description = self.inner.describe();
+        description.settings.insert("eager_bytes".into(), EAGER_BYTES.to_string());
+        description.settings.insert("eager_slots".into(), SLOTS.to_string());
+        description
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        self.inner.allocate(len)
+    }
+
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.inner.register(buffer)
+    }
+
+    #[inline]
+    fn progress(&mut self) -> Result<()> {
+        if self.busy.is_empty() {
+            return self.inner.progress();
+        }
+        for &link in &self.busy {
+            self.links[link].progress(&mut self.inner)?;
+        }
+        self.busy.retain(|&link| !self.links[link].is_idle());
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
+        if self.links[sent.link].sent() < sent.count {
+            self.progress()?;
+        }
+        Ok(self.links[sent.link].sent() >= sent.count)
+    }
+}
+
+impl<T: Messaging> Messaging for Credited<T> {
+    #[inline]
+    fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
+        let was_idle = self.links[link].is_idle();
+        let count = self.links[link].send(&mut self.inner, buffer, burst)?;
+        self.posted_on(link, was_idle);
+        Ok(Sent { link, count })
+    }
+
+    #[inline]
+    fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
+        let was_idle = self.links[link].is_idle();
+        let count = self.links[link].recv(&mut self.inner, buffer, burst)?;
+        self.posted_on(link, was_idle);
+        Ok(Received { link, count })
+    }
+
+    #[inline]
+    fn poll_received(&mut self, received: Received) -> Result<bool> {
+        if self.links[received.link].received() < received.count {
+            self.progress()?;
+        }
+        Ok(self.links[received.link].received() >= received.count)
+    }
+}
