@@ -15,8 +15,10 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::world::world;
 
-/// How long to wait for a process that may have been killed or stopped in the middle of an access.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for another process before asking whether it was killed or stopped midway.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// How long to wait for transfers in flight whose processes are not known.
+const LONGEST_TRANSFER: Duration = Duration::from_secs(2);
 
 /// A kind of shared record. It holds no reference, since other processes read it.
 pub trait Record: Copy + Send + 'static {
@@ -56,6 +58,7 @@ struct Header {
     owner: AtomicU32,
     /// Transfers in flight that rely on this record.
     users: AtomicU32,
+    last_user: AtomicU32,
     gone: AtomicBool,
     /// Items ever popped and pushed. Written only under the lock.
     head: AtomicUsize,
@@ -125,6 +128,7 @@ impl<T: Record> Shared<T> {
     /// Finds a record and keeps its owner from retiring it until the result is dropped.
     pub fn hold(id: u32) -> Option<Held<T>> {
         let held = Held(Self::find(id)?);
+        held.header().last_user.store(world().pid, Relaxed);
         held.header().users.fetch_add(1, SeqCst);
         (!held.is_gone()).then_some(held)
     }
@@ -138,8 +142,13 @@ impl<T: Record> Shared<T> {
     }
 
     pub fn wait_for_users(&self) {
-        let start = Instant::now();
-        while self.header().users.load(SeqCst) != 0 && start.elapsed() < PATIENCE {
+        let (header, start) = (self.header(), Instant::now());
+        while let users @ 1.. = header.users.load(SeqCst) {
+            if start.elapsed() > LONGEST_TRANSFER
+                || (users == 1 && is_stuck(header.last_user.load(Relaxed), start))
+            {
+                header.users.store(0, SeqCst);
+            }
             std::thread::yield_now();
         }
     }
@@ -155,17 +164,17 @@ impl<T: Record> Shared<T> {
     }
 
     pub fn lock(&self) -> Guard<'_, T> {
-        let mut expected = 0;
+        let (mut expected, mut waiting_since) = (0, None);
         while let Err(owner) =
             self.header().owner.compare_exchange(expected, world().pid, Acquire, Relaxed)
         {
-            std::thread::yield_now();
-            // Take over the lock of a process that was killed while holding it.
-            expected = if owner == 0 || fs::exists(format!("/proc/{owner}/exe")).unwrap_or(true) {
-                0
-            } else {
+            // An adapter does not stop with a process, so a dead or stopped owner loses the lock.
+            expected = if is_stuck(owner, *waiting_since.get_or_insert_with(Instant::now)) {
                 owner
+            } else {
+                0
             };
+            std::thread::yield_now();
         }
         Guard(self)
     }
@@ -207,6 +216,13 @@ impl<T: Record> Drop for Shared<T> {
     }
 }
 
+/// Whether a process that has been waited for since `start` is dead or stopped.
+fn is_stuck(pid: u32, start: Instant) -> bool {
+    let runs =
+        |status: String| !["State:\tZ", "State:\tT"].iter().any(|state| status.contains(state));
+    start.elapsed() > PATIENCE && !fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(runs)
+}
+
 /// A record that a transfer in flight relies on.
 pub struct Held<T: Record>(Arc<Shared<T>>);
 
@@ -219,7 +235,8 @@ impl<T: Record> Deref for Held<T> {
 
 impl<T: Record> Drop for Held<T> {
     fn drop(&mut self) {
-        self.header().users.fetch_sub(1, SeqCst);
+        // The count is already zero if the owner gave up waiting.
+        let _ = self.header().users.fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1));
     }
 }
 
