@@ -17,6 +17,7 @@ macro_rules! layouts {
     }};
 }
 
+mod libraries;
 mod verbs;
 
 use std::process::Command;

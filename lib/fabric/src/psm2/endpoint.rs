@@ -1,0 +1,286 @@
+//! A PSM2 endpoint, with its connections and its matched queue.
+
+use super::tagged::{MatchedQueue, Message, Peer, Posted, Slots};
+use super::{Config, Library, environment, hardware, shared_memory_prefix};
+use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
+use fabbench_sys::psm2::*;
+use std::ffi::{c_int, c_void};
+use std::path::Path;
+use std::ptr::{null, null_mut, without_provenance_mut};
+use std::time::Duration;
+
+/// Up to this many bytes, the blocking send never waits for a receive, and needs no request.
+const COPIED_BYTES: usize = 64;
+/// The library sets no limit on requests. This one bounds the lists that it searches.
+const CAPACITY: usize = 4096;
+/// Long enough for live peers to acknowledge, and the least that the library accepts.
+const CLOSING: Duration = Duration::from_secs(1);
+
+/// An open endpoint. Dropping it takes a second or two if a peer has died.
+pub struct Endpoint {
+    library: Library,
+    ep: psm2_ep_t,
+    mq: psm2_mq_t,
+    id: psm2_epid_t,
+    peers: Vec<psm2_epaddr_t>,
+    slots: Slots,
+    capacity: usize,
+    config: Config,
+}
+
+/// What the matched queue has counted since it was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Statistics {
+    /// Messages that found a receive posted.
+    pub expected: u64,
+    /// Messages that came before their receive, which costs small ones an extra copy.
+    pub unexpected: u64,
+    /// Sends that left without waiting for the receiver.
+    pub eager: u64,
+    /// Sends that waited for the receiver.
+    pub rendezvous: u64,
+    /// Sends, of either kind, that went through shared memory.
+    pub shared_memory: u64,
+}
+
+impl Endpoint {
+    /// Like [`open`](MatchedQueue::open), on a library that the caller has initialised.
+    pub fn open_in(
+        library: Library,
+        config: &Config,
+        links: usize,
+        patience: Duration,
+    ) -> Result<Self> {
+        config.check_environment()?;
+        let (calls, options) = (library.calls, options(&library, config, patience)?);
+        let (mut ep, mut id) = (null_mut(), 0);
+        // SAFETY: `Library` allows no other endpoint, and the key has 16 bytes.
+        let code =
+            unsafe { (calls.psm2_ep_open)(config.job_key.as_ptr(), &options, &mut ep, &mut id) };
+        library.check("psm2_ep_open", code)?;
+        let capacity = CAPACITY.max(links);
+        let (slots, config) = (Slots::new(2 * capacity), config.clone());
+        let mut this =
+            Self { library, ep, mq: null_mut(), id, peers: Vec::new(), slots, capacity, config };
+        // SAFETY: the endpoint is open. The mask asks for order across all of a tag's bits.
+        let code = unsafe { (calls.psm2_mq_init)(ep, u64::MAX, null(), 0, &mut this.mq) };
+        this.library.check("psm2_mq_init", code)?;
+        Ok(this)
+    }
+
+    /// The matched queue's counters.
+    pub fn statistics(&self) -> Statistics {
+        let mut raw = psm2_mq_stats::default();
+        // SAFETY: the queue is open.
+        unsafe { (self.library.calls.psm2_mq_get_stats)(self.mq, &mut raw) };
+        Statistics {
+            expected: raw.rx_user_num,
+            unexpected: raw.rx_sys_num,
+            eager: raw.tx_eager_num,
+            rendezvous: raw.tx_rndv_num,
+            shared_memory: raw.tx_shm_num,
+        }
+    }
+
+    fn threshold(&self, option: u32) -> Option<String> {
+        let mut bytes = [0u32; 2];
+        // SAFETY: the queue is open, and no threshold is wider than 64 bits.
+        let code = unsafe {
+            (self.library.calls.psm2_mq_getopt)(self.mq, option as c_int, bytes.as_mut_ptr().cast())
+        };
+        (code == psm2_error::PSM2_OK).then(|| bytes[0].to_string())
+    }
+
+    /// Holds the message's buffer and makes `call`, which gets the context to post with.
+    #[inline(always)]
+    fn start(
+        &mut self,
+        name: &str,
+        message: &Message<'_>,
+        is_receive: bool,
+        call: impl FnOnce(*mut c_void, &mut psm2_mq_req_t) -> psm2_error,
+    ) -> Result<Posted> {
+        let Some(slot) = self.slots.claim(message, is_receive) else { return Ok(Posted::Refused) };
+        // After a failure the slot stays claimed, since the library may have queued the request.
+        self.library.check(name, call(without_provenance_mut(slot), &mut null_mut()))?;
+        Ok(Posted::Pending)
+    }
+}
+
+fn nanoseconds(time: Duration) -> i64 {
+    // Zero would mean for ever.
+    time.as_nanos().clamp(1, i64::MAX as u128) as i64
+}
+
+fn options(library: &Library, config: &Config, patience: Duration) -> Result<psm2_ep_open_opts> {
+    let mut options = psm2_ep_open_opts::default();
+    // SAFETY: the library is initialised, and the structure is that of its header.
+    let code = unsafe { (library.calls.psm2_ep_open_opts_get_defaults)(&mut options) };
+    library.check("psm2_ep_open_opts_get_defaults", code)?;
+    options.timeout = nanoseconds(patience);
+    options.affinity = PSM2_EP_OPEN_AFFINITY_SKIP as c_int;
+    options.unit = config.unit.map_or(options.unit, c_int::from);
+    options.port = config.port.map_or(options.port, c_int::from);
+    Ok(options)
+}
+
+impl MatchedQueue for Endpoint {
+    type Config = Config;
+    type Address = u64;
+
+    fn open(config: &Config, links: usize, patience: Duration) -> Result<Self> {
+        Self::open_in(Library::init()?, config, links, patience)
+    }
+
+    fn address(&self) -> u64 {
+        self.id
+    }
+
+    fn connect(&mut self, ids: &[u64], patience: Duration) -> Result<Vec<Peer>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut errors = vec![psm2_error::PSM2_OK; ids.len()];
+        let mut peers = vec![null_mut(); ids.len()];
+        // SAFETY: the endpoint is open, and the three arrays are of the length given.
+        let code = unsafe {
+            (self.library.calls.psm2_ep_connect)(
+                self.ep,
+                ids.len() as c_int,
+                ids.as_ptr(),
+                null(),
+                errors.as_mut_ptr(),
+                peers.as_mut_ptr(),
+                nanoseconds(patience),
+            )
+        };
+        self.library.check("psm2_ep_connect", code)?;
+        let first = self.peers.len();
+        self.peers.extend(peers);
+        Ok((first..self.peers.len()).map(Peer).collect())
+    }
+
+    fn unlist(&mut self) {
+        // The last digit counts names that other users had taken.
+        let _ = std::fs::remove_file(shared_memory_prefix(self.id) + "0");
+    }
+
+    fn describe(&self) -> Description {
+        let mut settings = environment::recorded(&["PSM2_", "HFI_"]);
+        let (major, minor) = self.library.version();
+        settings.insert("psm2_api".into(), format!("{major}.{minor}"));
+        settings.insert("inline".into(), COPIED_BYTES.to_string());
+        for (name, option) in [
+            ("rendezvous_shm", PSM2_MQ_OPT_RNDV_SHM_SZ),
+            ("rendezvous_hfi", PSM2_MQ_OPT_RNDV_IB_SZ),
+        ] {
+            settings.extend(self.threshold(option).map(|bytes| (name.into(), bytes)));
+        }
+        let mut description =
+            Description { max_message: u32::MAX as usize, settings, ..Description::default() };
+        if std::env::var("PSM2_DEVICES").is_ok_and(|devices| !devices.contains("hfi")) {
+            description.device = Some("shm".into());
+            description.notes.push("PSM2 uses shared memory; no adapter is involved.".into());
+        } else {
+            name_adapter(&self.config, &mut description);
+        }
+        description
+    }
+
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn register(&mut self, _: &mut Buffer) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline]
+    fn admit(&self, _: &Lent, len: usize) -> Result<()> {
+        u32::try_from(len).map(drop).map_err(|_| too_long(len))
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: Peer, message: Message<'_>) -> Result<Posted> {
+        self.admit(message.buffer, message.len)?;
+        let (calls, mq, peer) = (self.library.calls, self.mq, self.peers[to.0]);
+        let (bytes, len, tag) = (message.address()?.cast(), message.len as u32, message.tag.into());
+        if message.len <= COPIED_BYTES {
+            // SAFETY: the bytes are in bounds, and are not read after the call.
+            let code = unsafe { (calls.psm2_mq_send)(mq, peer, 0, tag, bytes, len) };
+            return self.library.check("psm2_mq_send", code).map(|()| Posted::Complete);
+        }
+        // SAFETY: the bytes are in bounds, and held until the request completes or the endpoint closes.
+        self.start("psm2_mq_isend", &message, false, |context, request| unsafe {
+            (calls.psm2_mq_isend)(mq, peer, 0, tag, bytes, len, context, request)
+        })
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, message: Message<'_>) -> Result<Posted> {
+        self.admit(message.buffer, message.len)?;
+        let (calls, mq) = (self.library.calls, self.mq);
+        let (bytes, len, tag) = (message.address()?.cast(), message.len as u32, message.tag.into());
+        // SAFETY: the bytes are in bounds, and held until the request completes or the endpoint closes.
+        self.start("psm2_mq_irecv", &message, true, |context, request| unsafe {
+            (calls.psm2_mq_irecv)(mq, tag, u64::MAX, 0, bytes, len, context, request)
+        })
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Result<Option<u64>> {
+        let (calls, mut request) = (self.library.calls, null_mut());
+        // SAFETY: the queue is open. With nothing complete, this call makes progress.
+        match unsafe { (calls.psm2_mq_ipeek)(self.mq, &mut request, null_mut()) } {
+            psm2_error::PSM2_MQ_NO_COMPLETIONS => return Ok(None),
+            code => self.library.check("psm2_mq_ipeek", code)?,
+        }
+        let mut status = psm2_mq_status::default();
+        // SAFETY: the request was just peeked, so it is complete; this frees it.
+        let code = unsafe { (calls.psm2_mq_test)(&mut request, &mut status) };
+        self.library.check("psm2_mq_test", code)?;
+        let id = self.slots.complete(status.context.addr(), status.msg_length as usize)?;
+        self.library.check("a PSM2 transfer", status.error_code).map(|()| Some(id))
+    }
+}
+
+#[cold]
+fn too_long(len: usize) -> Error {
+    Error::new(ErrorKind::Unsupported, format_args!("PSM2 cannot carry {len} bytes in a message"))
+        .advise("Use sizes below 4 GiB")
+}
+
+/// PSM2 does not say which adapter it chose, so one is named only where there was no choice.
+fn name_adapter(config: &Config, description: &mut Description) {
+    let mut units = hardware::units(Path::new("/"));
+    units.retain(|unit| match config.unit {
+        Some(number) => unit.ends_with(format!("hfi1_{number}")),
+        None => hardware::is_active(unit),
+    });
+    if let [unit] = &units[..] {
+        description.device = Some(hardware::name(unit));
+        description.port = Some(config.port.unwrap_or(1));
+        description.firmware = Some(hardware::read(unit, "fw_ver"));
+    } else {
+        description.notes.push("PSM2 chose among the adapters; name one with --device.".into());
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let calls = self.library.calls;
+        // SAFETY: both handles are open and not used again, and the buffers are still held.
+        let code = unsafe {
+            if !self.mq.is_null() {
+                (calls.psm2_mq_finalize)(self.mq);
+            }
+            (calls.psm2_ep_close)(self.ep, PSM2_EP_CLOSE_GRACEFUL as c_int, nanoseconds(CLOSING))
+        };
+        // In this mode a peer writes straight into our memory, open endpoint or not.
+        let peers_write = std::env::var("PSM2_KASSIST_MODE")
+            .is_ok_and(|mode| mode.eq_ignore_ascii_case("cma-put"));
+        if code != psm2_error::PSM2_OK || peers_write {
+            self.slots.leak();
+        }
+    }
+}

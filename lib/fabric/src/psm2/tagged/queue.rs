@@ -1,0 +1,88 @@
+//! What an endpoint of either library offers.
+
+use crate::{Buffer, Burst, Description, Lent, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::time::Duration;
+
+/// A connection, which has meaning only on the endpoint that made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer(pub(crate) usize);
+
+/// Bytes to send, or room to receive into.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    /// Where the bytes lie. The endpoint holds it until the post completes.
+    pub buffer: &'a Lent,
+    /// Where in the buffer they start.
+    pub offset: usize,
+    /// How many there are.
+    pub len: usize,
+    /// A send meets the oldest receive with the same tag.
+    pub tag: u32,
+    /// Comes back from [`MatchedQueue::poll`].
+    pub id: u64,
+}
+
+impl Message<'_> {
+    /// The first of `len` bytes that lie within the buffer.
+    #[inline]
+    pub(crate) fn address(&self) -> Result<*mut u8> {
+        Burst::of(self.len).at(self.offset).check(self.buffer.len())?;
+        Ok(self.buffer.address().wrapping_add(self.offset))
+    }
+}
+
+/// What became of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// The library has copied the bytes, and will report nothing more.
+    Complete,
+    /// [`MatchedQueue::poll`] will report it.
+    Pending,
+    /// There is no room. Poll, then post it again.
+    Refused,
+}
+
+/// An endpoint whose library matches sends to receives by tag.
+pub trait MatchedQueue: Sized {
+    /// The endpoint's settings.
+    type Config;
+    /// What a peer needs in order to connect.
+    type Address: Serialize + DeserializeOwned + Clone;
+
+    /// Opens an endpoint with room for at least `links` sends and as many receives.
+    fn open(config: &Self::Config, links: usize, patience: Duration) -> Result<Self>;
+
+    /// This endpoint's address.
+    fn address(&self) -> Self::Address;
+
+    /// Connects to distinct endpoints, each of which must be connecting or polling meanwhile.
+    fn connect(&mut self, addresses: &[Self::Address], patience: Duration) -> Result<Vec<Peer>>;
+
+    /// Removes the endpoint's file from `/dev/shm`, so that no way of dying can leave it there.
+    /// Only peers that have already exchanged a message with this endpoint can still reach it.
+    fn unlist(&mut self);
+
+    /// What the endpoint runs on.
+    fn describe(&self) -> Description;
+
+    /// How many sends can be pending at once, and how many receives.
+    fn capacity(&self) -> usize;
+
+    /// Makes a buffer fit for posting.
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
+
+    /// Fails if no message of `len` bytes in `buffer` could be posted.
+    fn admit(&self, buffer: &Lent, len: usize) -> Result<()>;
+
+    /// Starts a send.
+    fn send(&mut self, to: Peer, message: Message<'_>) -> Result<Posted>;
+
+    /// Posts a receive for a message of exactly this length, from any peer.
+    fn recv(&mut self, message: Message<'_>) -> Result<Posted>;
+
+    /// Lets the library work, and returns the `id` of a post that has completed. They come in any order.
+    fn poll(&mut self) -> Result<Option<u64>>;
+}

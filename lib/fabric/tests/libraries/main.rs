@@ -1,0 +1,6 @@
+//! The transports on the real libpsm2 and libfabric.
+
+mod ofi;
+mod psm2;
+mod ranks;
+mod scenes;
