@@ -62,9 +62,14 @@ pub trait Transport: Sized {
 
     /// Makes a buffer that can be posted.
     fn allocate(&mut self, len: usize) -> Result<Buffer> {
-        let mut buffer = Buffer::new(len)?;
+        let mut buffer = self.allocate_unregistered(len)?;
         self.register(&mut buffer)?;
         Ok(buffer)
+    }
+
+    /// Makes a buffer on the kind of pages that the transport was set up for.
+    fn allocate_unregistered(&mut self, len: usize) -> Result<Buffer> {
+        Buffer::new(len)
     }
 
     /// Makes a buffer from elsewhere fit for posting here too.
