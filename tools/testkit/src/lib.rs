@@ -11,8 +11,8 @@ pub fn available(present: bool, what: &str) -> bool {
     if !present {
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
         assert!(std::env::var_os("CI").is_none(), "{test} cannot be skipped in CI: needs {what}");
-        // Written directly, since the test harness hides `eprintln!` in a passing test.
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: needs {what}");
+        // One direct write: the harness hides `eprintln!`, and parallel tests would split the line.
+        let _ = std::io::stderr().write_all(format!("SKIPPED {test}: needs {what}\n").as_bytes());
     }
     present
 }
