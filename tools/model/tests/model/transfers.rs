@@ -26,10 +26,8 @@ fn a_send_is_gathered_and_scattered() {
         let wc = b.wait();
         assert_eq!((wc.wr_id, wc.opcode, wc.byte_len), (41, ibv_wc_opcode::IBV_WC_RECV, 10));
         // SAFETY: both views of the union are integers.
-        assert_eq!(
-            (wc.wc_flags, unsafe { wc.__bindgen_anon_1.imm_data }),
-            (ibv_wc_flags::IBV_WC_WITH_IMM.0, 99)
-        );
+        let immediate = unsafe { wc.__bindgen_anon_1.imm_data };
+        assert_eq!((wc.wc_flags, immediate), (ibv_wc_flags::IBV_WC_WITH_IMM.0, 99));
         assert_eq!([b.read(0, 4), b.read(100, 8)].concat(), b"wor\0ldhello\0");
     })
     .assert_clean();
@@ -185,30 +183,60 @@ fn meet(rail: usize, mut socket: &UnixStream) -> (Side, Peer) {
     (side, peer)
 }
 
+/// Connects to a child process, which runs `work` and then sleeps until the socket closes.
+fn with_child(work: fn(&Side, Peer)) -> (Side, Peer, i32, UnixStream) {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    // SAFETY: the only other thread is the harness's, which is waiting and holds no lock.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0);
+    if child == 0 {
+        drop(near);
+        // A stopped child would otherwise outlive a failed test.
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        let (side, peer) = meet(1, &far);
+        work(&side, peer);
+        std::process::exit(far.read(&mut [0]).map_or(1, |_| 0));
+    }
+    let (side, peer) = meet(0, &near);
+    (side, peer, child, near)
+}
+
+/// Sends the child a signal, and waits until it has stopped or died.
+fn halt(child: i32, signal: i32) {
+    // SAFETY: the process is this one's own child.
+    let results =
+        unsafe { [libc::kill(child, signal), libc::waitpid(child, &mut 0, libc::WUNTRACED)] };
+    assert_eq!(results, [0, child]);
+}
+
+#[test]
+fn a_process_stopped_in_the_middle_of_its_traffic_blocks_nobody() {
+    isolated(two_rails(), || {
+        let (a, peer, child, _socket) =
+            with_child(|b, peer| while b.run(WRITE, 8, peer) == SUCCESS {});
+        for _ in 0..20 {
+            thread::sleep(Duration::from_millis(1));
+            halt(child, libc::SIGSTOP);
+            assert_eq!(a.run(READ, 8, peer), SUCCESS);
+            // SAFETY: as in `halt`.
+            assert_eq!(unsafe { libc::kill(child, libc::SIGCONT) }, 0);
+        }
+        halt(child, libc::SIGKILL);
+        assert_eq!([call!(ibv_destroy_qp(a.qp)), call!(ibv_dereg_mr(a.mr))], [0; 2]);
+    })
+    .assert_clean();
+}
+
 #[test]
 fn a_blocked_process_is_reached_and_a_killed_one_is_not() {
     isolated(two_rails(), || {
-        let (near, mut far) = UnixStream::pair().unwrap();
-        // SAFETY: the only other thread is the harness's, which is waiting and holds no lock.
-        let child = unsafe { libc::fork() };
-        assert!(child >= 0);
-        if child == 0 {
-            drop(near);
-            meet(1, &far);
-            std::process::exit(far.read(&mut [0]).map_or(1, |_| 0));
-        }
-        let (a, peer) = meet(0, &near);
+        let (a, peer, child, _socket) = with_child(|_, _| ());
         a.write(0, &pattern(100_000));
         assert_eq!(a.run(WRITE, 100_000, peer), SUCCESS);
         a.write(0, &[0; 100_000]);
         assert_eq!((a.run(READ, 100_000, peer), a.read(0, 100_000)), (SUCCESS, pattern(100_000)));
-        // SAFETY: this is the child that was forked above.
-        unsafe {
-            assert_eq!(
-                [libc::kill(child, libc::SIGKILL), libc::waitpid(child, &mut 0, 0)],
-                [0, child]
-            )
-        };
+        halt(child, libc::SIGKILL);
         assert_eq!(a.run(SEND, 8, peer), RETRY_EXCEEDED);
     })
     .assert_clean();
@@ -226,10 +254,14 @@ fn last_byte_misleads(a: &Side, b: &Side, target: Peer, within: Duration) -> boo
         thread::scope(|scope| {
             let reader = scope.spawn(|| {
                 watching.store(true, SeqCst);
-                while last.load(SeqCst) != mark {}
+                while last.load(SeqCst) != mark {
+                    std::hint::spin_loop();
+                }
                 earlier.load(SeqCst) != mark
             });
-            while !watching.load(SeqCst) {}
+            while !watching.load(SeqCst) {
+                thread::yield_now();
+            }
             assert_eq!(a.run(WRITE, BUFFER as u32, target), SUCCESS);
             reader.join().unwrap()
         })
