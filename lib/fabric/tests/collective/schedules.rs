@@ -70,7 +70,7 @@ fn every_root_is_right_for_1_to_64_ranks() {
 }
 
 #[test]
-#[ignore = "long: simulates 4096 ranks, in up to 6 GB"]
+#[ignore = "long: simulates 4096 ranks, in about 7 GB"]
 fn every_algorithm_is_right_for_4096_ranks() {
     for (collective, algorithm) in every_algorithm() {
         prove(&awkward(collective, 4096, 1234), algorithm);
