@@ -8,6 +8,28 @@ pub(crate) struct Notation {
     pub decimal: char,
 }
 
+/// What a comma in a number means.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Comma {
+    Absent,
+    Decimal,
+    /// As in `1,234`.
+    Ambiguous,
+}
+
+impl Notation {
+    pub fn comma_in(number: &str) -> Comma {
+        let digits = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
+        match number.trim().split_once(',') {
+            Some((whole, rest)) if digits(whole) && digits(rest) => {
+                let could_group = rest.len() == 3 && whole.len() <= 3 && whole != "0";
+                if could_group { Comma::Ambiguous } else { Comma::Decimal }
+            }
+            _ => Comma::Absent,
+        }
+    }
+}
+
 pub(crate) trait Cell: Sized {
     fn to_cell(&self) -> String;
     fn from_cell(text: &str, notation: Notation) -> Result<Self, &'static str>;

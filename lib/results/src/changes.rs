@@ -29,13 +29,7 @@ impl fmt::Display for Change {
 /// The top-level key `state` holds what changes by itself, and is ignored. Items of a list are
 /// matched by their `name` where each has its own, so that their order does not matter.
 pub fn changes(before: &Value, after: &Value) -> Vec<Change> {
-    differences(&facts(before), &facts(after))
-}
-
-/// Values by path.
-pub(crate) type Facts = BTreeMap<String, String>;
-
-pub(crate) fn differences(before: &Facts, after: &Facts) -> Vec<Change> {
+    let (before, after) = (facts(before), facts(after));
     let paths: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
     (paths.into_iter())
         .filter(|path| before.get(*path) != after.get(*path))
@@ -46,6 +40,9 @@ pub(crate) fn differences(before: &Facts, after: &Facts) -> Vec<Change> {
         })
         .collect()
 }
+
+/// Values by path.
+pub(crate) type Facts = BTreeMap<String, String>;
 
 pub(crate) fn facts(value: &Value) -> Facts {
     let mut facts = Facts::new();

@@ -15,6 +15,12 @@ pub enum Error {
     /// The system refused a read.
     #[error("cannot read {0}: {1}")]
     Read(PathBuf, io::Error),
+    /// The file is nothing that fabbench reads.
+    #[error("{0}: not a run, a results.csv, or the output of OSU, IMB or perftest")]
+    Unrecognised(PathBuf),
+    /// The file is past the limit.
+    #[error("{0}: larger than the limit of {1} MiB; split it")]
+    TooLarge(PathBuf, u64),
     /// The content is not what it should be.
     #[error("{0}: {1}")]
     Content(PathBuf, String),

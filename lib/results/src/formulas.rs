@@ -51,8 +51,7 @@ impl Row {
     }
 
     fn set_times(&mut self, rounds: &[Round]) {
-        let mut all = Samples::default();
-        rounds.iter().for_each(|round| all.merge(&round.samples));
+        let all = merged(rounds.iter().map(|round| &round.samples));
         self.samples = Some(all.count());
         self.min_us = micros(all.min_picos());
         self.p50_us = micros(all.percentile_picos(50.0));
@@ -60,6 +59,10 @@ impl Row {
         self.p99_us = micros(all.percentile_picos(99.0));
         self.p999_us = micros(all.percentile_picos(99.9));
         self.max_us = micros(all.max_picos());
+        let idle = merged(rounds.iter().filter_map(|round| round.idle.as_ref()));
+        self.idle_p50_us = micros(idle.percentile_picos(50.0));
+        self.slowdown =
+            self.p50_us.zip(self.idle_p50_us).and_then(|(busy, idle)| tidy(busy / idle));
     }
 
     fn set_rates(&mut self, series: &Series, rounds: &[Round]) {
@@ -111,6 +114,12 @@ pub(crate) fn tidy(value: f64) -> Option<f64> {
     format!("{value:.6e}").parse().ok().filter(|value: &f64| value.is_finite())
 }
 
+fn merged<'a>(parts: impl Iterator<Item = &'a Samples>) -> Samples {
+    let mut all = Samples::default();
+    parts.for_each(|part| all.merge(part));
+    all
+}
+
 fn micros(picos: Option<u64>) -> Option<f64> {
     tidy(picos? as f64 / PICOS_PER_MICRO)
 }
@@ -148,12 +157,17 @@ fn weighted_mean(rounds: &[Round], figure: impl Fn(&Round) -> Option<f64>) -> Op
 }
 
 fn counter_growth(rounds: &[Round]) -> String {
-    let mut totals = BTreeMap::<&str, u128>::new();
+    let mut totals = BTreeMap::<&str, Option<u64>>::new();
     for (name, growth) in rounds.iter().flat_map(|round| &round.counters) {
-        *totals.entry(name).or_default() += u128::from(*growth);
+        let total = totals.entry(name).or_insert(Some(0));
+        *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
     }
-    totals.retain(|_, growth| *growth > 0);
-    crate::text::join(totals.iter().map(|(name, growth)| format!("{name}={growth}")), " ")
+    let words = totals.iter().map(|(name, growth)| match growth {
+        Some(0) => String::new(),
+        Some(growth) => format!("{name}={growth}"),
+        None => format!("{name}=unknown"),
+    });
+    crate::text::join(words, " ")
 }
 
 /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.

@@ -1,5 +1,6 @@
 //! The content of `run.json`.
 
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,8 @@ pub struct RunInfo {
     pub command: Vec<String>,
     /// When the run began, in RFC 3339 form and UTC. Empty if unknown.
     pub started: String,
+    /// The same in all runs that one command made, as with `--repeat`.
+    pub invocation: String,
     /// Whether everything that was planned was measured.
     pub complete: bool,
     /// Why the run ended early, if it lived to say so.
@@ -63,12 +66,16 @@ pub struct Host {
 impl RunInfo {
     /// Describes a run that this process starts now.
     pub fn new(plan: Value) -> Self {
+        static INVOCATION: OnceLock<String> = OnceLock::new();
+        let started = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let invocation = INVOCATION.get_or_init(|| format!("{started}/{}", std::process::id()));
         Self {
             format_version: FORMAT_VERSION,
             tool: "fabbench".into(),
             tool_version: env!("CARGO_PKG_VERSION").into(),
             command: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
-            started: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            started,
+            invocation: invocation.clone(),
             plan,
             ..Self::default()
         }

@@ -2,7 +2,8 @@
 //!
 //! A timed loop fills a [`Recorder`]. Its [`Samples`] go into a [`Round`], and the rounds of a
 //! [`Series`] become one [`Row`], which a [`RunWriter`] saves and a [`Printer`] shows.
-//! [`Run::open`] reads it back.
+//! [`Run::open`] reads it back, and reads other tools' logs. A [`history::History`] holds many
+//! runs, for [`compare`] and [`trend`].
 //!
 //! ```
 //! use fabbench_results::{Recorder, Round, Row, Series};
@@ -19,15 +20,19 @@
 mod catalog;
 mod cell;
 mod changes;
+pub mod compare;
 mod error;
 mod formulas;
+pub mod history;
 mod info;
 mod print;
 mod read;
 mod row;
 mod samples;
 mod series;
+mod stats;
 pub mod text;
+pub mod trend;
 mod wide;
 mod writer;
 
@@ -35,7 +40,7 @@ pub use changes::{Change, changes};
 pub use error::Error;
 pub use info::{FORMAT_VERSION, Host, RunInfo};
 pub use print::{Format, Printer, write_out};
-pub use read::Run;
+pub use read::{Curve, Run, curves};
 pub use row::Row;
 pub use samples::{Recorder, Samples};
 pub use series::{Round, SampleKind, Series, Traffic};

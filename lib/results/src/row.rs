@@ -93,7 +93,7 @@ columns! {
     cpu_pct: Option<f64>,
     /// Bandwidth as a share of the line rate.
     line_rate_pct: Option<f64>,
-    /// Counters that grew, as `name=growth` separated by spaces.
+    /// Counters that grew, as `name=growth` or `name=unknown`, separated by spaces.
     counters: String,
     /// The average of the ranks' means: what OSU and IMB report.
     rank_avg_us: Option<f64>,
@@ -105,6 +105,10 @@ columns! {
     bus_bandwidth_mb_s: Option<f64>,
     /// A rank that was late in most rounds.
     late_rank: Option<u64>,
+    /// The median of the same probe with the load off.
+    idle_p50_us: Option<f64>,
+    /// The median under load over the idle one.
+    slowdown: Option<f64>,
     /// The program that measured the row.
     tool: String,
     /// The tag of the row's histograms in `latency.hlog`.
@@ -117,14 +121,14 @@ impl Row {
         self.sample == Some(SampleKind::Window)
     }
 
-    /// The series in words, without its size: `bw rc write a -> b`.
+    /// The series in words, without its size and algorithm: `bw rc write a -> b`.
     pub fn title(&self) -> String {
         let who = match (self.src.as_str(), self.dst.as_str(), self.ranks) {
             ("", "", Some(ranks)) => format!("{ranks} ranks"),
             ("", "", None) => String::new(),
             (src, dst, _) => format!("{src} -> {dst}"),
         };
-        let words = [&self.test, &self.transport, &self.op, &self.algorithm, &who];
+        let words = [&self.test, &self.transport, &self.op, &who];
         crate::text::join(words, " ")
     }
 }

@@ -114,8 +114,10 @@ pub struct Round {
     pub lost: Option<u64>,
     /// CPU time over wall time; 1.0 is one busy core.
     pub cpu_share: Option<f64>,
-    /// Growth of error, retry and congestion counters, by name.
-    pub counters: BTreeMap<String, u64>,
+    /// Growth of error, retry and congestion counters, by name; `None` if it is unknown.
+    pub counters: BTreeMap<String, Option<u64>>,
+    /// For a probe under load: the same probe with the load off.
+    pub idle: Option<Samples>,
     /// For collectives and rings: each rank's own mean time.
     pub rank_mean_picos: Vec<f64>,
     /// A rank that was consistently late in this round.
@@ -133,6 +135,7 @@ impl Round {
             lost: None,
             cpu_share: None,
             counters: BTreeMap::new(),
+            idle: None,
             rank_mean_picos: Vec::new(),
             late_rank: None,
         }

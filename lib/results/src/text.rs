@@ -16,6 +16,21 @@ pub fn figure(value: f64) -> String {
     format!("{value:.*}", (3.0 - magnitude).clamp(0.0, 7.0) as usize)
 }
 
+/// A count with its noun: `1 run`, `2 runs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few items, and how many more there are.
+pub fn some_of(items: impl IntoIterator<Item = impl AsRef<str>>, shown: usize) -> String {
+    let mut items = items.into_iter();
+    let first = join(items.by_ref().take(shown), ", ");
+    match items.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
 /// Text on one line, with nothing that a terminal would obey.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")

@@ -9,7 +9,7 @@ mod table;
 use std::io::{self, ErrorKind, Write};
 
 pub(crate) use self::csv::line as csv_line;
-use crate::text::{join, printable};
+use crate::text::{join, printable, some_of};
 use crate::{Host, Row, RunInfo};
 
 /// How rows are laid out.
@@ -63,7 +63,7 @@ pub struct Printer<W: Write> {
 }
 
 /// Rows share a heading while these stay the same.
-type Block = (String, String, Option<u64>, Option<u64>);
+type Block = (String, String, Option<u64>);
 
 impl<W: Write> Printer<W> {
     /// Prints the header.
@@ -82,9 +82,8 @@ impl<W: Write> Printer<W> {
 
     /// Prints one row, under a new heading if it starts another test.
     pub fn row(&mut self, row: &Row) -> io::Result<()> {
-        // Sites' parsers expect one block per test, though `auto` changes algorithm with size.
-        let title = Row { algorithm: String::new(), ..row.clone() }.title();
-        let block = Some((title, row.method.clone(), row.ranks, row.window));
+        // Sites' parsers expect one block per test, though algorithm and window change with size.
+        let block = Some((row.title(), row.method.clone(), row.ranks));
         let new_block = block != self.block;
         self.block = block;
         self.emit(|layout, text, _| layout.row(text, row, new_block))
@@ -154,10 +153,7 @@ fn host_lines(hosts: &[Host]) -> Vec<String> {
     }
     let line = |(facts, names): &(String, Vec<&str>)| {
         let word = if names.len() == 1 { "Host" } else { "Hosts" };
-        let mut who = join([word, &join(names.iter().take(NAMES_SHOWN), ", ")], " ");
-        if names.len() > NAMES_SHOWN {
-            who += &format!(" and {} more", names.len() - NAMES_SHOWN);
-        }
+        let who = join([word, &some_of(names, NAMES_SHOWN)], " ");
         join([&who, facts], ": ")
     };
     alike.iter().map(line).collect()

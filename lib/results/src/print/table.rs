@@ -46,16 +46,14 @@ struct Cell {
 }
 
 fn heading(row: &Row) -> String {
-    let title = Row { algorithm: String::new(), ..row.clone() }.title();
     let details = [
         row.sample
             .filter(|_| !row.is_stream())
             .map(|kind| format!("times are {}", kind.describe())),
-        row.window.map(|window| format!("window {window}")),
         Some(row.method.clone()),
         (!row.verify.is_empty()).then(|| format!("verify {}", row.verify)),
     ];
-    join([title, join(details.iter().flatten(), ", ")], ": ")
+    join([row.title(), join(details.iter().flatten(), ", ")], ": ")
 }
 
 fn cells(row: &Row) -> Vec<Cell> {
@@ -74,6 +72,7 @@ fn cells(row: &Row) -> Vec<Cell> {
     let rate = row.messages_per_s.filter(|_| row.is_stream());
     vec![
         cell("size", 7, Some(size(row.size_bytes))),
+        cell("window", 6, row.window.map(|window| window.to_string())),
         cell("samples", 9, row.samples.map(|count| count.to_string())),
         time("min us", row.min_us),
         time("p50 us", row.p50_us),
@@ -81,6 +80,8 @@ fn cells(row: &Row) -> Vec<Cell> {
         tail("p99 us", row.p99_us),
         tail("p99.9 us", row.p999_us),
         time("max us", row.max_us),
+        number("idle us", row.idle_p50_us),
+        number("slowdown", row.slowdown),
         number("rank avg", row.rank_avg_us),
         number("rank min", row.rank_min_us),
         number("rank max", row.rank_max_us),

@@ -2,7 +2,7 @@
 
 use csv::StringRecord;
 
-use crate::cell::Notation;
+use crate::cell::{Comma, Notation};
 use crate::row::Setter;
 use crate::{Row, SampleKind, catalog};
 
@@ -84,11 +84,10 @@ fn holds_data(record: &StringRecord, header: &StringRecord) -> bool {
 fn notation(records: &[StringRecord], header: &StringRecord, separator: u8) -> Notation {
     let is_figure = |name: String| ["_us", "_s", "_pct"].iter().any(|unit| name.ends_with(unit));
     let columns: Vec<bool> = header.iter().map(column_name).map(is_figure).collect();
-    let decimal_comma = |cell: &str| {
-        cell.trim().split_once(',').is_some_and(|(whole, rest)| {
-            let could_be_thousands = rest.len() == 3 && whole.len() <= 3 && whole != "0";
-            rest.bytes().all(|b| b.is_ascii_digit()) && (separator == b';' || !could_be_thousands)
-        })
+    let decimal_comma = |cell: &str| match Notation::comma_in(cell) {
+        Comma::Decimal => true,
+        Comma::Ambiguous => separator == b';',
+        Comma::Absent => false,
     };
     let commas = (records.iter().flat_map(|record| record.iter().zip(&columns)))
         .any(|(cell, is_figure)| *is_figure && decimal_comma(cell));

@@ -1,0 +1,78 @@
+//! Pairs the series of two sides.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::history::{History, SeriesId};
+
+/// Positions of series on the two sides.
+pub(super) struct Matching {
+    pub pairs: Vec<(usize, usize)>,
+    pub only_base: BTreeSet<usize>,
+    pub only_new: BTreeSet<usize>,
+}
+
+/// Each step forgets more of a series' identity. None forgets the size or what a sample is.
+const RELAXATIONS: [fn(&mut SeriesId); 6] = [
+    |_| {},
+    |id| id.transport.clear(),
+    |id| (id.src, id.dst, id.variant, id.algorithm) = Default::default(),
+    |id| (id.window, id.method) = Default::default(),
+    |id| {
+        (id.test, id.tool) = (id.common_test().to_owned(), String::new());
+        id.op = id.op.replace("send", "");
+    },
+    |id| (id.op, id.ranks) = Default::default(),
+];
+
+/// Pairs what is identical, then whatever has exactly one counterpart among the rest.
+pub(super) fn match_series(base: &History, new: &History) -> Matching {
+    let present = |side: &History| side.runs.iter().flat_map(|run| run.series()).collect();
+    let mut found =
+        Matching { pairs: Vec::new(), only_base: present(base), only_new: present(new) };
+    for steps in 1..=RELAXATIONS.len() {
+        let mut candidates = HashMap::<SeriesId, [Vec<usize>; 2]>::new();
+        let sides = [(base, &found.only_base), (new, &found.only_new)];
+        for (side, (history, unmatched)) in sides.into_iter().enumerate() {
+            for &series in unmatched {
+                let mut id = history.series[series].clone();
+                RELAXATIONS[..steps].iter().for_each(|relax| relax(&mut id));
+                candidates.entry(id).or_default()[side].push(series);
+            }
+        }
+        for [old, now] in candidates.values() {
+            if let (&[old], &[now]) = (&old[..], &now[..])
+                && !conflict(base.series[old].ranks, new.series[now].ranks)
+            {
+                found.pairs.push((old, now));
+                found.only_base.remove(&old);
+                found.only_new.remove(&now);
+            }
+        }
+    }
+    found.pairs.sort_by_key(|(_, now)| *now);
+    found
+}
+
+fn conflict(a: Option<u64>, b: Option<u64>) -> bool {
+    a.zip(b).is_some_and(|(a, b)| a != b)
+}
+
+/// How the definitions of two matched series differ. Empty if they do not.
+pub(super) fn caveat(base: &SeriesId, new: &SeriesId) -> String {
+    let number = |value: Option<u64>| value.map(|value| value.to_string()).unwrap_or_default();
+    let parts = [
+        ("tool", base.tool.clone(), new.tool.clone()),
+        ("test", base.test.clone(), new.test.clone()),
+        ("op", base.op.clone(), new.op.clone()),
+        ("algorithm", base.algorithm.clone(), new.algorithm.clone()),
+        ("ranks", number(base.ranks), number(new.ranks)),
+        ("window", number(base.window), number(new.window)),
+        ("method", base.method.clone(), new.method.clone()),
+    ];
+    let stated = |text: &str| if text.is_empty() { "unstated" } else { text }.to_owned();
+    let differing = parts.iter().filter(|(_, old, now)| old != now);
+    crate::text::join(
+        differing.map(|(what, old, now)| format!("{what} {} against {}", stated(now), stated(old))),
+        ", ",
+    )
+}

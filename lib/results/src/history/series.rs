@@ -1,0 +1,180 @@
+//! A series' identity across runs, and the figures that are followed.
+
+use serde::Serialize;
+
+use crate::text::{join, size};
+use crate::{Row, SampleKind, catalog};
+
+/// What must agree for two rows to be measurements of the same thing.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct SeriesId {
+    /// The program that measured it.
+    pub tool: String,
+    /// The test's name.
+    pub test: String,
+    /// The transport's name.
+    pub transport: String,
+    /// The operation.
+    pub op: String,
+    /// A collective's algorithm.
+    pub algorithm: String,
+    /// How many ranks took part.
+    pub ranks: Option<u64>,
+    /// The sending host.
+    pub src: String,
+    /// The receiving host.
+    pub dst: String,
+    /// The device and label, where nothing else tells a run's rows apart.
+    pub variant: String,
+    /// What one sample times.
+    pub sample: Option<SampleKind>,
+    /// Messages in a window.
+    pub window: Option<u64>,
+    /// Anything else that defines the figure.
+    pub method: String,
+    /// The message size.
+    pub size_bytes: u64,
+}
+
+impl SeriesId {
+    pub(super) fn of(row: &Row, with_variant: bool) -> Self {
+        Self {
+            tool: if row.tool.is_empty() { "fabbench" } else { &row.tool }.into(),
+            test: row.test.trim().into(),
+            transport: row.transport.trim().into(),
+            op: row.op.trim().into(),
+            algorithm: row.algorithm.trim().into(),
+            ranks: row.ranks,
+            src: row.src.trim().into(),
+            dst: row.dst.trim().into(),
+            variant: if with_variant { join([&row.device, &row.label], " ") } else { "".into() },
+            sample: row.sample,
+            window: row.window,
+            method: row.method.trim().into(),
+            size_bytes: row.size_bytes,
+        }
+    }
+
+    /// The series in words, without its size.
+    pub fn title(&self) -> String {
+        let who = match join([&self.src, &self.dst], " -> ") {
+            pair if pair.is_empty() => self.ranks.map(|n| format!("{n} ranks")).unwrap_or(pair),
+            pair => pair,
+        };
+        join([&self.test, &self.transport, &self.op, &self.algorithm, &who, &self.variant], " ")
+    }
+
+    /// The series in words, with its size.
+    pub fn name(&self) -> String {
+        format!("{} {}", self.title(), size(self.size_bytes))
+    }
+
+    /// fabbench's name for the test, whichever tool ran it.
+    pub fn common_test(&self) -> &str {
+        catalog::find(&self.test).map_or(&self.test, |test| test.name)
+    }
+
+    /// Whether bandwidth, and not latency, is what the series is about.
+    pub fn is_stream(&self) -> bool {
+        self.sample == Some(SampleKind::Window)
+    }
+
+    /// The step between two neighbouring values that the tool can print near this one.
+    pub(crate) fn resolution(&self, metric: Metric, value: f64) -> f64 {
+        const HUNDREDTH_GBIT_IN_MB: f64 = 1.25;
+        match (self.tool.as_str(), metric) {
+            ("fabbench", Metric::Bandwidth) => 0.0,
+            ("fabbench", _) => 0.001,
+            ("perftest", Metric::Bandwidth) if value % HUNDREDTH_GBIT_IN_MB == 0.0 => {
+                HUNDREDTH_GBIT_IN_MB
+            }
+            _ => 0.01,
+        }
+    }
+}
+
+/// A figure of a series.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Metric {
+    /// The median time.
+    Median,
+    /// The mean time; for collectives, the average of the ranks' means.
+    Mean,
+    /// The 99th percentile.
+    P99,
+    /// The 99.9th percentile: drawn, but too unsteady to judge.
+    P999,
+    /// Payload per second.
+    Bandwidth,
+}
+
+impl Metric {
+    /// The unit of its values.
+    pub fn unit(self) -> &'static str {
+        if self == Self::Bandwidth { "MB/s" } else { "us" }
+    }
+
+    /// The figures to judge, of those that are present. The first is the series' main one.
+    pub(crate) fn judged(present: impl Fn(Self) -> bool) -> Vec<Self> {
+        let centre = if present(Self::Median) { Self::Median } else { Self::Mean };
+        [centre, Self::P99, Self::Bandwidth].into_iter().filter(|metric| present(*metric)).collect()
+    }
+
+    /// A value on the scale of the statistics: logarithmic, and higher is worse.
+    pub(crate) fn cost(self, value: f64) -> f64 {
+        // A link that carried nothing must count as slow, not vanish from the comparison.
+        const LEAST_VALUE: f64 = 1e-9;
+        value.max(LEAST_VALUE).ln() * self.worse_sign()
+    }
+
+    pub(crate) fn raw(self, cost: f64) -> f64 {
+        (cost * self.worse_sign()).exp()
+    }
+
+    /// The value of a cost, rounded for output.
+    pub(crate) fn value(self, cost: f64) -> f64 {
+        let value = self.raw(cost);
+        crate::formulas::tidy(value).unwrap_or(value)
+    }
+
+    /// The change of the value, in percent, for a change of cost.
+    pub(crate) fn percent(self, cost_change: f64) -> f64 {
+        ((cost_change * self.worse_sign()).exp_m1() * 1e5).round() / 1e3 + 0.0
+    }
+
+    /// The changes of cost, for the better and for the worse, that move the value by `percent`.
+    pub(crate) fn thresholds(self, percent: f64) -> [f64; 2] {
+        let (down, up) = (-(-percent.min(100.0) / 100.0).ln_1p(), (percent / 100.0).ln_1p());
+        if self == Self::Bandwidth { [up, down] } else { [down, up] }
+    }
+
+    fn worse_sign(self) -> f64 {
+        if self == Self::Bandwidth { -1.0 } else { 1.0 }
+    }
+}
+
+/// One row's values, by [`Metric`].
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Figures([Option<f64>; 5]);
+
+impl Figures {
+    pub fn of(row: &Row) -> Self {
+        // The time of a window says nothing that its bandwidth does not.
+        let time = |value: Option<f64>| value.filter(|micros| !row.is_stream() && *micros > 0.0);
+        // Other tools print 0.00 for what is merely too small for two decimals.
+        let measured = matches!(row.tool.as_str(), "" | "fabbench") && row.size_bytes > 0;
+        Self([
+            time(row.p50_us),
+            time(row.rank_avg_us.or(row.mean_us)),
+            time(row.p99_us),
+            time(row.p999_us),
+            row.bandwidth_mb_s.filter(|mb_s| measured || *mb_s > 0.0),
+        ])
+    }
+
+    pub fn get(&self, metric: Metric) -> Option<f64> {
+        self.0[metric as usize]
+    }
+}

@@ -1,0 +1,55 @@
+//! The OSU micro-benchmarks' titles and facts.
+
+use super::{Log, pair_ranks};
+use crate::text::join;
+use crate::{Row, catalog};
+
+const TOOL: &str = "osu";
+
+pub(super) fn read(log: &mut Log, line: &str) {
+    if !line.starts_with('#') {
+        return;
+    }
+    if let Some(title) = pattern!(r"^# OSU(?: MPI |-style | )(.+) Test(?: v(\S+))?").captures(line)
+    {
+        log.begin(template(&title[1]), 1.0);
+        log.datatypes_seen = 0;
+        if let Some(version) = title.get(2).filter(|_| log.info.tool == TOOL) {
+            log.info.tool_version = version.as_str().into();
+        }
+    } else if let Some(datatype) = line.strip_prefix("# Datatype: ") {
+        // The first is the default; later ones repeat the sizes and must not be mixed with it.
+        log.datatypes_seen += 1;
+        let is_later = log.datatypes_seen > 1;
+        if let Some(row) = log.template(TOOL).filter(|_| is_later) {
+            row.method = datatype.trim_end_matches('.').into();
+        }
+    } else if let Some(row) = log.template(TOOL) {
+        read_fact(row, line);
+    }
+}
+
+fn read_fact(row: &mut Row, line: &str) {
+    if let Some(facts) = pattern!(r"\[ pairs: (\d+) \] \[ window size: (\d+) \]").captures(line) {
+        row.ranks = facts[1].parse::<u64>().ok().and_then(|pairs| pairs.checked_mul(2));
+        row.window = facts[2].parse().ok();
+    } else if pattern!(r"^# (Send Buffer on|Window creation|Synchronization)").is_match(line) {
+        row.method = join([&row.method, &line[2..]], "; ");
+    }
+}
+
+fn template(title: &str) -> Row {
+    let row = Row { tool: TOOL.into(), ..Row::default() };
+    match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(title)) {
+        Some(test) => Row {
+            test: test.osu.into(),
+            sample: Some(test.sample),
+            ranks: pair_ranks(test.sample, test.name),
+            ..row
+        },
+        None => {
+            let words = title.split(|c: char| !c.is_ascii_alphanumeric());
+            Row { test: format!("osu_{}", join(words, "_").to_lowercase()), ..row }
+        }
+    }
+}
