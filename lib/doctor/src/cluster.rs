@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::addresses::{FULL_MEMBER, GidClass, data_pkeys, gid_classes, gid_table, pkey_table};
 use crate::report::host_list;
-use crate::{Check, Host, Status, Wants};
+use crate::{Check, Host, Status};
 
 /// A host and the port that it would use.
 struct Member<'a> {
@@ -47,11 +47,11 @@ struct Comparison<'a> {
     checks: Vec<Check>,
 }
 
-pub(crate) fn check(hosts: &[Host], wants: &Wants) -> Vec<Check> {
+pub(crate) fn check(hosts: &[Host]) -> Vec<Check> {
     if hosts.len() < 2 {
         return Vec::new();
     }
-    let members = hosts.iter().map(|Host { name, inventory, .. }| Member {
+    let members = hosts.iter().map(|Host { name, inventory, wants, .. }| Member {
         name,
         inventory,
         best: wants.ports(inventory).into_iter().next(),

@@ -4,11 +4,11 @@
 //! the results of live [`Probe`]s. Running the probes is the caller's work.
 //!
 //! ```
-//! use fabbench_doctor::{Host, Wants, diagnose};
+//! use fabbench_doctor::{Host, diagnose};
 //! use fabbench_inventory::{Inventory, default_root};
 //!
 //! let host = Host::new("here", Inventory::read(&default_root()));
-//! for check in diagnose(&[host], &Wants::default()).iter().filter(|check| check.is_finding()) {
+//! for check in diagnose(&[host]).iter().filter(|check| check.is_finding()) {
 //!     println!("{check}");
 //! }
 //! ```
@@ -21,9 +21,11 @@ mod cluster;
 mod explain;
 mod host;
 mod probe;
+mod reach;
 mod report;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use fabbench_inventory::{Counters, Interface, Inventory, UsablePort};
 use serde::{Deserialize, Serialize};
@@ -31,7 +33,8 @@ use serde::{Deserialize, Serialize};
 pub use check::{Check, Status};
 pub use explain::{KnownMessage, Recognised, explain, known_messages, recognise};
 pub use host::contexts_fault;
-pub use probe::{Answer, Outcome, Probe, ProbeResult, Refusal, Transfer, reach_check};
+pub use probe::{Answer, Outcome, Probe, ProbeResult, Refusal, Transfer};
+pub use reach::{Leg, judge_legs, plan_legs};
 pub use report::{Report, Verdict};
 
 /// What is known of one host.
@@ -41,6 +44,8 @@ pub struct Host {
     pub name: String,
     /// What it has.
     pub inventory: Inventory,
+    /// What is to run on it.
+    pub wants: Wants,
     /// Counters by device and port, where they were read.
     pub counters: BTreeMap<String, BTreeMap<u8, Counters>>,
     /// `None` if live probes were not run.
@@ -51,6 +56,14 @@ impl Host {
     /// A host of which only the inventory is known.
     pub fn new(name: impl Into<String>, inventory: Inventory) -> Self {
         Self { name: name.into(), inventory, ..Self::default() }
+    }
+
+    /// Reads the counters of the ports that it would use, under the root of its inventory.
+    pub fn read_counters(&mut self, root: &Path) {
+        for UsablePort { device, port, .. } in self.wants.ports(&self.inventory) {
+            let counters = Counters::read(root, &device, port);
+            self.counters.entry(device).or_default().insert(port, counters);
+        }
     }
 }
 
@@ -88,7 +101,17 @@ impl Wants {
 }
 
 /// Checks each host from the bottom of the stack up, then the hosts against each other.
-pub fn diagnose(hosts: &[Host], wants: &Wants) -> Vec<Check> {
-    let each = hosts.iter().flat_map(|host| host::check(host, wants, hosts.len()));
-    each.chain(cluster::check(hosts, wants)).collect()
+pub fn diagnose(hosts: &[Host]) -> Vec<Check> {
+    let each = hosts.iter().flat_map(|host| host::check(host, hosts.len()));
+    each.chain(cluster::check(hosts)).collect()
+}
+
+/// The findings that can keep a job from starting, failures first. Those that only slow it are left out.
+pub fn obstacles(hosts: &[Host]) -> Vec<Check> {
+    const ONLY_SLOW: [&str; 6] = ["pcie", "port-rate", "numa", "counters", "firmware", "discovery"];
+    let mut checks = diagnose(hosts);
+    checks.retain(|check| check.is_finding() && !ONLY_SLOW.contains(&&*check.id));
+    checks.retain(|check| check.status == Status::Fail || check.id != "odd-host");
+    checks.sort_by_key(|check| std::cmp::Reverse(check.status));
+    checks
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use fabbench_inventory::{Interface, Inventory, Stack, UsablePort};
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, Status, Wants};
+use crate::Wants;
 
 /// A port to move data through.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub struct Transfer {
     pub device: String,
     /// The port's number.
     pub port: u8,
+    /// The N of `/dev/hfi1_N`, by which PSM2 knows the device.
+    pub unit: Option<u8>,
     /// The GID index that the user asked for.
     pub gid_index: Option<u16>,
     /// The partition that the user asked for.
@@ -23,10 +25,11 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// A transfer through `port` by `interface`, with the user's wishes.
-    pub fn new(port: &UsablePort, interface: Interface, wants: &Wants) -> Self {
+    fn new(inventory: &Inventory, port: &UsablePort, interface: Interface, wants: &Wants) -> Self {
+        let node = inventory.devices[&port.device].native_node.as_ref();
+        let unit = node.and_then(|node| node.strip_prefix("/dev/hfi1_")?.parse().ok());
         let (gid_index, pkey) = (wants.gid_index, wants.pkey);
-        Self { interface, device: port.device.clone(), port: port.port, gid_index, pkey }
+        Self { interface, device: port.device.clone(), port: port.port, unit, gid_index, pkey }
     }
 }
 
@@ -57,10 +60,18 @@ impl Probe {
             probes.push(Self::AllProviders);
         }
         for port in wants.ports(inventory) {
-            let transfers = port.interfaces.iter().map(|&way| Transfer::new(&port, way, wants));
+            let transfers =
+                port.interfaces.iter().map(|&way| Transfer::new(inventory, &port, way, wants));
             probes.extend(transfers.map(Self::Loopback));
         }
         probes
+    }
+
+    /// Whether this is a transfer through a library that stalled or crashed in discovery.
+    pub fn is_pointless_after(&self, results: &[ProbeResult]) -> bool {
+        let Self::Loopback(transfer) = self else { return false };
+        let discovery = Self::Discover(transfer.interface.stack());
+        results.iter().any(|result| result.probe == discovery && result.outcome.is_abnormal())
     }
 }
 
@@ -123,6 +134,12 @@ pub struct ProbeResult {
 }
 
 impl ProbeResult {
+    /// The result of a probe that could not be started.
+    pub fn not_run(probe: Probe, why: impl fmt::Display) -> Self {
+        let outcome = Outcome::NotRun(why.to_string());
+        Self { probe, outcome, seconds: 0.0, asleep_seconds: 0.0, printed: None }
+    }
+
     /// What went wrong, to follow a subject.
     pub(crate) fn trouble(&self) -> String {
         let what = match &self.outcome {
@@ -140,31 +157,5 @@ impl ProbeResult {
             Some(line) if !what.contains(line) => format!("{what}; it printed \"{line}\""),
             _ => what,
         }
-    }
-}
-
-/// Judges an exchange between `host` and `peer` over the fabric, from the result at `host`.
-pub fn reach_check(host: &str, peer: &str, result: &ProbeResult) -> Check {
-    let failed = |id| {
-        let message = format!("no exchange with {peer} over the fabric: {}", result.trouble());
-        Check::new(id, host, Status::Fail, message)
-    };
-    match &result.outcome {
-        Outcome::Answered(answer) => {
-            Check::new("reach", host, Status::Pass, format!("reaches {peer}: {}", answer.detail))
-        }
-        Outcome::NotRun(why) => Check::new("reach", host, Status::Skip, why),
-        Outcome::Refused(Refusal { failed_bytes: Some(bytes @ 2..), .. }) => Check {
-            message: format!(
-                "1 B reaches {peer}, but the first size that fails is {bytes} B: something \
-                 between them drops frames of the hosts' MTU"
-            ),
-            ..failed("mtu")
-        }
-        .remedy("Raise the MTU of every switch port on the path, or lower it on the hosts"),
-        _ => failed("reach").remedy(
-            "Check that both are cabled to one fabric and share a partition or VLAN; on RoCE, \
-             that they can ping each other there and that UDP port 4791 is open",
-        ),
     }
 }

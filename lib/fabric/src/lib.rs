@@ -8,6 +8,7 @@
 
 pub mod collective;
 pub mod conformance;
+pub mod foreign;
 pub mod ofi;
 pub mod psm2;
 pub mod shm;

@@ -68,8 +68,8 @@ impl Exam<'_> {
     }
 }
 
-pub(crate) fn check(host: &Host, wants: &Wants, hosts: usize) -> Vec<Check> {
-    let inventory = &host.inventory;
+pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
+    let Host { inventory, wants, .. } = host;
     let usable = wants.ports(inventory);
     let mut exam = Exam { host, inventory, wants, usable: &usable, checks: Vec::new() };
     let active: Vec<_> = (usable.iter())

@@ -152,7 +152,8 @@ impl Exam<'_> {
                     "device-name",
                     format!("udev renamed the hfi1 device to {name}, but PSM2 looks for hfi1_0"),
                     &format!(
-                        "Set HFI_SYSFS_PATH=/sys/class/infiniband/{name}, or keep kernel names \
+                        "Set HFI_SYSFS_PATH=/sys/class/infiniband/{name} (through a link named \
+                         hfi1_0 if that does not end in 0), or keep kernel names \
                          (NAME_KERNEL in /etc/udev/rules.d/60-rdma-persistent-naming.rules)"
                     ),
                 );
