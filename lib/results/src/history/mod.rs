@@ -40,6 +40,8 @@ pub struct Entry {
     pub path: PathBuf,
     /// When it ran, from the run itself or its path. Empty if unknown.
     pub date: String,
+    /// Its hosts, devices and kernels in a line.
+    pub hosts: String,
     /// Why it is incomplete.
     pub failure: Option<String>,
     /// Its reasons to distrust the figures.
@@ -105,6 +107,7 @@ impl History {
         let entry = Entry {
             path: run.path.clone(),
             date: date_of(run),
+            hosts: some_of(crate::print::host_lines(&run.info.hosts), 4),
             failure: run.info.outcome().err().map(str::to_owned),
             warnings: run.info.warnings.clone(),
             boot: if boot_known { crate::text::join(boots, " ") } else { own() },

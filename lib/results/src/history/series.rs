@@ -37,7 +37,8 @@ pub struct SeriesId {
 }
 
 impl SeriesId {
-    pub(super) fn of(row: &Row, with_variant: bool) -> Self {
+    /// A row's series, with its device and label as the `variant` if asked.
+    pub fn of(row: &Row, with_variant: bool) -> Self {
         Self {
             tool: if row.tool.is_empty() { "fabbench" } else { &row.tool }.into(),
             test: row.test.trim().into(),

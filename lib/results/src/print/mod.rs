@@ -141,7 +141,7 @@ fn header(out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
 }
 
 /// One line for each set of hosts that are alike.
-fn host_lines(hosts: &[Host]) -> Vec<String> {
+pub(crate) fn host_lines(hosts: &[Host]) -> Vec<String> {
     const NAMES_SHOWN: usize = 8;
     let mut alike: Vec<(String, Vec<&str>)> = Vec::new();
     for host in hosts {

@@ -1,0 +1,172 @@
+//! The commands that read saved results: `show`, `compare`, `trend` and `report`.
+
+mod show;
+
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fabbench_report::{Findings, Format, html, prometheus};
+use fabbench_results::compare::{Outcome, compare};
+use fabbench_results::history::History;
+use fabbench_results::trend::{LEAST_NIGHTS, trend};
+use fabbench_results::write_out;
+
+use crate::exit::{Failure, Status, tell};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Print a saved run, or a log of OSU, IMB or perftest
+    Show(show::Args),
+    /// Say whether results got worse, by more than noise explains
+    Compare(CompareArgs),
+    /// Find the nights on which results changed and stayed changed
+    Trend(TrendArgs),
+    /// Write one HTML file with the verdict and charts
+    Report(ReportArgs),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct CompareArgs {
+    /// The baseline: a run, a results.csv, another tool's log, or a folder of them
+    base: PathBuf,
+    /// The same for the new results; left out of the baseline if they lie inside it
+    new: PathBuf,
+    #[command(flatten)]
+    threshold: Threshold,
+    /// How to print the findings
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TrendArgs {
+    /// A folder of runs or other tools' logs
+    folder: PathBuf,
+    /// Look only at this many of the latest nights
+    #[arg(long, value_name = "NIGHTS", value_parser = clap::value_parser!(u32).range(LEAST_NIGHTS as i64..))]
+    last: Option<u32>,
+    #[command(flatten)]
+    threshold: Threshold,
+    /// How to print the findings
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    format: Format,
+    /// Also write the latest figures to this file, in Prometheus' text format
+    #[arg(long, value_name = "FILE")]
+    prometheus: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ReportArgs {
+    /// Runs, logs or folders of them; the last is judged against the first
+    #[arg(required = true, value_name = "RUN_OR_LOG")]
+    inputs: Vec<PathBuf>,
+    /// The file to write
+    #[arg(long, value_name = "FILE.html")]
+    out: PathBuf,
+    #[command(flatten)]
+    threshold: Threshold,
+}
+
+#[derive(Debug, clap::Args)]
+struct Threshold {
+    /// The smallest change that matters, in percent
+    #[arg(long = "threshold", value_name = "PERCENT", default_value = "5%", value_parser = percent)]
+    percent: f64,
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let (number, has_sign) = text.strip_suffix('%').map_or((text, false), |rest| (rest, true));
+    match number.trim().parse::<f64>() {
+        Ok(value) if value > 0.0 && value < 1.0 && !has_sign => Err(format!(
+            "that could be a fraction or a percentage; write {value}% or {}%",
+            (value * 1e8).round() / 1e6
+        )),
+        Ok(value) if value > 0.0 && value < 100.0 => Ok(value),
+        _ => Err("write a percentage above 0 and below 100, such as 5%".into()),
+    }
+}
+
+pub fn run(command: Command) -> Result<Status, Failure> {
+    match command {
+        Command::Show(args) => show::run(&args),
+        Command::Compare(args) => run_compare(&args),
+        Command::Trend(args) => run_trend(&args),
+        Command::Report(args) => run_report(&args),
+    }
+}
+
+fn run_compare(args: &CompareArgs) -> Result<Status, Failure> {
+    let (mut base, new) = (History::open(&args.base)?, History::open(&args.new)?);
+    base.exclude(&new);
+    let comparison = compare(&base, &new, args.threshold.percent).map_err(Failure::bad_input)?;
+    conclude(&comparison, args.format)
+}
+
+fn run_trend(args: &TrendArgs) -> Result<Status, Failure> {
+    let history = History::open(&args.folder)?;
+    let trend = trend(&history, args.threshold.percent, args.last.map(|nights| nights as usize));
+    if let Some(path) = &args.prometheus {
+        save(path, &prometheus(&trend), "# HELP fabbench_")?;
+    }
+    conclude(&trend, args.format)
+}
+
+fn run_report(args: &ReportArgs) -> Result<Status, Failure> {
+    let inputs = args.inputs.iter().map(|path| History::open(path));
+    let page = html::report(&inputs.collect::<Result<Vec<_>, _>>()?, args.threshold.percent)?;
+    save(&args.out, &page, "<!DOCTYPE html>")?;
+    tell(format_args!("Report saved in {}", args.out.display()));
+    Ok(Status::Fine)
+}
+
+/// Prints findings, and gives the status that their verdict calls for.
+pub fn conclude(findings: &impl Findings, format: Format) -> Result<Status, Failure> {
+    let text = findings.render(format).map_err(unprintable)?;
+    write_out(&mut io::stdout(), text.as_bytes()).map_err(unprintable)?;
+    let document = findings.document();
+    if matches!(format, Format::Csv | Format::Junit) {
+        tell(document.summary());
+    }
+    Ok(match document.outcome {
+        Outcome::Pass => Status::Fine,
+        Outcome::Regression => Status::VerdictFailed,
+        Outcome::Undecided => Status::Incomplete,
+    })
+}
+
+fn unprintable(cause: io::Error) -> Failure {
+    Failure::incomplete(format_args!("cannot write to standard output: {cause}"))
+}
+
+/// Replaces a file in one step, so that a web server or a collector never reads half of it.
+///
+/// Only a file that starts with `signature` is replaced: a slip must not destroy a result.
+fn save(path: &Path, text: &str, signature: &str) -> Result<(), Failure> {
+    let write = || {
+        if path.is_file() && !starts_with(path, signature)? {
+            return Err(io::Error::other(
+                "it holds something else; remove it or name another file",
+            ));
+        }
+        if path.is_symlink() || (path.exists() && !path.is_file()) {
+            return std::fs::write(path, text);
+        }
+        let folder = path.parent().unwrap_or(Path::new("."));
+        std::fs::create_dir_all(folder)?;
+        let as_umask_allows = std::fs::Permissions::from_mode(0o666);
+        let mut file = tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().map_err(|cause| {
+        Failure::bad_input(format_args!("cannot write {}: {cause}", path.display()))
+    })
+}
+
+/// True also for an empty file, as `mktemp` leaves.
+fn starts_with(path: &Path, signature: &str) -> io::Result<bool> {
+    let mut start = Vec::new();
+    std::fs::File::open(path)?.take(signature.len() as u64).read_to_end(&mut start)?;
+    Ok(start.is_empty() || start.eq_ignore_ascii_case(signature.as_bytes()))
+}
