@@ -168,16 +168,6 @@ impl Call {
         }
     }
 
-    /// Bus bandwidth over algorithm bandwidth: how much of the volume must cross the busiest link.
-    pub fn bus_factor(&self) -> f64 {
-        let others = (self.ranks - 1) as f64 / self.ranks as f64;
-        match self.collective {
-            Bcast | Reduce => others.ceil(),
-            Allreduce => 2.0 * others,
-            _ => others,
-        }
-    }
-
     /// The lengths of a rank's input and output.
     pub(super) fn lengths(&self, rank: usize) -> (usize, usize) {
         let (all, own) = (self.volume(), self.block(rank));

@@ -2,6 +2,7 @@
 
 use super::reduction::Kernel;
 use super::{Schedule, Step};
+use crate::transport::poll_until;
 use crate::{Burst, Error, ErrorKind, Lent, Messaging, Received, Result, Sent};
 use std::collections::HashMap;
 use std::slice;
@@ -9,26 +10,27 @@ use std::time::Instant;
 
 /// How a rank passes the time until a post is complete, and when it gives up.
 pub trait Wait {
-    /// Why it may fail.
-    type Error: From<Error>;
-
-    /// Called after each poll that finds the post on `link` still pending.
-    fn idle(&mut self, link: usize) -> Result<(), Self::Error>;
+    /// Calls `done` until it returns true.
+    fn until(&self, done: impl FnMut() -> Result<bool>) -> Result<()>;
 }
 
 /// Yields the CPU between polls, up to a deadline.
 struct Deadline(Instant);
 
 impl Wait for Deadline {
-    type Error = Error;
-
-    fn idle(&mut self, _: usize) -> Result<()> {
-        std::thread::yield_now();
-        if Instant::now() > self.0 {
-            return Err(Error::new(ErrorKind::TimedOut, "a collective did not complete in time"));
-        }
-        Ok(())
+    fn until(&self, done: impl FnMut() -> Result<bool>) -> Result<()> {
+        poll_until(self.0, "a collective", done)
     }
+}
+
+/// Memory safety needs the post to be complete, so `wait` is not taken at its word.
+#[inline]
+fn complete(wait: &impl Wait, mut poll: impl FnMut() -> Result<bool>) -> Result<()> {
+    let mut done = false;
+    while !done {
+        wait.until(|| poll().inspect(|&now| done = now))?;
+    }
+    Ok(())
 }
 
 /// A schedule made ready to run, any number of times, without allocating.
@@ -61,12 +63,12 @@ impl Program {
 
     /// Does this rank's part once. No other post may be using `buffer`, and none is afterwards.
     #[inline]
-    pub fn run<T: Messaging, W: Wait>(
+    pub fn run(
         &mut self,
-        transport: &mut T,
+        transport: &mut impl Messaging,
         buffer: &mut Lent,
-        wait: &mut W,
-    ) -> Result<(), W::Error> {
+        wait: &impl Wait,
+    ) -> Result<()> {
         Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
         let base = buffer.address();
         // SAFETY: the schedule's operands lie in the footprint, apart from each other and from every
@@ -89,15 +91,11 @@ impl Program {
                 }
                 Step::AwaitSend { peer: link, post } => {
                     let sent = Sent { link, count: self.tickets[post] };
-                    while !transport.poll_sent(sent)? {
-                        wait.idle(link)?;
-                    }
+                    complete(wait, || transport.poll_sent(sent))?;
                 }
                 Step::AwaitReceive { peer: link, post } => {
                     let received = Received { link, count: self.tickets[post] };
-                    while !transport.poll_received(received)? {
-                        wait.idle(link)?;
-                    }
+                    complete(wait, || transport.poll_received(received))?;
                 }
                 Step::Copy { from, into, len } => {
                     let (from, into) = operands(from, into, len);
@@ -121,6 +119,6 @@ impl Program {
         buffer: &mut Lent,
         deadline: Instant,
     ) -> Result<()> {
-        self.run(transport, buffer, &mut Deadline(deadline))
+        self.run(transport, buffer, &Deadline(deadline))
     }
 }

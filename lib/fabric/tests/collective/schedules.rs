@@ -162,19 +162,11 @@ fn a_call_that_makes_no_sense_is_refused() {
 }
 
 #[test]
-fn bandwidths_count_what_nccl_tests_counts() {
+fn the_volume_is_the_vector_or_a_block_for_each_rank() {
     use Collective::*;
-    for (collective, volume, factor) in [
-        (Bcast, 100, 1.0),
-        (Reduce, 100, 1.0),
-        (Allreduce, 100, 1.5),
-        (ReduceScatter, 100, 0.75),
-        (Allgather, 400, 0.75),
-        (Alltoall, 400, 0.75),
-    ] {
-        let call = Call::new(collective, 4, 100);
-        assert_eq!((call.volume(), call.bus_factor()), (volume, factor), "{collective}");
-    }
+    let volumes = [Bcast, Reduce, Allreduce, ReduceScatter, Gather, Allgather, Alltoall]
+        .map(|collective| Call::new(collective, 4, 100).volume());
+    assert_eq!(volumes, [100, 100, 100, 100, 400, 400, 400]);
     let uneven = Call { spread: Spread::Uneven, ..Call::new(Alltoallv, 4, 100) };
     assert_eq!(uneven.volume(), 150 + 50 + 100 + 150);
 }
