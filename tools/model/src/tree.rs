@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fabbench_model_spec::{Device, Host, Link, Port, Speed};
 
@@ -27,13 +27,14 @@ pub(crate) fn write(root: &Path, host: &Host) {
     put(root, "sys/class/infiniband_verbs/abi_version", 6);
     // The processes run on this kernel and these CPUs, under these limits.
     for real in [
+        "sys/devices/system",
         "proc/self",
         "proc/cpuinfo",
         "proc/cmdline",
         "proc/sys/kernel/osrelease",
         "proc/sys/kernel/random",
     ] {
-        symlink(Path::new("/").join(real), root.join(real)).expect("a link in the made-up tree");
+        symlink(Path::new("/").join(real), place(root, real)).expect("a link in the made-up tree");
     }
     for (index, device) in host.devices.iter().enumerate() {
         put(root, &format!("dev/infiniband/uverbs{index}"), "");
@@ -95,8 +96,13 @@ fn colon_groups(bytes: &[u8]) -> String {
 }
 
 fn put(folder: &Path, file: &str, line: impl Display) {
+    fs::write(place(folder, file), format!("{line}\n")).expect("a file in the made-up tree");
+}
+
+/// The file's path, once its folder exists.
+fn place(folder: &Path, file: &str) -> PathBuf {
     let path = folder.join(file);
     fs::create_dir_all(path.parent().expect("a file has a folder"))
         .expect("a folder in the made-up tree");
-    fs::write(path, format!("{line}\n")).expect("a file in the made-up tree");
+    path
 }

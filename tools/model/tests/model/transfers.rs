@@ -255,7 +255,8 @@ fn last_byte_misleads(a: &Side, b: &Side, target: Peer, within: Duration) -> boo
             let reader = scope.spawn(|| {
                 watching.store(true, SeqCst);
                 while last.load(SeqCst) != mark {
-                    std::hint::spin_loop();
+                    // Waking interrupts the copy even where both threads share a core.
+                    thread::sleep(Duration::from_micros(10));
                 }
                 earlier.load(SeqCst) != mark
             });
