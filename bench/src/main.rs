@@ -1,1 +1,53 @@
-fn main() {}
+//! The `fabbench` command.
+//!
+//! Data flows one way: arguments, a plan, a crew of ranks, rounds of samples, rows, and a saved run.
+#![forbid(unsafe_code)]
+
+mod control;
+mod crew;
+mod exit;
+mod fabric;
+mod meter;
+mod options;
+mod output;
+mod p2p;
+mod payload;
+mod stopwatch;
+mod sweep;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use control::Rank;
+use std::process::ExitCode;
+
+/// Measures RDMA fabrics, tracks them over time, and says why one is broken.
+#[derive(Parser)]
+#[command(version, max_term_width = 100, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure latency and bandwidth between ranks
+    P2p(Box<p2p::Args>),
+    /// Start one host's ranks; the launcher runs this
+    #[command(hide = true)]
+    Agent,
+    /// Be one rank; an agent runs this
+    #[command(hide = true)]
+    Rank { role: Role },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Role {
+    P2p,
+}
+
+fn main() -> ExitCode {
+    match Cli::parse().command {
+        Command::P2p(args) => exit::report(p2p::run(*args)),
+        Command::Agent => fabbench_launch::agent::serve(),
+        Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
+    }
+}

@@ -1,0 +1,215 @@
+//! A job's ranks, surveyed and ready to connect: their hosts, their transport and their CPUs.
+
+mod choice;
+mod pinning;
+mod record;
+
+pub use record::Connected;
+
+use crate::control::{Phase, Seat, Session};
+use crate::exit::Failure;
+use crate::fabric::{Common, Fabric, Needs};
+use crate::options::{Device, PerHost, Site, TransportName};
+use crate::output::Output;
+use fabbench_inventory::Inventory;
+use fabbench_launch::Placement;
+use fabbench_results::text;
+use serde::Serialize;
+use std::collections::HashMap;
+
+/// A host by identity, whatever it was called.
+pub struct Host {
+    pub name: String,
+    pub inventory: Inventory,
+    pub ranks: Vec<usize>,
+    memory_bytes: u64,
+}
+
+struct Member {
+    host: usize,
+    allowed_cpus: Vec<usize>,
+    seat: Seat,
+    /// What it said when it last connected.
+    connected: Option<Connected>,
+}
+
+pub struct Crew {
+    pub session: Session,
+    pub transport: TransportName,
+    pub hosts: Vec<Host>,
+    /// Choices that were made, for the header.
+    pub notes: Vec<String>,
+    members: Vec<Member>,
+    site: Site,
+    common: Common,
+}
+
+impl Crew {
+    /// Starts the ranks in `role` and settles the transport.
+    pub fn start(
+        site: &Site,
+        placement: &Placement,
+        role: &str,
+        one_sided: bool,
+    ) -> Result<Self, Failure> {
+        let (session, surveys) = Session::start(placement, role, site.timeout)?;
+        let (mut hosts, mut members, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+        for (rank, (info, survey)) in session.ranks().iter().zip(surveys).enumerate() {
+            let host = *known.entry(&info.identity).or_insert(hosts.len());
+            if host == hosts.len() {
+                let inventory = survey.inventory.map(|inventory| *inventory).unwrap_or_default();
+                hosts.push(Host {
+                    name: info.host.clone(),
+                    inventory,
+                    ranks: Vec::new(),
+                    memory_bytes: survey.memory_bytes,
+                });
+            }
+            hosts[host].ranks.push(rank);
+            members.push(Member {
+                host,
+                allowed_cpus: survey.allowed_cpus,
+                seat: Seat::default(),
+                connected: None,
+            });
+        }
+        let (mut transport, mut notes) = (site.transport, Vec::new());
+        if transport == TransportName::Auto {
+            let readiness: Vec<_> =
+                hosts.iter().map(|host| (host.name.as_str(), host.inventory.readiness())).collect();
+            let choice = choice::choose(&readiness, one_sided)?;
+            transport = choice.transport;
+            notes.push(choice.reason);
+        }
+        let common = Common::new(site, transport, &hosts)?;
+        let mut crew =
+            Self { session, transport, hosts, notes, members, site: site.clone(), common };
+        crew.check_named_cpus()?;
+        for rank in 0..crew.members.len() {
+            let info = &crew.session.ranks()[rank];
+            let environment = crew.fabric(rank, Needs::default()).environment(
+                info.local_rank,
+                info.local_count,
+                crew.members.len(),
+            );
+            crew.session.equip(rank, environment)?;
+        }
+        Ok(crew)
+    }
+
+    pub fn host_of(&self, rank: usize) -> &Host {
+        &self.hosts[self.members[rank].host]
+    }
+
+    pub fn share_a_host(&self, one: usize, other: usize) -> bool {
+        self.members[one].host == self.members[other].host
+    }
+
+    /// A rank's host as the user named it.
+    pub fn label(&self, rank: usize) -> &str {
+        &self.session.ranks()[rank].host
+    }
+
+    /// The transport's settings for one rank.
+    pub fn fabric(&self, rank: usize, needs: Needs) -> Fabric {
+        self.common.fabric(&self.site, self.label(rank), self.named_device(rank), needs)
+    }
+
+    fn named_device(&self, rank: usize) -> Option<&Device> {
+        PerHost::get(&self.site.device, self.label(rank))
+    }
+
+    /// Refuses buffers that a host cannot hold, given as (rank, bytes), before the kernel has to.
+    pub fn check_memory(
+        &self,
+        needs: impl IntoIterator<Item = (usize, u64)>,
+    ) -> Result<(), Failure> {
+        let mut totals = vec![0u64; self.hosts.len()];
+        for (rank, bytes) in needs {
+            let total = &mut totals[self.members[rank].host];
+            *total = total.saturating_add(bytes);
+        }
+        match self.hosts.iter().zip(totals).find(|(host, total)| *total > host.memory_bytes / 4 * 3)
+        {
+            None => Ok(()),
+            Some((host, total)) => Err(Failure::bad_input(format_args!(
+                "the buffers on {} would take {} of its {} of memory. Use smaller sizes, a smaller window or fewer ranks",
+                host.name,
+                text::size(total >> 20 << 20),
+                text::size(host.memory_bytes >> 20 << 20),
+            ))),
+        }
+    }
+
+    /// Pins the listed ranks and gives them their requests, which they answer with [`Connected`].
+    pub fn connect(
+        &mut self,
+        requests: Vec<(usize, impl Serialize)>,
+        output: &mut Output,
+    ) -> Result<(), Failure> {
+        let ranks: Vec<usize> = requests.iter().map(|(rank, _)| *rank).collect();
+        self.seat(&ranks)?;
+        // Longer than the ranks' own deadlines, since they can say more about the cause.
+        let phase = Phase {
+            doing: format!("connecting by {}", self.transport),
+            patience: self.site.timeout.mul_f64(1.25),
+        };
+        let replies = self.session.ask(&phase, requests)?;
+        for (&rank, connected) in ranks.iter().zip(replies) {
+            self.members[rank].connected = Some(connected);
+        }
+        // Only now is the adapter certain.
+        self.seat(&ranks)?;
+        self.warnings(&ranks).into_iter().try_for_each(|warning| output.warn(warning))
+    }
+
+    fn seat(&mut self, ranks: &[usize]) -> Result<(), Failure> {
+        let core_maps: Vec<_> =
+            self.hosts.iter().map(|host| |cpu| host.inventory.cpu.core_of(cpu)).collect();
+        let claim = |&rank: &usize| pinning::Claim {
+            boot_id: &self.session.ranks()[rank].identity.boot_id,
+            allowed: &self.members[rank].allowed_cpus,
+            near: self
+                .adapter(rank)
+                .map_or(&[], |device| self.host_of(rank).inventory.cpus_near(&device)),
+            named: self.named_cpu(rank),
+            core_of: &core_maps[self.members[rank].host],
+        };
+        let seats = pinning::seats(&ranks.iter().map(claim).collect::<Vec<_>>());
+        ranks.iter().zip(seats).try_for_each(|(&rank, seat)| {
+            self.members[rank].seat = seat;
+            self.session.seat(rank, seat)
+        })
+    }
+
+    /// The adapter that a rank uses, or before it has connected, is likely to.
+    fn adapter(&self, rank: usize) -> Option<String> {
+        if let Some(connected) = &self.members[rank].connected {
+            return connected.description.device.clone();
+        }
+        let best = || {
+            self.host_of(rank).inventory.usable_ports().into_iter().next().map(|port| port.device)
+        };
+        let uses_one = !matches!(self.transport, TransportName::Shm | TransportName::Tcp);
+        self.named_device(rank).map(|device| device.name.clone()).or_else(best).filter(|_| uses_one)
+    }
+
+    fn named_cpu(&self, rank: usize) -> Option<usize> {
+        let cpus = &PerHost::get(&self.site.cpu, self.label(rank))?.0;
+        Some(cpus[self.session.ranks()[rank].local_rank % cpus.len()])
+    }
+
+    fn check_named_cpus(&self) -> Result<(), Failure> {
+        for (rank, member) in self.members.iter().enumerate() {
+            if let Some(cpu) = self.named_cpu(rank).filter(|cpu| !member.allowed_cpus.contains(cpu))
+            {
+                let allowed = text::join(member.allowed_cpus.iter().map(usize::to_string), ",");
+                let host = self.label(rank);
+                return Err(Failure::bad_input(format_args!(
+                    "--cpu: rank {rank} on {host} may not use CPU {cpu}, only {allowed}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

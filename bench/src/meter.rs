@@ -1,0 +1,81 @@
+//! What a round costs besides time: CPU, and the growth of its port's counters.
+
+use fabbench_fabric::Description;
+use fabbench_inventory::{Counters, default_root};
+use fabbench_results::Round;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+/// One rank's costs in one round.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Costs {
+    /// CPU time over wall time.
+    pub cpu_share: f64,
+    /// `None` where the growth is unknown.
+    pub counters: BTreeMap<String, Option<u64>>,
+}
+
+impl Costs {
+    /// Gives a round its busiest rank's CPU share, and the growth on all ports.
+    pub fn add_to(&self, round: &mut Round) {
+        round.cpu_share = Some(round.cpu_share.unwrap_or(0.0).max(self.cpu_share));
+        for (name, growth) in &self.counters {
+            let total = round.counters.entry(name.clone()).or_insert(Some(0));
+            *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
+        }
+    }
+}
+
+/// Lives in a rank for as long as its links.
+pub struct Meter {
+    port: Option<(String, u8)>,
+    /// The end of one round is the start of the next, since a reading can take milliseconds.
+    last: Option<Counters>,
+    cpu_share: f64,
+}
+
+impl Meter {
+    pub fn new(link: &Description) -> Self {
+        Self { port: link.device.clone().zip(link.port), last: None, cpu_share: 0.0 }
+    }
+
+    /// Call before a round's barrier, on the one rank for each port that reads its counters.
+    pub fn watch_counters(&mut self) {
+        if self.last.is_none() {
+            self.last = self.read();
+        }
+    }
+
+    /// Runs a timed loop.
+    pub fn time<R>(&mut self, timed: impl FnOnce() -> R) -> R {
+        let (started, cpu_before) = (Instant::now(), cpu_time());
+        let result = timed();
+        let used = cpu_time().saturating_sub(cpu_before);
+        self.cpu_share = used.div_duration_f64(started.elapsed().max(Duration::from_nanos(1)));
+        result
+    }
+
+    /// Call once the round is over on all ranks.
+    pub fn costs(&mut self) -> Costs {
+        let before = self.last.take();
+        self.last = before.as_ref().and_then(|_| self.read());
+        let growth = before
+            .iter()
+            .zip(&self.last)
+            .flat_map(|(before, after)| Counters::growth(before, after));
+        Costs {
+            cpu_share: self.cpu_share,
+            counters: growth.map(|growth| (growth.name, growth.by)).collect(),
+        }
+    }
+
+    fn read(&self) -> Option<Counters> {
+        self.port.as_ref().map(|(device, port)| Counters::read(&default_root(), device, *port))
+    }
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

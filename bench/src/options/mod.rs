@@ -1,0 +1,207 @@
+//! The arguments that measuring commands share.
+
+mod per_host;
+mod sizes;
+
+pub use per_host::{Cpus, Device, PerHost};
+pub use sizes::{Sizes, parse_size};
+
+use crate::exit::Failure;
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+use fabbench_launch::{Placement, Where};
+use fabbench_results::Format;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Where to run, and over what.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Where")]
+pub struct Site {
+    #[command(flatten)]
+    pub hosts: Where,
+    /// What carries the messages
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub transport: TransportName,
+    /// Adapter, or network interface for tcp; per host as a=mlx5_0,b=mlx5_1:2
+    #[arg(long, value_name = "NAME[:PORT]")]
+    pub device: Vec<PerHost<Device>>,
+    /// CPUs for each host's ranks, such as 2,4-7; per host as a=2,b=6 [default: near the adapter]
+    #[arg(long, value_name = "LIST")]
+    pub cpu: Vec<PerHost<Cpus>>,
+    /// libfabric provider, such as verbs, efa or cxi [default: FI_PROVIDER, else the best]
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    pub provider: Option<String>,
+    /// Give up after this long without progress
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_time)]
+    pub timeout: Duration,
+    /// Messages handed over in one call [default: a window]
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1 << 16), help_heading = "What")]
+    pub batch: Option<usize>,
+}
+
+impl Site {
+    /// Refuses a per-host setting for a host that is not in the job.
+    pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
+        PerHost::check(&self.device, "--device", placement)?;
+        PerHost::check(&self.cpu, "--cpu", placement)?;
+        if self.transport == TransportName::Auto {
+            Ok(())
+        } else {
+            self.check_options(self.transport)
+        }
+    }
+
+    /// The transport that the given options make plain, whatever the hosts have.
+    pub fn implied_transport(&self) -> Option<TransportName> {
+        self.provider.is_some().then_some(TransportName::Ofi)
+    }
+
+    /// Refuses an option that `transport` would ignore.
+    pub fn check_options(&self, transport: TransportName) -> Result<(), Failure> {
+        use TransportName::{Ofi, Psm2, Rc, Shm, Tcp, Ud};
+        let devices = || PerHost::values(&self.device);
+        let stray = [
+            (self.provider.is_some() && transport != Ofi, "--provider"),
+            (
+                self.batch.is_some_and(|batch| batch > 1) && !matches!(transport, Rc | Ud | Tcp),
+                "--batch above 1",
+            ),
+            (!self.device.is_empty() && transport == Shm, "--device"),
+            (
+                devices().any(|device| device.port.is_some()) && matches!(transport, Ofi | Tcp),
+                "a port in --device",
+            ),
+            (
+                devices().any(|device| device.hfi_unit().is_none()) && transport == Psm2,
+                "a --device other than hfi1_N",
+            ),
+        ];
+        match stray.iter().find(|(given, _)| *given) {
+            Some((_, option)) => Err(Failure::bad_input(format_args!(
+                "{option} does not apply to {transport}. Leave it out, or name another --transport"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TransportName {
+    /// The best RDMA transport that all hosts have; shm on one host; tcp if no host has RDMA
+    #[default]
+    Auto,
+    /// Verbs, reliable connected
+    Rc,
+    /// Verbs, unreliable datagram
+    Ud,
+    /// Omni-Path's PSM2
+    Psm2,
+    /// libfabric
+    Ofi,
+    /// Shared memory
+    Shm,
+    /// Sockets
+    Tcp,
+}
+
+impl fmt::Display for TransportName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&name_of(self))
+    }
+}
+
+/// How much to measure.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "What")]
+pub struct Amount {
+    /// Message sizes: a doubling range such as 1:4M, or a list such as 8,4K
+    #[arg(long, value_name = "SIZES")]
+    pub sizes: Option<Sizes>,
+    /// Samples for each size, over all rounds
+    #[arg(long, value_name = "N", value_parser = count::<u64>(1 << 40), conflicts_with = "duration")]
+    pub iters: Option<u64>,
+    /// Time for each size, over all rounds [default: 100ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub duration: Option<Duration>,
+    /// Passes over the sizes; their disagreement is shown as spread
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count::<u64>(1000))]
+    pub rounds: u64,
+    /// How payloads are checked
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub verify: Verify,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verify {
+    /// Not at all
+    Off,
+    /// After each round, outside the timed part
+    #[default]
+    Ends,
+    /// Every message, inside the timed part, which lowers the figures
+    All,
+}
+
+/// What becomes of the results.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct Saving {
+    /// How rows are printed
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
+    /// Folder for the run [default: a new one under ./fabbench-results]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Only print
+    #[arg(long, conflicts_with = "out")]
+    pub no_save: bool,
+    /// Text to keep with every row
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub label: String,
+    /// Make N independent runs with fresh processes, each in a subfolder, for `compare`
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<u64>(1000))]
+    pub repeat: u64,
+}
+
+/// A value as the command line spells it.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// Parses a whole number from 1 to `most`.
+pub fn count<T: TryFrom<u64>>(most: u64) -> RangedU64ValueParser<T> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+/// Parses `500ms`, `10s` or `8h`. A bare number is seconds.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
+    humantime::parse_duration(&format!("{}{unit}", text.trim()))
+        .ok()
+        .filter(|time| !time.is_zero() && *time <= YEAR)
+        .ok_or_else(|| {
+            "expected a time above zero and up to a year, such as 500ms, 10s or 8h".to_owned()
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_take_units_or_bare_seconds() {
+        assert_eq!(parse_time("250ms"), Ok(Duration::from_millis(250)));
+        assert_eq!(parse_time("1.5"), Ok(Duration::from_millis(1500)));
+        assert_eq!(parse_time("8h"), Ok(Duration::from_secs(8 * 3600)));
+        for bad in ["", "0", "-1", "soon", "inf", "400days"] {
+            assert!(parse_time(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Settings that may differ from host to host.
+
+use crate::exit::Failure;
+use fabbench_launch::Placement;
+use std::fmt::Display;
+use std::str::FromStr;
+
+const HIGHEST_CPU: usize = rustix::thread::CpuSet::MAX_CPU - 1;
+
+/// One use of a flag: `VALUE` for all hosts, or `a=VALUE,b=VALUE`. Values may hold commas.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PerHost<T>(Vec<(Option<String>, T)>);
+
+impl<T> PerHost<T> {
+    /// The host's own value, or else the one for all hosts. The last given wins.
+    pub fn get<'a>(uses: &'a [Self], host: &str) -> Option<&'a T> {
+        let entries = || uses.iter().flat_map(|one| &one.0).rev();
+        let own = entries()
+            .find(|(name, _)| name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(host)));
+        own.or_else(|| entries().find(|(name, _)| name.is_none())).map(|(_, value)| value)
+    }
+
+    pub fn values(uses: &[Self]) -> impl Iterator<Item = &T> {
+        uses.iter().flat_map(|one| &one.0).map(|(_, value)| value)
+    }
+
+    pub(super) fn check(uses: &[Self], flag: &str, placement: &Placement) -> Result<(), Failure> {
+        let mut names = uses.iter().flat_map(|one| &one.0).filter_map(|(name, _)| name.as_ref());
+        match names.find(|name| !placement.hosts().any(|host| host.eq_ignore_ascii_case(name))) {
+            Some(name) => Err(Failure::bad_input(format_args!(
+                "{flag} names the host {name}, which is not in this job"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl<T: FromStr<Err: Display>> FromStr for PerHost<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut entries: Vec<(Option<String>, String)> = Vec::new();
+        for item in text.split(',').map(str::trim) {
+            match (item.split_once('='), entries.last_mut()) {
+                (Some((host, value)), _) => entries.push((Some(host.to_owned()), value.to_owned())),
+                (None, Some((_, value))) => *value = format!("{value},{item}"),
+                (None, None) => entries.push((None, item.to_owned())),
+            }
+        }
+        let parse = |(host, value): (_, String)| {
+            Ok((host, value.parse().map_err(|error: T::Err| error.to_string())?))
+        };
+        entries.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// An adapter or network interface, and perhaps one of its ports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub name: String,
+    pub port: Option<u8>,
+}
+
+impl Device {
+    /// The N of Omni-Path's `hfi1_N`.
+    pub fn hfi_unit(&self) -> Option<u8> {
+        self.name.strip_prefix("hfi1_")?.parse().ok()
+    }
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, port) =
+            text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)));
+        if name.is_empty() || name.contains(',') {
+            return Err(
+                "expected one device, such as mlx5_0:1, or one per host, such as a=mlx5_0,b=mlx5_1",
+            );
+        }
+        let number = |port: &str| {
+            port.parse().ok().filter(|&port| port > 0).ok_or("ports are numbered from 1 to 255")
+        };
+        Ok(Self { name: name.to_owned(), port: port.map(number).transpose()? })
+    }
+}
+
+/// CPUs in the order that ranks take them. Never empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cpus(pub Vec<usize>);
+
+impl FromStr for Cpus {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        let mut cpus = Vec::new();
+        for item in list.split(',') {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            match (first.parse::<usize>(), last.parse()) {
+                (Ok(first), Ok(last)) if first <= last && last <= HIGHEST_CPU => {
+                    cpus.extend(first..=last)
+                }
+                _ => return Err(format!("expected CPUs from 0 to {HIGHEST_CPU}, such as 2,4-7")),
+            }
+        }
+        Ok(Self(cpus))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_own_value_beats_the_general_one() {
+        let uses: Vec<PerHost<Cpus>> =
+            ["a=3,1-2,B=6", "0"].iter().map(|text| text.parse().unwrap()).collect();
+        let cpus = |host| PerHost::get(&uses, host).unwrap().0.clone();
+        assert_eq!([cpus("a"), cpus("b"), cpus("c")], [vec![3, 1, 2], vec![6], vec![0]]);
+    }
+
+    #[test]
+    fn bad_values_are_refused() {
+        for bad in ["", "3-1", "1024", "a=", "x"] {
+            assert!(bad.parse::<PerHost<Cpus>>().is_err(), "{bad}");
+        }
+        for bad in ["", "mlx5_0:0", "mlx5_0:x", "mlx5_0,mlx5_1"] {
+            assert!(bad.parse::<PerHost<Device>>().is_err(), "{bad}");
+        }
+    }
+}

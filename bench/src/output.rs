@@ -1,0 +1,156 @@
+//! Where a live run's rows go: standard output and the run's folder. Notes go to standard error.
+
+use crate::exit::{Failure, Status, tell};
+use crate::options::Saving;
+use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::io::{self, Stdout};
+use std::path::PathBuf;
+
+pub struct Output {
+    saving: Saving,
+    /// Which of `--repeat`'s runs this is, from 1.
+    repeat: u64,
+    /// The folder that holds the repeats.
+    parent: Option<PathBuf>,
+    /// One for all repeats, so that CSV and JSON stay one document.
+    printer: Option<Printer<Stdout>>,
+    writer: Option<RunWriter>,
+    begun: bool,
+    warnings: Vec<String>,
+    bar: ProgressBar,
+}
+
+impl Output {
+    /// Makes each of the runs that were asked for with `run`, and marks it complete or not.
+    pub fn runs(
+        saving: &Saving,
+        mut run: impl FnMut(&mut Self) -> Result<(), Failure>,
+    ) -> Result<Status, Failure> {
+        let mut output = Self::new(saving)?;
+        let outcome = (1..=saving.repeat).try_for_each(|repeat| {
+            (output.repeat, output.begun) = (repeat, false);
+            let outcome = run(&mut output);
+            let saved = output.end_run(&outcome);
+            outcome.and(saved)
+        });
+        let printed = output.end_printing(&outcome);
+        outcome.and(printed).map(|()| Status::Fine)
+    }
+
+    fn new(saving: &Saving) -> Result<Self, Failure> {
+        saving.out.as_deref().map(RunWriter::check).transpose()?;
+        let (saving, bar) = (saving.clone(), ProgressBar::hidden());
+        Ok(Self {
+            saving,
+            repeat: 1,
+            parent: None,
+            printer: None,
+            writer: None,
+            begun: false,
+            warnings: Vec::new(),
+            bar,
+        })
+    }
+
+    pub fn label(&self) -> &str {
+        &self.saving.label
+    }
+
+    /// Prints the header and makes the run's folder, unless this run already has. Call it once the
+    /// ranks have connected, so that a job which cannot start leaves nothing behind.
+    pub fn begin(&mut self, describe: impl FnOnce() -> RunInfo) -> Result<(), Failure> {
+        if std::mem::replace(&mut self.begun, true) {
+            return Ok(());
+        }
+        let mut info = describe();
+        info.warnings.clone_from(&self.warnings);
+        if !self.saving.no_save {
+            self.writer = Some(RunWriter::create(self.folder()?.as_deref(), info.clone())?);
+        }
+        if self.printer.is_none() {
+            if matches!(self.saving.format, Format::Csv | Format::Json) {
+                info.notes.iter().for_each(|note| tell(format_args!("note: {note}")));
+                info.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+            }
+            self.printer =
+                Some(Printer::new(self.saving.format, io::stdout(), &info).map_err(unprintable)?);
+        }
+        Ok(())
+    }
+
+    fn folder(&mut self) -> Result<Option<PathBuf>, Failure> {
+        if self.saving.repeat == 1 {
+            return Ok(self.saving.out.clone());
+        }
+        let parent = match &self.parent {
+            Some(parent) => parent,
+            None => self.parent.insert(RunWriter::make_folder(self.saving.out.as_deref())?),
+        };
+        let digits = self.saving.repeat.to_string().len();
+        Ok(Some(parent.join(format!("run-{:0digits$}", self.repeat))))
+    }
+
+    /// Gives a reason to distrust the figures, once.
+    pub fn warn(&mut self, warning: String) -> Result<(), Failure> {
+        if self.warnings.contains(&warning) {
+            return Ok(());
+        }
+        if self.printer.is_some() {
+            self.bar.suspend(|| tell(format_args!("warning: {warning}")));
+        }
+        self.warnings.push(warning.clone());
+        Ok(self
+            .writer
+            .as_mut()
+            .map_or(Ok(()), |writer| writer.update(|info| info.warnings.push(warning)))?)
+    }
+
+    /// Starts a progress bar, which shows only on a terminal.
+    pub fn expect_steps(&mut self, title: &str, steps: u64) {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {elapsed}")
+            .expect("a valid template");
+        self.bar.finish_and_clear();
+        self.bar = ProgressBar::new(steps).with_style(style).with_message(title.to_owned());
+    }
+
+    pub fn step(&self) {
+        self.bar.inc(1);
+    }
+
+    pub fn row(&mut self, series: &Series, rounds: &[Round]) -> Result<(), Failure> {
+        let row = match &mut self.writer {
+            Some(writer) => writer.append(series, rounds)?,
+            None => Row::of(series, rounds),
+        };
+        let Some(printer) = &mut self.printer else { return Ok(()) };
+        self.bar.suspend(|| printer.row(&row)).map_err(unprintable)
+    }
+
+    fn end_run(&mut self, outcome: &Result<(), Failure>) -> Result<(), Failure> {
+        self.bar.finish_and_clear();
+        if let Some(writer) = self.writer.take() {
+            tell(format_args!("Saved in {}", writer.finish(why(outcome))?.display()));
+        }
+        Ok(())
+    }
+
+    fn end_printing(self, outcome: &Result<(), Failure>) -> Result<(), Failure> {
+        let printer = match self.printer {
+            Some(printer) => Ok(printer),
+            None if self.saving.format == Format::Json => {
+                Printer::new(Format::Json, io::stdout(), &RunInfo::new(().into()))
+            }
+            None => return Ok(()),
+        };
+        printer.and_then(|printer| printer.finish(why(outcome))).map_err(unprintable)
+    }
+}
+
+fn why(outcome: &Result<(), Failure>) -> Result<(), &str> {
+    outcome.as_ref().copied().map_err(|failure| failure.message.as_str())
+}
+
+fn unprintable(error: io::Error) -> Failure {
+    Failure::incomplete(format_args!("cannot write to standard output: {error}"))
+}

@@ -1,0 +1,185 @@
+//! Message contents that the receiver can work out for itself.
+
+use fabbench_fabric::{Error, ErrorKind, Exposed, Result};
+use std::ops::Range;
+
+const CHUNK: usize = 8 << 10;
+/// With `--touch`, one byte in this many is written and read.
+pub const TOUCH_STEP: usize = 64;
+
+/// A buffer's content: each byte depends on the seed and on its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Payload {
+    seed: u64,
+    flip: u8,
+    touch: Option<u8>,
+}
+
+/// Memory to fill or check.
+pub enum Area<'a> {
+    Own(&'a mut [u8]),
+    Exposed(&'a Exposed),
+}
+
+impl Payload {
+    pub fn new(seed: u64, rank: usize) -> Self {
+        Self { seed: mix(mix(seed) ^ rank as u64), flip: 0, touch: None }
+    }
+
+    /// Differs in every byte from the editions within 254 of it, so that stale data never passes.
+    pub fn edition(self, number: u64) -> Self {
+        Self { flip: (number % 255) as u8, ..self }
+    }
+
+    /// Differs in every byte from every edition: what a buffer holds until data arrives.
+    pub fn poison(self) -> Self {
+        Self { flip: 255, ..self }
+    }
+
+    /// As it is once `mark` is written to one byte in `TOUCH_STEP` of each message.
+    pub fn touched(self, mark: u8) -> Self {
+        Self { touch: Some(mark), ..self }
+    }
+
+    pub fn word(self, index: usize) -> u64 {
+        mix(self.seed.wrapping_add(index as u64)) ^ u64::from_ne_bytes([self.flip; 8])
+    }
+
+    pub fn byte(self, offset: usize) -> u8 {
+        self.word(offset / 8).to_le_bytes()[offset % 8]
+    }
+
+    pub fn fill(self, area: &mut Area, range: Range<usize>) -> Result<()> {
+        self.in_chunks(range, |offset, bytes| match area {
+            Area::Own(own) => {
+                own[offset..][..bytes.len()].copy_from_slice(bytes);
+                Ok(())
+            }
+            Area::Exposed(exposed) => exposed.copy_in(offset, bytes),
+        })
+    }
+
+    /// Fails unless `range`, which is one message, holds this payload.
+    pub fn check(self, area: &Area, range: Range<usize>) -> Result<()> {
+        self.in_chunks(range.clone(), |offset, expected| {
+            let mut copy;
+            let found = match area {
+                Area::Own(own) => &own[offset..][..expected.len()],
+                Area::Exposed(exposed) => {
+                    copy = [0; CHUNK];
+                    exposed.copy_out(offset, &mut copy[..expected.len()])?;
+                    &copy[..expected.len()]
+                }
+            };
+            if found == expected {
+                Ok(())
+            } else {
+                Err(self.mismatch(&range, offset, found, expected))
+            }
+        })
+    }
+
+    fn in_chunks(
+        self,
+        range: Range<usize>,
+        mut each: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut words = [[0; 8]; CHUNK / 8 + 1];
+        for offset in range.clone().step_by(CHUNK) {
+            let (skip, len) = (offset % 8, CHUNK.min(range.end - offset));
+            for (index, word) in words[..(skip + len).div_ceil(8)].iter_mut().enumerate() {
+                *word = self.word(offset / 8 + index).to_le_bytes();
+            }
+            let bytes = &mut words.as_flattened_mut()[skip..][..len];
+            if let Some(mark) = self.touch {
+                bytes.iter_mut().step_by(TOUCH_STEP).for_each(|byte| *byte = mark);
+            }
+            each(offset, bytes)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn mismatch(
+        self,
+        message: &Range<usize>,
+        offset: usize,
+        found: &[u8],
+        expected: &[u8],
+    ) -> Error {
+        let at =
+            found.iter().zip(expected).take_while(|(found, expected)| found == expected).count();
+        let untouched = (at..found.len()).all(|at| found[at] == self.poison().byte(offset + at));
+        let (byte, size) = (offset + at - message.start, message.len());
+        let what = match byte {
+            0 if untouched => format!(
+                "no data arrived for a message of {size} bytes, though it was reported complete"
+            ),
+            _ => format!(
+                "byte {byte} of a message of {size} bytes is {:#04x}, not {:#04x}",
+                found[at], expected[at]
+            ),
+        };
+        verification_failed(what)
+    }
+}
+
+#[cold]
+pub fn verification_failed(what: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Transfer, format_args!("verification failed: {what}"))
+        .advise("Do not trust this link: check the adapters, their firmware and the hosts' memory")
+}
+
+/// One round of multiply and fold: enough that no two places or seeds agree by pattern.
+#[inline]
+fn mix(value: u64) -> u64 {
+    let product = value.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 29)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn filled(payload: Payload, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0; range.end];
+        payload.fill(&mut Area::Own(&mut bytes), range).unwrap();
+        bytes
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_flipped_bit_is_found(seed: u64, start in 0..100usize, len in 1..20_000usize, place: usize, bit in 0..8) {
+            let (payload, range) = (Payload::new(seed, 1), start..start + len);
+            let mut bytes = filled(payload, 0..range.end);
+            payload.check(&Area::Own(&mut bytes), range.clone()).unwrap();
+            bytes[start + place % len] ^= 1 << bit;
+            let error = payload.check(&Area::Own(&mut bytes), range).unwrap_err().to_string();
+            prop_assert!(error.contains(&format!("byte {} of", place % len)), "{}", error);
+        }
+    }
+
+    #[test]
+    fn neither_poison_nor_a_recent_edition_passes_even_for_one_byte() {
+        let payload = Payload::new(7, 0);
+        for number in (2..600).chain(u64::from(u32::MAX) - 2..u64::from(u32::MAX) + 3) {
+            for stale in
+                [payload.poison(), payload.edition(number - 1), payload.edition(number - 2)]
+            {
+                assert!(
+                    payload
+                        .edition(number)
+                        .check(&Area::Own(&mut filled(stale, 0..1)), 0..1)
+                        .is_err()
+                );
+            }
+        }
+        let error =
+            payload.check(&Area::Own(&mut filled(payload.poison(), 0..9)), 0..9).unwrap_err();
+        assert!(error.to_string().contains("no data arrived"), "{error}");
+    }
+}
