@@ -13,6 +13,7 @@ const MAX_BYTES: u128 = 1 << 48;
 
 /// A collective operation, as MPI defines it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Collective {
     /// No rank leaves before all have come.
     Barrier,
@@ -105,6 +106,7 @@ impl fmt::Display for Collective {
 
 /// The lengths of a vector collective's blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Spread {
     /// All have the call's size, as in OSU and IMB.
     #[default]
@@ -114,7 +116,7 @@ pub enum Spread {
 }
 
 /// One collective operation. Every rank describes it alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
     /// The operation.
     pub collective: Collective,

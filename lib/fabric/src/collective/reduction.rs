@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The kind of number in a vector.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Datatype {
     /// Signed 32-bit integers, whose sums wrap.
     I32,
@@ -41,6 +42,7 @@ impl Datatype {
 
 /// How two numbers become one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Operator {
     /// Their sum.
     #[default]

@@ -14,6 +14,7 @@ use std::ops::Range;
 
 /// A way to carry out a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Algorithm {
     /// Signals at doubling distances around the ring.
     Dissemination,
