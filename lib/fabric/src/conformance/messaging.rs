@@ -41,12 +41,7 @@ fn both_ways<T: Messaging>(
     rig.transport.wait_sent(sent, rig.deadline())?;
     source.borrow_back()?;
 
-    let (theirs, mut expected) = (pattern(rig.peer(), capacity), vec![0; capacity]);
-    for burst in receives {
-        for start in (0..burst.count as usize).map(|index| burst.offset + index * burst.stride) {
-            expected[start..][..burst.len].copy_from_slice(&theirs[start..][..burst.len]);
-        }
-    }
+    let expected = rig.peers_bytes(capacity, receives);
     ensure(sink.borrow_back()? == expected, format_args!("wrong bytes after {receives:?}"))
 }
 

@@ -2,11 +2,17 @@
 //!
 //! Ranks 0 and 1 each call the same suite. They may be threads, processes or on different hosts.
 
+mod datagram;
 mod messaging;
+mod rma;
 
+pub use datagram::datagram;
 pub use messaging::messaging;
+pub use rma::rma;
 
-use crate::{Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_letter, send_letter};
+use crate::{
+    Burst, Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_letter, send_letter,
+};
 use std::time::{Duration, Instant};
 
 /// One rank's end of two links to the other rank.
@@ -62,6 +68,18 @@ impl<T: Transport> Rig<'_, T> {
         let peer = self.peer();
         send_letter(self.mailbox, peer, value)?;
         receive_letter(self.mailbox, peer)
+    }
+
+    /// A zeroed buffer after `bursts` have brought the other rank's pattern into it.
+    fn peers_bytes(&self, capacity: usize, bursts: &[Burst]) -> Vec<u8> {
+        let (theirs, mut bytes) = (pattern(self.peer(), capacity), vec![0; capacity]);
+        for burst in bursts {
+            for start in (0..burst.count as usize).map(|index| burst.offset + index * burst.stride)
+            {
+                bytes[start..][..burst.len].copy_from_slice(&theirs[start..][..burst.len]);
+            }
+        }
+        bytes
     }
 
     /// A registered copy of `bytes`.

@@ -203,6 +203,11 @@ impl Lent {
     }
 
     #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
+    #[inline]
     pub(crate) fn address(&self) -> *mut u8 {
         self.0.start
     }

@@ -1,0 +1,143 @@
+//! What [`Rma`] promises.
+
+use super::{Check, Rig, ensure, pattern, run};
+use crate::{Access, Burst, ErrorKind, Exposed, Lent, Mailbox, Remote, Result, Rma};
+
+/// Runs this rank's half of the one-sided checks, and returns their names.
+pub fn rma<T: Rma>(config: &T::Config, mailbox: &mut dyn Mailbox) -> Result<Vec<&'static str>> {
+    let checks: [Check<T>; 6] = [
+        ("writes change their bytes and no others", writes),
+        ("reads fetch their bytes and no others", reads),
+        ("a notice follows its write, in order with messages", notices),
+        ("each addition sees a different former value", fetch_add),
+        ("a swap happens only when it is expected", compare_swap),
+        ("an access outside either buffer is refused", bounds),
+    ];
+    run(config, mailbox, &checks)
+}
+
+const CAPACITY: usize = 400_000;
+
+/// Empty, inline and long messages, and more than a queue holds, both spaced and repeated.
+const BURSTS: [Burst; 7] = [
+    Burst::of(1).at(1),
+    Burst::of(0).at(4),
+    Burst::of(8).at(8).times(200),
+    Burst::of(9).at(24).times(3),
+    Burst::of(7).at(100).times(300).spaced(9),
+    Burst::of(4097).at(5000).times(5).spaced(5000),
+    Burst::of(300_001).at(50_000),
+];
+
+/// Exposes a copy of `bytes`, and learns where the other rank's is.
+fn expose<T: Rma>(rig: &mut Rig<'_, T>, bytes: &[u8]) -> Result<(Exposed, Remote)> {
+    let mut buffer = rig.transport.allocate_unregistered(bytes.len())?;
+    buffer.copy_from_slice(bytes);
+    let exposed = rig.transport.expose(buffer)?;
+    let remote = rig.swap(&exposed.remote())?;
+    Ok((exposed, remote))
+}
+
+/// Posts `bursts` and waits for them.
+fn complete<T: Rma>(
+    rig: &mut Rig<'_, T>,
+    access: Access,
+    local: &Lent,
+    bursts: &[Burst],
+    remote: &Remote,
+) -> Result<()> {
+    let mut sent = Default::default();
+    for &burst in bursts {
+        sent = rig.transport.access(0, access, local, burst, remote)?;
+    }
+    rig.transport.wait_sent(sent, rig.deadline())
+}
+
+fn writes<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let mut source = rig.holding(&pattern(rig.rank(), CAPACITY))?;
+    let (exposed, remote) = expose(rig, &vec![0; CAPACITY])?;
+    complete(rig, Access::Write, &source, &BURSTS, &remote)?;
+    source.borrow_back()?;
+    rig.barrier()?;
+    ensure(*exposed.revoke()? == rig.peers_bytes(CAPACITY, &BURSTS), "wrong bytes after writes")
+}
+
+fn reads<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let mut sink = rig.transport.allocate(CAPACITY)?.lend();
+    let (_exposed, remote) = expose(rig, &pattern(rig.rank(), CAPACITY))?;
+    complete(rig, Access::Read, &sink, &BURSTS, &remote)?;
+    rig.barrier()?;
+    ensure(sink.borrow_back()? == rig.peers_bytes(CAPACITY, &BURSTS), "wrong bytes after reads")
+}
+
+fn notices<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let noticed = Burst::of(5000).at(10).times(20).spaced(5001);
+    let (silent, message) = (Burst::of(1).at(4), Burst::of(3));
+    let source = rig.holding(&pattern(rig.rank(), CAPACITY))?;
+    let mut sink = rig.holding(&[0; 3])?;
+    let all_noticed = rig.transport.recv(0, &sink, Burst::of(0).times(noticed.count))?;
+    let received = rig.transport.recv(0, &sink, message)?;
+    let (exposed, remote) = expose(rig, &vec![0; CAPACITY])?;
+    rig.transport.access(0, Access::WriteNotify, &source, noticed, &remote)?;
+    rig.transport.access(0, Access::Write, &source, silent, &remote)?;
+    let sent = rig.transport.send(0, &source, message)?;
+
+    rig.transport.wait_received(all_noticed, rig.deadline())?;
+    let mut seen = vec![0; CAPACITY];
+    exposed.copy_out(noticed.offset, &mut seen[noticed.offset..])?;
+    ensure(seen == rig.peers_bytes(CAPACITY, &[noticed]), "a notice came before its write")?;
+    rig.transport.wait_received(received, rig.deadline())?;
+    rig.transport.wait_sent(sent, rig.deadline())?;
+    rig.barrier()?;
+    ensure(
+        sink.borrow_back()? == rig.peers_bytes(3, &[message]),
+        "the message after the notices is wrong",
+    )
+}
+
+/// Runs `count` atomics on a word that starts at 100. Returns the former values and the last value,
+/// or nothing if the transport refuses the operation as unsupported.
+fn atomics<T: Rma>(
+    rig: &mut Rig<'_, T>,
+    access: Access,
+    count: u64,
+) -> Result<Option<(Vec<u64>, u64)>> {
+    let mut former = rig.transport.allocate(8 * count as usize)?.lend();
+    let (exposed, remote) = expose(rig, &100u64.to_ne_bytes())?;
+    let outcome = complete(rig, access, &former, &[Burst::of(8).times(count).spaced(8)], &remote);
+    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+        return Ok(None);
+    }
+    outcome.and_then(|()| rig.barrier())?;
+    let words =
+        |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+    Ok(Some((words(former.borrow_back()?), words(&exposed.revoke()?)[0])))
+}
+
+fn fetch_add<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let Some((mut former, last)) = atomics(rig, Access::FetchAdd(3), 200)? else { return Ok(()) };
+    former.sort_unstable();
+    ensure(last == 700 && former.into_iter().eq((100..700).step_by(3)), "additions were lost")
+}
+
+fn compare_swap<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let chain = atomics(rig, Access::CompareSwap { expected: 100, new: 101 }, 200)?;
+    ensure(chain.is_none_or(|got| got == ((100..300).collect(), 300)), "a chain of swaps broke")?;
+    let miss = atomics(rig, Access::CompareSwap { expected: 7, new: 8 }, 1)?;
+    ensure(miss.is_none_or(|got| got == (vec![100], 100)), "an unexpected word was swapped")
+}
+
+fn bounds<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
+    let (short, long) = (rig.holding(&[0; 16])?, rig.holding(&[0; 64])?);
+    let (_exposed, remote) = expose(rig, &[0; 32])?;
+    for (access, local, burst) in [
+        (Access::Write, &short, Burst::of(17)),
+        (Access::Write, &long, Burst::of(33)),
+        (Access::Read, &long, Burst::of(8).times(5).spaced(8)),
+        (Access::FetchAdd(1), &long, Burst::of(16)),
+    ] {
+        let refused = rig.transport.access(0, access, local, burst, &remote).is_err();
+        ensure(refused, format_args!("{access:?} of {burst:?} was accepted"))?;
+    }
+    Ok(())
+}

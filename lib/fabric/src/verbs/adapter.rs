@@ -1,0 +1,252 @@
+//! What both transports do before they make queue pairs: agree on paths, and size the queues.
+
+use super::create::deepest_queue;
+use super::handle::unsupported;
+use super::path::choose_port;
+use super::state::{Kind, Reset};
+use super::{
+    CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
+    QueueOptions, QueuePair, SharedReceiveQueue, ports,
+};
+use crate::{Buffer, Description, Mailbox, Result, exchange};
+use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Receive slots beyond the promised depth, so that a reply need not wait for a repost.
+const SPARE_RECEIVES: usize = 16;
+
+/// An open port, with a path to each peer.
+pub(super) struct Adapter {
+    pub(super) completions: CompletionQueue,
+    pub(super) domain: ProtectionDomain,
+    pub(super) port: Port,
+    pub(super) paths: BTreeMap<usize, Path>,
+    pub(super) options: QueueOptions,
+    /// The receives that a link promises to keep posted.
+    pub(super) receive_depth: usize,
+    pub(super) memory: MemoryOptions,
+    pub(super) config: Config,
+    pub(super) description: Description,
+}
+
+impl Adapter {
+    pub(super) fn open<K: Kind>(
+        config: &Config,
+        mailbox: &mut dyn Mailbox,
+        peers: &[usize],
+    ) -> Result<Self> {
+        let (port, paths) = negotiate(config, mailbox, peers)?;
+        let device = Device::open(&port.device)?;
+        if config.on_demand_paging {
+            check_paging(&device, K::TYPE)?;
+        }
+        let iwarp = port.network == Network::Iwarp;
+        let config = Config {
+            rdma_cm: config.rdma_cm || iwarp,
+            credits: config.credits || iwarp,
+            ..config.clone()
+        };
+        let queue_pairs = peers.len() * config.queue_pairs.unwrap_or(1);
+        // A link's credits travel on a queue pair of their own, with one slot each way.
+        let for_credits = if config.credits { 2 * peers.len() } else { 0 };
+        let entries = (device.attributes().max_cqe.max(0) as usize).saturating_sub(for_credits);
+        let (options, receive_depth) =
+            size_queues(&config, deepest_queue(&device), entries / queue_pairs.max(1));
+        let capacity = queue_pairs * (options.send_depth + options.receive_depth) + for_credits;
+        let create =
+            if config.events { CompletionQueue::with_events } else { CompletionQueue::new };
+        let mut completions = create(&device, capacity)?;
+        completions.watch_port(port.number);
+        let description = Description {
+            device: Some(port.device.clone()),
+            port: Some(port.number),
+            firmware: device.firmware(),
+            line_rate: port.line_rate,
+            mtu: paths.values().map(|path| path.mtu).min(),
+            max_message: paths
+                .values()
+                .map(|path| path.max_message)
+                .min()
+                .unwrap_or(port.max_message),
+            ..Description::default()
+        };
+        let Config { on_demand_paging, relaxed_ordering, .. } = config;
+        let memory = MemoryOptions { on_demand_paging, relaxed_ordering };
+        let domain = ProtectionDomain::new(&device)?;
+        let mut adapter = Self {
+            completions,
+            domain,
+            port,
+            paths,
+            options,
+            receive_depth,
+            memory,
+            config,
+            description,
+        };
+        adapter.record_settings();
+        adapter.record_path();
+        Ok(adapter)
+    }
+
+    /// The options for a queue of `link`, which leads to `peer`.
+    pub(super) fn options_for(&self, link: usize, peer: usize) -> QueueOptions {
+        let label = format!("the link from {} to rank {peer}", self.port);
+        QueueOptions { tag: link, label, ..self.options.clone() }
+    }
+
+    pub(super) fn queue_pair<K: Kind>(
+        &mut self,
+        options: &QueueOptions,
+        shared: Option<&SharedReceiveQueue>,
+    ) -> Result<QueuePair<K, Reset>> {
+        let options = QueueOptions { inline: self.options.inline, ..options.clone() };
+        let pair = QueuePair::new(&self.domain, &mut self.completions, shared, &options)?;
+        // Later queue pairs need not search for the inline size again.
+        self.options.inline = Some(pair.inline());
+        self.record("inline", pair.inline());
+        self.record("posting", if pair.posts_extended() { "ibv_wr" } else { "ibv_post_send" });
+        Ok(pair)
+    }
+
+    pub(super) fn map(&self, len: usize) -> Result<Buffer> {
+        if self.config.huge_pages { Buffer::on_huge_pages(len) } else { Buffer::new(len) }
+    }
+
+    pub(super) fn record(&mut self, name: &str, value: impl ToString) {
+        self.description.settings.insert(name.into(), value.to_string());
+    }
+
+    fn record_settings(&mut self) {
+        self.record("network", self.port.network);
+        self.record("software_device", self.port.software);
+        self.record("batch", self.options.batch);
+        self.record("signal_every", self.options.signal_every);
+        self.record("send_depth", self.options.send_depth);
+        self.record("receive_depth", self.receive_depth);
+        self.record("completions", if self.config.events { "events" } else { "polling" });
+        self.record("huge_pages", self.config.huge_pages);
+        self.record("on_demand_paging", self.config.on_demand_paging);
+        self.record("relaxed_ordering", self.config.relaxed_ordering);
+    }
+
+    /// Records the path to the first peer.
+    fn record_path(&mut self) {
+        let Some(path) = self.paths.values().next().cloned() else { return };
+        self.record("traffic_class", path.traffic_class);
+        if self.config.mtu.is_none() && path.mtu < self.port.mtu {
+            let note =
+                format!("The MTU is the peer's {}, below this port's {}.", path.mtu, self.port.mtu);
+            self.description.notes.push(note);
+        }
+        if self.config.rdma_cm {
+            return;
+        }
+        self.record("pkey", format_args!("{:#06x}", path.pkey.1));
+        self.record("service_level", path.service_level);
+        if self.port.network == Network::InfiniBand {
+            self.record("lid", self.port.lid);
+        }
+        let Some((mine, theirs)) = path.gids else { return };
+        let gid = self.port.describe_gid(&mine);
+        if self.config.gid_index.is_none() {
+            self.description.notes.push(match self.port.network {
+                Network::InfiniBand => {
+                    format!("GID {gid} is used, as the path needs a global route header.")
+                }
+                _ => format!(
+                    "GID {gid} best matches the peer's {} in family, scope and RoCE version.",
+                    theirs.ip()
+                ),
+            });
+        }
+        self.record("gid", gid);
+    }
+}
+
+/// Chooses this rank's port from what its peers could use, then a path to the port that each chose.
+fn negotiate(
+    config: &Config,
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+) -> Result<(Port, BTreeMap<usize, Path>)> {
+    let candidates = Port::candidates(&ports()?, config)?;
+    let (rank, peers) =
+        (mailbox.rank(), Vec::from_iter(BTreeSet::from_iter(peers.iter().copied())));
+    let offers = exchange(mailbox, &peers, |_| candidates.clone())?;
+    let offers: Vec<_> = offers.into_iter().zip(peers.iter().map(|&peer| rank < peer)).collect();
+    let port = choose_port(&candidates, &offers)?;
+    let chosen = exchange(mailbox, &peers, |_| port.clone())?;
+    let path = |(&peer, theirs): (&usize, &Port)| {
+        let path = Path {
+            service_level: config.service_level.unwrap_or(0),
+            traffic_class: config.traffic_class.unwrap_or(0),
+            ..Path::between(&port, theirs, rank < peer)?
+        };
+        Ok((peer, path))
+    };
+    let paths = peers.iter().zip(&chosen).map(path).collect::<Result<_>>()?;
+    Ok((port, paths))
+}
+
+fn check_paging(device: &Device, kind: ibv_qp_type) -> Result<()> {
+    let (rc, ud) = device.paging_capabilities();
+    let send = Paging::IBV_ODP_SUPPORT_SEND.0;
+    let all = send
+        | Paging::IBV_ODP_SUPPORT_RECV.0
+        | Paging::IBV_ODP_SUPPORT_WRITE.0
+        | Paging::IBV_ODP_SUPPORT_READ.0;
+    let (has, needs) = if kind == ibv_qp_type::IBV_QPT_RC { (rc, all) } else { (ud, send) };
+    if has & needs == needs {
+        return Ok(());
+    }
+    Err(unsupported(format_args!("{} lacks on-demand paging", device.name()))
+        .advise("Leave that option out"))
+}
+
+/// The queues' shape and the promised receive depth, for a device whose queues reach `deepest`
+/// and which has `entries` completions for each queue pair. Only defaults shrink to fit.
+fn size_queues(config: &Config, deepest: usize, entries: usize) -> (QueueOptions, usize) {
+    let usual = QueueOptions::default();
+    let asked = config.batch.max(config.signal_every).unwrap_or(1);
+    let fitting = usual.send_depth.max(2 * asked).min(deepest).min(entries / 4);
+    let send_depth = config.send_depth.unwrap_or(fitting.max(asked));
+    let most = deepest.min(entries.saturating_sub(send_depth));
+    let fitting = usual.receive_depth.min(most.saturating_sub(SPARE_RECEIVES)).max(1);
+    let promised = config.receive_depth.unwrap_or(fitting);
+    // Half a queue at most, so that one half can be refilled while the other is sent.
+    let half = send_depth.div_ceil(2);
+    let batch = config.batch.unwrap_or(usual.batch.min(half));
+    let whole_batches = (usual.signal_every.min(half) / batch).max(1) * batch;
+    let options = QueueOptions {
+        send_depth,
+        receive_depth: (promised + SPARE_RECEIVES).min(most).max(promised),
+        batch,
+        signal_every: config.signal_every.unwrap_or(whole_batches),
+        inline: config.inline,
+        classic_posting: config.classic_posting,
+        ..usual
+    };
+    (options, promised)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shape(config: Config, entries: usize) -> [usize; 5] {
+        let (options, promised) = size_queues(&config, 16384, entries);
+        [options.send_depth, options.batch, options.signal_every, promised, options.receive_depth]
+    }
+
+    #[test]
+    fn defaults_follow_what_is_set_and_shrink_to_fit() {
+        let default = Config::default;
+        assert_eq!(shape(default(), 1 << 20), [128, 32, 64, 512, 528]);
+        assert_eq!(shape(default(), 100), [25, 13, 13, 59, 75]);
+        assert_eq!(shape(Config { batch: Some(24), ..default() }, 1 << 20)[..3], [128, 24, 48]);
+        assert_eq!(shape(Config { batch: Some(200), ..default() }, 1 << 20)[..3], [400, 200, 200]);
+        assert_eq!(shape(Config { send_depth: Some(1), ..default() }, 1 << 20)[..3], [1, 1, 1]);
+        assert_eq!(shape(Config { receive_depth: Some(900), ..default() }, 100)[3..], [900, 900]);
+    }
+}

@@ -1,0 +1,208 @@
+//! Creating a queue pair with the most that its provider grants.
+
+use super::device::extended_verb;
+use super::domain::refused;
+use super::handle::{Handle, invalid, unsupported};
+use super::post::{Pace, Poster};
+use super::slots::{MAX_DEPTH, Role};
+use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue};
+use crate::Result;
+use fabbench_sys::verbs::{ibv_qp_create_send_ops_flags as Operations, *};
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+/// No attribute tells a device's inline limit, so these are tried in turn. The first fills four
+/// 64-byte blocks of a ConnectX's queue with a write, and fits a send.
+const INLINE_SIZES: [u32; 6] = [220, 188, 96, 64, 32, 0];
+
+/// The shape of a queue pair.
+#[derive(Clone, Debug)]
+pub struct QueueOptions {
+    /// The slots of the send queue.
+    pub send_depth: usize,
+    /// The slots of the receive queue.
+    pub receive_depth: usize,
+    /// The most requests in one call of the provider.
+    pub batch: usize,
+    /// A burst asks for a completion this often, and at its end.
+    pub signal_every: usize,
+    /// Messages up to this size are copied into the request. By default 220, or what the device grants.
+    pub inline: Option<u32>,
+    /// Posts through `ibv_post_send` even where the provider has `ibv_wr_*`.
+    pub classic_posting: bool,
+    /// Fails a receive that a shorter message completes.
+    pub exact_lengths: bool,
+    /// Comes back in each [`Completion`](super::Completion).
+    pub tag: usize,
+    /// Names the queue in errors.
+    pub label: String,
+}
+
+impl Default for QueueOptions {
+    fn default() -> Self {
+        Self {
+            send_depth: 128,
+            receive_depth: 512,
+            batch: 32,
+            signal_every: 64,
+            inline: None,
+            classic_posting: false,
+            exact_lengths: false,
+            tag: 0,
+            label: "a queue pair".into(),
+        }
+    }
+}
+
+impl QueueOptions {
+    pub(super) fn depth(&self, role: Role) -> usize {
+        if role == Role::Send { self.send_depth } else { self.receive_depth }
+    }
+
+    fn check(&self, device: &Device) -> Result<()> {
+        let deepest = deepest_queue(device);
+        for (name, value) in [
+            ("send depth", self.send_depth),
+            ("receive depth", self.receive_depth),
+            ("batch", self.batch),
+            ("signalling interval", self.signal_every),
+        ] {
+            if !(1..=deepest).contains(&value) {
+                let device = device.name();
+                return Err(unsupported(format_args!("a {name} of {value} is beyond {device}"))
+                    .advise(format_args!("Use 1 to {deepest}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn deepest_queue(device: &Device) -> usize {
+    MAX_DEPTH.min(device.attributes().max_qp_wr.max(0) as usize)
+}
+
+/// What a queue pair is made from.
+pub(super) struct Parts<'a> {
+    pub(super) kind: ibv_qp_type,
+    pub(super) domain: &'a ProtectionDomain,
+    pub(super) completions: &'a CompletionQueue,
+    pub(super) shared: Option<&'a SharedReceiveQueue>,
+    pub(super) options: &'a QueueOptions,
+}
+
+impl Parts<'_> {
+    pub(super) fn create(&self) -> Result<(Handle<ibv_qp>, Poster)> {
+        let (device, options) = (&self.domain.device, self.options);
+        let strangers = self.shared.is_some_and(|shared| {
+            !Rc::ptr_eq(&shared.completions, &self.completions.handle)
+                || shared.domain.raw() != self.domain.raw()
+        });
+        if strangers || !device.is(&self.completions.device) {
+            return Err(invalid("a queue pair's domain and queues must be made for each other"));
+        }
+        options.check(device)?;
+        let Some(inline) = options.inline else { return self.with_most_inline() };
+        self.with_inline(inline).or_else(|_| {
+            let works = self.with_most_inline()?.1.pace.inline;
+            let name = device.name();
+            Err(unsupported(format_args!("{name} refuses an inline size of {inline}"))
+                .advise(format_args!("It accepts {works}")))
+        })
+    }
+
+    fn with_most_inline(&self) -> Result<(Handle<ibv_qp>, Poster)> {
+        let [first, rest @ ..] = INLINE_SIZES;
+        rest.iter()
+            .fold(self.with_inline(first), |made, &less| made.or_else(|_| self.with_inline(less)))
+    }
+
+    fn with_inline(&self, inline: u32) -> Result<(Handle<ibv_qp>, Poster)> {
+        let (device, options) = (&self.domain.device, self.options);
+        let own_receives = u32::from(self.shared.is_none());
+        let mut wanted = ibv_qp_init_attr {
+            send_cq: self.completions.handle.raw(),
+            recv_cq: self.completions.handle.raw(),
+            srq: self.shared.map_or(null_mut(), |shared| shared.handle.raw()),
+            cap: ibv_qp_cap {
+                max_send_wr: options.send_depth as u32,
+                max_recv_wr: options.receive_depth as u32 * own_receives,
+                max_send_sge: 1,
+                max_recv_sge: own_receives,
+                max_inline_data: inline,
+            },
+            qp_type: self.kind,
+            ..Default::default()
+        };
+        let pace = |granted: ibv_qp_cap| Pace {
+            batch: options.batch.min(options.send_depth) as u64,
+            signal_every: options.signal_every as u64,
+            inline: inline.min(granted.max_inline_data),
+        };
+        if let Some((handle, extended, granted)) = self.extended(&wanted) {
+            return Ok((handle, Poster::extended(extended, pace(granted))));
+        }
+        let post_send = device.operation("ibv_post_send", |ops| ops.post_send)?;
+        let asked = wanted.cap;
+        // SAFETY: the domain and queues are live, and the new queue pair keeps them so.
+        let handle =
+            unsafe { self.own((device.verbs().ibv_create_qp)(self.domain.raw(), &mut wanted)) }
+                .map_err(|error| {
+                    refused(device, format_args!("ibv_create_qp with {asked:?}"), error)
+                })?;
+        let poster = Poster::classic(handle.raw(), post_send, pace(wanted.cap));
+        Ok((handle, poster))
+    }
+
+    /// A queue pair for `ibv_wr_*`, if the provider makes one.
+    fn extended(
+        &self,
+        plain: &ibv_qp_init_attr,
+    ) -> Option<(Handle<ibv_qp>, *mut ibv_qp_ex, ibv_qp_cap)> {
+        let device = &self.domain.device;
+        let create =
+            extended_verb!(device, create_qp_ex).filter(|_| !self.options.classic_posting)?;
+        let extend = device.verbs().ibv_qp_to_qp_ex?;
+        let mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD
+            | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let mut wanted = ibv_qp_init_attr_ex {
+            send_cq: plain.send_cq,
+            recv_cq: plain.recv_cq,
+            srq: plain.srq,
+            cap: plain.cap,
+            qp_type: plain.qp_type,
+            comp_mask: mask.0,
+            pd: self.domain.raw(),
+            send_ops_flags: self.operations().0.into(),
+            ..Default::default()
+        };
+        // SAFETY: the domain and queues are live, and the new queue pair keeps them so.
+        unsafe {
+            let handle = self.own(create(device.raw(), &mut wanted)).ok()?;
+            let extended = extend(handle.raw());
+            (!extended.is_null()).then_some((handle, extended, wanted.cap))
+        }
+    }
+
+    fn operations(&self) -> Operations {
+        let plain = Operations::IBV_QP_EX_WITH_SEND
+            | Operations::IBV_QP_EX_WITH_RDMA_WRITE
+            | Operations::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+            | Operations::IBV_QP_EX_WITH_RDMA_READ;
+        let atomics = Operations::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+            | Operations::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP;
+        match self.kind {
+            ibv_qp_type::IBV_QPT_UD => Operations::IBV_QP_EX_WITH_SEND_WITH_IMM,
+            _ if self.domain.device.has_atomics() => plain | atomics,
+            _ => plain,
+        }
+    }
+
+    /// # Safety
+    /// `raw` must be null, or a new queue pair made from these parts.
+    unsafe fn own(&self, raw: *mut ibv_qp) -> std::io::Result<Handle<ibv_qp>> {
+        let shared = self.shared.map(|shared| shared.handle.clone());
+        let parents = (shared, self.completions.handle.clone(), self.domain.clone());
+        // SAFETY: the caller's promise.
+        unsafe { Handle::new(raw, self.domain.device.verbs().ibv_destroy_qp, parents) }
+    }
+}

@@ -1,0 +1,177 @@
+//! Protection domains, and the memory regions and address handles made in them.
+
+use super::handle::{Handle, unsupported};
+use super::{Device, Path};
+use crate::memory::Registration;
+use crate::{Buffer, Error, ErrorKind, Exposed, Result};
+use fabbench_sys::verbs::{ibv_access_flags as Flags, *};
+use rustix::process::{Resource, getrlimit};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, io};
+
+/// The bytes of this process's live regions. Each counts in full against the limit, even where
+/// they overlap.
+static LOCKED: AtomicUsize = AtomicUsize::new(0);
+
+/// How memory is registered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryOptions {
+    /// Lets the adapter fault pages in as it needs them, in place of locking them.
+    pub on_demand_paging: bool,
+    /// Lets PCIe reorder the adapter's writes. A device that cannot do so accepts it silently.
+    pub relaxed_ordering: bool,
+}
+
+/// The scope in which queue pairs and memory may be used together. Clones share it.
+#[derive(Clone)]
+pub struct ProtectionDomain {
+    pub(super) device: Device,
+    handle: Rc<Handle<ibv_pd>>,
+}
+
+impl ProtectionDomain {
+    /// Allocates a domain.
+    pub fn new(device: &Device) -> Result<Self> {
+        let verbs = device.verbs();
+        // SAFETY: the context is open, and the domain keeps it so.
+        let handle = unsafe {
+            Handle::new((verbs.ibv_alloc_pd)(device.raw()), verbs.ibv_dealloc_pd, device.clone())
+        };
+        let handle = handle.map_err(|error| refused(device, "ibv_alloc_pd", error))?;
+        Ok(Self { device: device.clone(), handle: Rc::new(handle) })
+    }
+
+    /// Makes `buffer` fit for posting on this domain's queue pairs, for as long as it lives.
+    pub fn register(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<()> {
+        // On iWARP a read's response is a remote write. Its key goes only to the peer's adapter.
+        let access = if self.device.is_iwarp() { Flags::IBV_ACCESS_REMOTE_WRITE } else { Flags(0) };
+        let region = self.region(buffer, access, options)?;
+        // SAFETY: the region is live.
+        let key = unsafe { (*region.handle.raw()).lkey };
+        buffer.attach(Box::new(region), |keys| keys.verbs = Some(key));
+        Ok(())
+    }
+
+    /// Opens `buffer` to the peers of this domain's queue pairs.
+    pub fn expose(&self, mut buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
+        let region = self.region(&mut buffer, self.remote_access(), options)?;
+        // SAFETY: the region is live.
+        let key = unsafe { (*region.handle.raw()).rkey };
+        Ok(Exposed::new(buffer, Box::new(region), key.into()))
+    }
+
+    /// All that the device lets a peer do.
+    pub(super) fn remote_access(&self) -> Flags {
+        let plain = Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_REMOTE_READ;
+        if self.device.has_atomics() { plain | Flags::IBV_ACCESS_REMOTE_ATOMIC } else { plain }
+    }
+
+    fn region(&self, buffer: &mut Buffer, access: Flags, options: MemoryOptions) -> Result<Region> {
+        let verbs = self.device.verbs();
+        let mut access = access | Flags::IBV_ACCESS_LOCAL_WRITE;
+        if options.on_demand_paging {
+            access |= Flags::IBV_ACCESS_ON_DEMAND;
+        }
+        // Adapters refuse an empty region, and an empty buffer is never read or written.
+        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len().max(1));
+        // SAFETY: the memory is mapped, and the caller ties it to the region.
+        let handle = unsafe {
+            let raw = if options.relaxed_ordering {
+                let register = verbs
+                    .ibv_reg_mr_iova2
+                    .ok_or_else(|| unsupported("relaxed ordering needs rdma-core 28 or later"))?;
+                access |= Flags::IBV_ACCESS_RELAXED_ORDERING;
+                register(self.raw(), start, len, start as u64, access.0)
+            } else {
+                (verbs.ibv_reg_mr)(self.raw(), start, len, access.0 as i32)
+            };
+            Handle::new(raw, verbs.ibv_dereg_mr, self.clone())
+        };
+        let locked = if options.on_demand_paging {
+            0
+        } else {
+            len.next_multiple_of(rustix::param::page_size())
+        };
+        let handle = handle.map_err(|error| {
+            let action = format_args!("ibv_reg_mr of {len} bytes with access {:#x}", access.0);
+            short_of_memory(&self.device, action, error, locked)
+        })?;
+        LOCKED.fetch_add(locked, Ordering::Relaxed);
+        Ok(Region { handle, locked })
+    }
+
+    pub(super) fn raw(&self) -> *mut ibv_pd {
+        self.handle.raw()
+    }
+}
+
+/// A memory region. It belongs to its buffer, so that neither can go before the other.
+struct Region {
+    handle: Handle<ibv_mr>,
+    locked: usize,
+}
+
+impl Registration for Region {
+    fn release(self: Box<Self>) -> Result<()> {
+        self.handle
+            .close()
+            .map_err(|error| Error::os(ErrorKind::Transfer, "ibv_dereg_mr", error))?;
+        LOCKED.fetch_sub(self.locked, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+/// The way to a port, for datagrams.
+pub struct AddressHandle(pub(super) Handle<ibv_ah>, pub(super) *mut ibv_pd);
+
+impl AddressHandle {
+    /// Resolves `path`.
+    pub fn new(domain: &ProtectionDomain, path: &Path) -> Result<Self> {
+        let verbs = domain.device.verbs();
+        // SAFETY: the domain is live, and the handle keeps it so.
+        let handle = unsafe {
+            let raw = (verbs.ibv_create_ah)(domain.raw(), &mut path.address_vector());
+            Handle::new(raw, verbs.ibv_destroy_ah, domain.clone())
+        };
+        handle.map(|handle| Self(handle, domain.raw())).map_err(|error| {
+            let action = format_args!("ibv_create_ah on {} ({path})", domain.device.name());
+            Error::os(ErrorKind::Connect, action, error)
+                .advise("On RoCE, check that the peer's address answers a ping from this interface")
+        })
+    }
+}
+
+/// The failure of a verb that makes an object. Queues take locked memory too.
+#[cold]
+pub(super) fn refused(device: &Device, action: impl fmt::Display, error: io::Error) -> Error {
+    short_of_memory(device, action, error, 0)
+}
+
+#[cold]
+fn short_of_memory(
+    device: &Device,
+    action: impl fmt::Display,
+    error: io::Error,
+    more: usize,
+) -> Error {
+    let action = format!("{action} on {}", device.name());
+    if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN)) {
+        let lacking = error.raw_os_error() == Some(libc::EOPNOTSUPP);
+        let kind = if lacking { ErrorKind::Unsupported } else { ErrorKind::Unavailable };
+        return Error::os(kind, action, error).advise("Look for the driver's messages in `dmesg`");
+    }
+    let Some(allowed) = getrlimit(Resource::Memlock).current else {
+        return Error::os(ErrorKind::Exhausted, action, error)
+            .advise("Use smaller messages or queues, or raise the job's memory limit");
+    };
+    let needed = LOCKED.load(Ordering::Relaxed).saturating_add(more);
+    let action = format!(
+        "{action} (this process needs {needed} bytes of locked memory besides its queues, and its \
+         memlock limit allows {allowed})"
+    );
+    Error::os(ErrorKind::Exhausted, action, error).advise(
+        "Raise memlock in /etc/security/limits.conf (ssh), with LimitMEMLOCK in slurmd's unit and \
+         PropagateResourceLimitsExcept=MEMLOCK (Slurm), or with --ulimit memlock=-1 (containers)",
+    )
+}

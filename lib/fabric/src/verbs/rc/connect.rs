@@ -1,0 +1,188 @@
+//! Brings RC links up.
+
+use super::credits::{self, Credits};
+use super::{Inbox, Link, RcTransport, cm};
+use crate::verbs::adapter::Adapter;
+use crate::verbs::config::refuse_any;
+use crate::verbs::handle::unsupported;
+use crate::verbs::outbox::{Lane, Outbox};
+use crate::verbs::state::{Reliable, Reset};
+use crate::verbs::{Config, Endpoint, Network, QueueOptions, QueuePair, SharedReceiveQueue};
+use crate::{Error, ErrorKind, Exposed, Mailbox, Remote, Result, exchange};
+use serde::{Deserialize, Serialize};
+
+/// A link's queue pairs, the last being for credits if there is a letterbox.
+struct Parts {
+    pairs: Vec<QueuePair<Reliable, Reset>>,
+    shared: Option<SharedReceiveQueue>,
+    letterbox: Option<Exposed>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    endpoints: Vec<Endpoint>,
+    letterbox: Option<Remote>,
+    shared: bool,
+    rdma_cm: bool,
+}
+
+/// A queue pair, and whom to connect it to.
+pub(super) struct Unconnected {
+    pub(super) pair: QueuePair<Reliable, Reset>,
+    pub(super) rank: usize,
+    pub(super) peer: Endpoint,
+}
+
+pub(super) fn connect(
+    config: &Config,
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+) -> Result<RcTransport> {
+    config.check()?;
+    let mut adapter = Adapter::open::<Reliable>(config, mailbox, peers)?;
+    check(&adapter)?;
+    adapter.options.exact_lengths = true;
+    let parts = peers.iter().enumerate().map(|(link, &peer)| Parts::new(&mut adapter, link, peer));
+    let mut parts = parts.collect::<Result<Vec<_>>>()?;
+    let offers = exchange(mailbox, peers, |link| parts[link].offer(&adapter.config))?;
+
+    let mut unconnected = Vec::new();
+    for ((parts, offer), &rank) in parts.iter_mut().zip(&offers).zip(peers) {
+        unconnected.extend(parts.pair_with(offer, rank, &adapter.config)?);
+    }
+    let (connected, connections) = if adapter.config.rdma_cm {
+        cm::connect(&mut adapter, mailbox, unconnected).map(|(lanes, ids)| (lanes, Some(ids)))?
+    } else {
+        (unconnected.into_iter().map(|one| one.connect(&adapter)).collect::<Result<_>>()?, None)
+    };
+    record(&mut adapter, &connected);
+
+    let mut connected = connected.into_iter();
+    let links = parts.into_iter().zip(offers).map(|(parts, offer)| {
+        parts.into_link(connected.by_ref().take(offer.endpoints.len()).collect(), &offer, &adapter)
+    });
+    let links = links.collect::<Result<_>>()?;
+    exchange(mailbox, peers, |_| ())?;
+    Ok(RcTransport {
+        links,
+        busy: Vec::with_capacity(peers.len()),
+        adapter,
+        _connections: connections,
+    })
+}
+
+fn check(adapter: &Adapter) -> Result<()> {
+    let config = &adapter.config;
+    if config.rdma_cm {
+        config.check_for_rdma_cm()?;
+    }
+    if config.credits {
+        refuse_any("iWARP's credits", &[("a send depth of 1", adapter.options.send_depth < 2)])?;
+    }
+    if adapter.port.network == Network::Iwarp {
+        // There a complete send may not have arrived, so such messages could not be kept in order.
+        let racing = config.shared_receive_queue && config.queue_pairs > Some(1);
+        let options = [
+            ("several queue pairs on a shared receive queue", racing),
+            ("a path MTU", config.mtu.is_some()),
+        ];
+        refuse_any("iWARP", &options)?;
+    }
+    Ok(())
+}
+
+fn record(adapter: &mut Adapter, lanes: &[Lane<Reliable>]) {
+    let Config { queue_pairs, shared_receive_queue, rdma_cm, credits, .. } = adapter.config;
+    adapter.record("queue_pairs", queue_pairs.unwrap_or(1));
+    adapter.record("shared_receive_queue", shared_receive_queue);
+    adapter.record("rdma_cm", rdma_cm);
+    adapter.record("credits", credits);
+    adapter
+        .record("outstanding_reads", lanes.iter().map(Lane::outstanding_reads).min().unwrap_or(0));
+    if shared_receive_queue && queue_pairs > Some(1) {
+        let note = "To keep their order in a shared receive queue, only identical messages use several queue pairs at once.";
+        adapter.description.notes.push(note.into());
+    }
+}
+
+impl Parts {
+    fn new(adapter: &mut Adapter, link: usize, peer: usize) -> Result<Self> {
+        let options = adapter.options_for(link, peer);
+        let shared = adapter.config.shared_receive_queue;
+        let shared = shared
+            .then(|| SharedReceiveQueue::new(&adapter.domain, &mut adapter.completions, &options))
+            .transpose()?;
+        let lanes = 0..adapter.config.queue_pairs.unwrap_or(1);
+        let mut pairs = lanes
+            .map(|_| adapter.queue_pair(&options, shared.as_ref()))
+            .collect::<Result<Vec<_>>>()?;
+        let letterbox =
+            adapter.config.credits.then(|| credits::letterbox(&adapter.domain)).transpose()?;
+        if letterbox.is_some() {
+            let least = QueueOptions { send_depth: 1, receive_depth: 1, ..options };
+            pairs.push(adapter.queue_pair(&least, None)?);
+        }
+        Ok(Self { pairs, shared, letterbox })
+    }
+
+    fn offer(&self, config: &Config) -> Offer {
+        Offer {
+            endpoints: self.pairs.iter().map(QueuePair::endpoint).collect(),
+            letterbox: self.letterbox.as_ref().map(Exposed::remote),
+            shared: self.shared.is_some(),
+            rdma_cm: config.rdma_cm,
+        }
+    }
+
+    fn pair_with(
+        &mut self,
+        offer: &Offer,
+        rank: usize,
+        config: &Config,
+    ) -> Result<Vec<Unconnected>> {
+        let shape =
+            |offer: &Offer| (offer.endpoints.len(), offer.letterbox.is_some(), offer.rdma_cm);
+        if shape(offer) != shape(&self.offer(config)) {
+            let cause =
+                format!("rank {rank} differs in its queue pairs, credits or use of rdma_cm");
+            return Err(
+                Error::new(ErrorKind::Connect, cause).advise("Give every rank the same settings")
+            );
+        }
+        let pair_up = |(pair, &peer): (QueuePair<Reliable, Reset>, &Endpoint)| {
+            let most = pair.outstanding_reads().min(peer.reads);
+            let reads = config.outstanding_reads.unwrap_or(most);
+            if reads > most {
+                let cause = format!(
+                    "{reads} outstanding reads are more than this device and rank {rank}'s allow"
+                );
+                return Err(unsupported(cause).advise(format_args!("Use at most {most}")));
+            }
+            Ok(Unconnected { pair, rank, peer: Endpoint { reads, ..peer } })
+        };
+        self.pairs.drain(..).zip(&offer.endpoints).map(pair_up).collect()
+    }
+
+    fn into_link(
+        self,
+        mut lanes: Vec<Lane<Reliable>>,
+        offer: &Offer,
+        adapter: &Adapter,
+    ) -> Result<Link> {
+        let credits = self.letterbox.zip(offer.letterbox).and_then(|(incoming, remote)| {
+            Some(Credits::new(&adapter.domain, lanes.pop()?, incoming, remote).map(Box::new))
+        });
+        let credits = credits.transpose()?;
+        let outbox =
+            Outbox::new(lanes.len(), adapter.options.send_depth, offer.shared, credits.is_some());
+        let inbox = Inbox::new(self.shared, adapter.receive_depth);
+        Ok(Link { lanes, outbox, inbox, credits, listed: false })
+    }
+}
+
+impl Unconnected {
+    fn connect(self, adapter: &Adapter) -> Result<Lane<Reliable>> {
+        let path = &adapter.paths[&self.rank];
+        self.pair.init(path)?.ready_to_receive(path, self.peer)?.ready_to_send()
+    }
+}

@@ -1,0 +1,100 @@
+//! The receiving side of an RC link: keeps the adapter's queues filled from what the caller posted.
+
+use crate::verbs::outbox::{BACKLOG, Lane};
+use crate::verbs::request::Span;
+use crate::verbs::state::Reliable;
+use crate::verbs::{ReceiveQueue, SharedReceiveQueue};
+use crate::{Burst, Lent, Result};
+use std::collections::VecDeque;
+
+struct Waiting {
+    buffer: Lent,
+    span: Span,
+    count: u64,
+}
+
+pub(super) struct Inbox {
+    backlog: VecDeque<Waiting>,
+    shared: Option<SharedReceiveQueue>,
+    /// The receives taken from the caller, and those handed to the adapter.
+    accepted: u64,
+    pub(super) started: u64,
+    /// How many must be with the adapter whenever the caller has control.
+    pub(super) depth: u64,
+}
+
+/// The link's receive queues. Receive `n` goes to queue `n` modulo their number.
+#[inline]
+fn queues<'a>(
+    shared: &'a mut Option<SharedReceiveQueue>,
+    lanes: &'a mut [Lane<Reliable>],
+) -> (u64, impl Iterator<Item = &'a mut ReceiveQueue>) {
+    let lanes = if shared.is_some() { &mut [] } else { lanes };
+    let count = lanes.len().max(1) as u64;
+    let shared = shared.as_mut().map(SharedReceiveQueue::receives);
+    (count, shared.into_iter().chain(lanes.iter_mut().filter_map(Lane::receives)))
+}
+
+impl Inbox {
+    pub(super) fn new(shared: Option<SharedReceiveQueue>, depth: usize) -> Self {
+        let backlog = VecDeque::with_capacity(BACKLOG);
+        Self { backlog, shared, accepted: 0, started: 0, depth: depth as u64 }
+    }
+
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Posts or queues receives, and returns how many were ever accepted.
+    #[inline]
+    pub(super) fn submit(
+        &mut self,
+        lanes: &mut [Lane<Reliable>],
+        buffer: &Lent,
+        burst: Burst,
+    ) -> Result<u64> {
+        let span = Span::new(buffer, burst, lanes[0].limits().max_message)?;
+        if burst.count > 0 {
+            self.accepted = self.accepted.saturating_add(burst.count);
+            self.backlog.push_back(Waiting { buffer: buffer.hold(), span, count: burst.count });
+            self.refill(lanes)?;
+        }
+        Ok(self.accepted)
+    }
+
+    /// Posts as much of the backlog as fits.
+    pub(super) fn refill(&mut self, lanes: &mut [Lane<Reliable>]) -> Result<()> {
+        while let Some(next) = self.backlog.front_mut() {
+            let (width, all) = queues(&mut self.shared, lanes);
+            // How far each queue's next receive is from the link's next.
+            let turn = if width == 1 { 0 } else { self.started % width };
+            let offset =
+                |index: u64| if index >= turn { index - turn } else { index + width - turn };
+            let reach = all.zip(0..).map(|(queue, index)| offset(index) + queue.room() * width);
+            let count = reach.fold(next.count, u64::min);
+            for (queue, index) in queues(&mut self.shared, lanes).1.zip(0..) {
+                let share = count.saturating_sub(offset(index)).div_ceil(width);
+                if share > 0 {
+                    let span = next.span.skip(offset(index)).step_by(width);
+                    // SAFETY: these are some of the receives that the span was checked for.
+                    unsafe { queue.post_span(&next.buffer, span, share) }?;
+                }
+            }
+            self.started += count;
+            (next.span, next.count) = (next.span.skip(count), next.count - count);
+            if next.count > 0 {
+                break;
+            }
+            self.backlog.pop_front();
+        }
+        Ok(())
+    }
+
+    /// The count up to which every receive is complete.
+    #[inline]
+    pub(super) fn done(&mut self, lanes: &mut [Lane<Reliable>]) -> u64 {
+        let (width, all) = queues(&mut self.shared, lanes);
+        all.zip(0..).map(|(queue, index)| queue.done() * width + index).min().unwrap_or(0)
+    }
+}

@@ -1,0 +1,235 @@
+//! The transport over reliable connections.
+
+mod cm;
+mod connect;
+mod credits;
+mod inbox;
+
+use super::Config;
+use super::adapter::Adapter;
+use super::handle::{invalid, unsupported};
+use super::outbox::{Lane, Outbox};
+use super::request::{Request, Verb};
+use super::state::Reliable;
+use crate::{
+    Access, Buffer, Burst, Description, Error, Exposed, Lent, Mailbox, Messaging, Received, Remote,
+    Result, Rma, Sent, Transport,
+};
+use credits::Credits;
+use inbox::Inbox;
+
+/// Messages and one-sided operations over RC queue pairs. See the [module](super) for an example.
+pub struct RcTransport {
+    links: Vec<Link>,
+    /// The links that have something to post. Polls look at no others.
+    busy: Vec<usize>,
+    adapter: Adapter,
+    _connections: Option<cm::Connections>,
+}
+
+struct Link {
+    lanes: Vec<Lane<Reliable>>,
+    outbox: Outbox,
+    inbox: Inbox,
+    credits: Option<Box<Credits>>,
+    listed: bool,
+}
+
+impl Link {
+    /// Posts what waits, and says whether the next poll must come back to this link.
+    ///
+    /// Just after an arrival the caller may have a reply to send, so receives that the promised
+    /// depth can do without are left for the next poll.
+    fn resume(&mut self, after_arrival: bool) -> Result<bool> {
+        let Self { lanes, outbox, inbox, credits, .. } = self;
+        let mut again = false;
+        if inbox.is_waiting() {
+            again = after_arrival && inbox.started - inbox.done(lanes) >= inbox.depth;
+            if !again {
+                inbox.refill(lanes)?;
+            }
+        }
+        if let Some(credits) = credits {
+            outbox.grant(credits.granted()?);
+            let step = if inbox.is_waiting() { inbox.depth.div_ceil(4) } else { 1 };
+            again |= credits.tell(inbox.started, step)?;
+        }
+        if outbox.is_waiting() {
+            outbox.resume(lanes)?;
+        }
+        // A new credit raises no completion.
+        Ok(again || credits.is_some() && outbox.is_waiting())
+    }
+
+    #[inline]
+    fn enlist(&mut self, index: usize, busy: &mut Vec<usize>) {
+        if !std::mem::replace(&mut self.listed, true) {
+            busy.push(index);
+        }
+    }
+}
+
+#[cold]
+pub(super) fn no_link(link: usize) -> Error {
+    invalid(format_args!("there is no link {link}"))
+}
+
+impl RcTransport {
+    #[inline]
+    fn link(&mut self, link: usize) -> Result<&mut Link> {
+        self.links.get_mut(link).ok_or_else(|| no_link(link))
+    }
+
+    #[inline(never)]
+    fn resume(&mut self, after_arrival: bool) -> Result<()> {
+        let mut place = 0;
+        while let Some(&index) = self.busy.get(place) {
+            let link = &mut self.links[index];
+            link.listed = link.resume(after_arrival)?;
+            if link.listed {
+                place += 1;
+            } else {
+                self.busy.swap_remove(place);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads and writes credits after a post, on a link that has them.
+    #[inline(never)]
+    fn settle(&mut self, index: usize) -> Result<()> {
+        let link = &mut self.links[index];
+        if link.resume(false)? {
+            link.enlist(index, &mut self.busy);
+        }
+        Ok(())
+    }
+
+    /// Posts the request that `check` makes for `count` messages of `buffer`.
+    #[inline]
+    fn submit(
+        &mut self,
+        index: usize,
+        buffer: &Lent,
+        count: u64,
+        check: impl FnOnce(&[Lane<Reliable>]) -> Result<Request>,
+    ) -> Result<Sent> {
+        let link = self.link(index)?;
+        let request = check(&link.lanes)?;
+        // SAFETY: the request was checked against limits that a link's lanes share.
+        let count = unsafe { link.outbox.submit(&mut link.lanes, buffer, &request, count) }?;
+        if link.credits.is_some() {
+            self.settle(index)?;
+        }
+        Ok(Sent { link: index, count })
+    }
+
+    #[inline]
+    fn is_sent(&mut self, sent: Sent) -> Result<bool> {
+        let link = self.link(sent.link)?;
+        Ok(link.outbox.done(&mut link.lanes) >= sent.count)
+    }
+
+    #[inline]
+    fn is_received(&mut self, received: Received) -> Result<bool> {
+        let link = self.link(received.link)?;
+        Ok(link.inbox.done(&mut link.lanes) >= received.count)
+    }
+}
+
+impl Transport for RcTransport {
+    type Config = Config;
+
+    fn connect(config: &Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
+        connect::connect(config, mailbox, peers)
+    }
+
+    fn describe(&self) -> Description {
+        self.adapter.description.clone()
+    }
+
+    fn allocate_unregistered(&mut self, len: usize) -> Result<Buffer> {
+        self.adapter.map(len)
+    }
+
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.adapter.domain.register(buffer, self.adapter.memory)
+    }
+
+    #[inline]
+    fn progress(&mut self) -> Result<()> {
+        if !self.busy.is_empty() {
+            self.resume(false)?;
+        }
+        let Self { links, busy, adapter, .. } = self;
+        adapter.completions.poll(|completion| {
+            let link = &mut links[completion.tag()];
+            if link.outbox.is_waiting() || link.inbox.is_waiting() {
+                link.enlist(completion.tag(), busy);
+            }
+        })?;
+        if self.busy.is_empty() { Ok(()) } else { self.resume(true) }
+    }
+
+    #[inline]
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
+        Ok(self.is_sent(sent)? || self.progress().and_then(|()| self.is_sent(sent))?)
+    }
+}
+
+impl Messaging for RcTransport {
+    #[inline]
+    fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
+        self.submit(link, buffer, burst.count, |lanes| {
+            lanes[0].limits().request(Verb::Send, buffer, burst)
+        })
+    }
+
+    #[inline]
+    fn recv(&mut self, index: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
+        let link = self.link(index)?;
+        let count = link.inbox.submit(&mut link.lanes, buffer, burst)?;
+        if link.credits.is_some() {
+            self.settle(index)?;
+        }
+        Ok(Received { link: index, count })
+    }
+
+    #[inline]
+    fn poll_received(&mut self, received: Received) -> Result<bool> {
+        Ok(self.is_received(received)?
+            || self.progress().and_then(|()| self.is_received(received))?)
+    }
+}
+
+impl Rma for RcTransport {
+    fn expose(&mut self, buffer: Buffer) -> Result<Exposed> {
+        self.adapter.domain.expose(buffer, self.adapter.memory)
+    }
+
+    #[inline]
+    fn access(
+        &mut self,
+        link: usize,
+        access: Access,
+        buffer: &Lent,
+        burst: Burst,
+        remote: &Remote,
+    ) -> Result<Sent> {
+        self.submit(link, buffer, burst.count, |lanes| {
+            if matches!(access, Access::CompareSwap { .. }) && lanes.len() > 1 {
+                return Err(unsupported(
+                    "a chain of compare-and-swaps cannot use several queue pairs",
+                ));
+            }
+            lanes[0].limits().access(access, buffer, burst, remote)
+        })
+    }
+
+    fn writes_arrive_in_order(&self, link: usize) -> bool {
+        // A write raises no completion event, so a caller that watched memory would sleep through it.
+        let Config { relaxed_ordering, events, .. } = self.adapter.config;
+        let ordered = |link: &Link| link.lanes.iter().all(Lane::writes_arrive_in_order);
+        !relaxed_ordering && !events && self.links.get(link).is_some_and(ordered)
+    }
+}

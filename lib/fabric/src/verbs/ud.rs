@@ -1,0 +1,221 @@
+//! The transport over unreliable datagrams.
+
+use super::adapter::Adapter;
+use super::handle::unsupported;
+use super::outbox::{Lane, Outbox};
+use super::rc::no_link;
+use super::state::Unreliable;
+use super::{AddressHandle, Config, MemoryOptions, Network, Receipt};
+use crate::{
+    Arrival, Buffer, Burst, Datagram, Description, Lent, Mailbox, Result, Sent, Transport, exchange,
+};
+use std::collections::VecDeque;
+
+/// The bytes before a datagram's payload in its receive buffer, for the global route header.
+pub const GRH_LEN: usize = 40;
+/// Where the payload starts in a slot of the ring, so that it is aligned to a cache line.
+const PAYLOAD: usize = 64;
+
+/// Numbered datagrams over UD queue pairs. See the [module](super) for an example.
+///
+/// Each link locks a ring of about `receive_depth` times the MTU, where datagrams land.
+pub struct UdTransport {
+    links: Vec<Link>,
+    /// The links with arrivals to show, slots to repost or sends that wait.
+    busy: Vec<usize>,
+    adapter: Adapter,
+}
+
+struct Link {
+    lane: [Lane<Unreliable>; 1],
+    outbox: Outbox,
+    ring: Lent,
+    mtu: usize,
+    slots: usize,
+    /// The slot of the oldest arrival, which the `spent` slots precede.
+    oldest: usize,
+    spent: usize,
+    arrivals: VecDeque<Receipt>,
+    /// The peer's queue pair. What others send is dropped.
+    peer: u32,
+    listed: bool,
+}
+
+impl Link {
+    fn new(adapter: &mut Adapter, index: usize, peer: usize) -> Result<Self> {
+        let (options, path) = (adapter.options_for(index, peer), adapter.paths[&peer].clone());
+        let pair = adapter.queue_pair::<Unreliable>(&options, None)?;
+        let (mtu, slots) = (path.mtu, options.receive_depth);
+        let mut ring = adapter.map(slots * (PAYLOAD + mtu))?;
+        // A datagram that met a page fault would be dropped.
+        adapter
+            .domain
+            .register(&mut ring, MemoryOptions { on_demand_paging: false, ..adapter.memory })?;
+        let mut link = Self {
+            lane: [pair.init(&path)?.ready_to_receive()?.ready_to_send()?],
+            outbox: Outbox::new(1, options.send_depth, false, false),
+            ring: ring.lend(),
+            mtu,
+            slots,
+            oldest: 0,
+            spent: slots,
+            arrivals: VecDeque::with_capacity(slots),
+            peer: 0,
+            listed: false,
+        };
+        link.repost()?;
+        Ok(link)
+    }
+
+    fn repost(&mut self) -> Result<()> {
+        let Some(queue) = self.lane[0].receives() else { return Ok(()) };
+        let stride = PAYLOAD + self.mtu;
+        while self.spent > 0 {
+            let first = self
+                .oldest
+                .checked_sub(self.spent)
+                .unwrap_or(self.oldest + self.slots - self.spent);
+            let count = self.spent.min(self.slots - first);
+            let slot = Burst::of(GRH_LEN + self.mtu).at(first * stride + PAYLOAD - GRH_LEN);
+            queue.post(&self.ring, slot.times(count as u64).spaced(stride))?;
+            self.spent -= count;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver(&mut self, sink: &mut impl FnMut(Arrival<'_>)) {
+        while let Some(Receipt { len, immediate, source }) = self.arrivals.pop_front() {
+            let start =
+                self.ring.address().wrapping_add(self.oldest * (PAYLOAD + self.mtu) + PAYLOAD);
+            self.oldest = if self.oldest + 1 == self.slots { 0 } else { self.oldest + 1 };
+            self.spent += 1;
+            if let Some(number) = immediate.filter(|_| source == self.peer) {
+                let len = len.saturating_sub(GRH_LEN).min(self.mtu);
+                // SAFETY: the slot's receive is complete, and it is not posted again until `sink` returns.
+                let payload = unsafe { std::slice::from_raw_parts(start, len) };
+                sink(Arrival { number, payload });
+            }
+        }
+    }
+}
+
+impl UdTransport {
+    #[inline]
+    fn link(&mut self, link: usize) -> Result<&mut Link> {
+        self.links.get_mut(link).ok_or_else(|| no_link(link))
+    }
+
+    #[inline]
+    fn is_sent(&mut self, sent: Sent) -> Result<bool> {
+        Ok(self.link(sent.link)?.lane[0].sends_done() >= sent.count)
+    }
+
+    /// Reposts the slots that the last poll showed. Doing so only now keeps it out of a reply's way.
+    fn repost(&mut self) -> Result<()> {
+        let links = &mut self.links;
+        self.busy.iter().try_for_each(|&index| links[index].repost())?;
+        self.busy.retain(|&index| {
+            links[index].listed = !links[index].arrivals.is_empty();
+            links[index].listed
+        });
+        Ok(())
+    }
+}
+
+impl Transport for UdTransport {
+    type Config = Config;
+
+    fn connect(config: &Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
+        config.check_for_datagrams()?;
+        let mut adapter = Adapter::open::<Unreliable>(config, mailbox, peers)?;
+        if adapter.port.network == Network::Iwarp {
+            return Err(unsupported(format_args!(
+                "port {} is iWARP, which has no UD",
+                adapter.port
+            ))
+            .advise("Use RC"));
+        }
+        adapter.description.max_message = adapter.description.mtu.unwrap_or(adapter.port.mtu);
+        let links =
+            peers.iter().enumerate().map(|(index, &peer)| Link::new(&mut adapter, index, peer));
+        let mut links = links.collect::<Result<Vec<_>>>()?;
+        let endpoints = exchange(mailbox, peers, |index| links[index].lane[0].endpoint())?;
+        for ((link, endpoint), peer) in links.iter_mut().zip(endpoints).zip(peers) {
+            let address = AddressHandle::new(&adapter.domain, &adapter.paths[peer])?;
+            link.lane[0].add_destination(address, endpoint)?;
+            link.peer = endpoint.number;
+        }
+        Ok(Self { links, busy: Vec::with_capacity(peers.len()), adapter })
+    }
+
+    fn describe(&self) -> Description {
+        self.adapter.description.clone()
+    }
+
+    fn allocate_unregistered(&mut self, len: usize) -> Result<Buffer> {
+        self.adapter.map(len)
+    }
+
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.adapter.domain.register(buffer, self.adapter.memory)
+    }
+
+    #[inline]
+    fn progress(&mut self) -> Result<()> {
+        if !self.busy.is_empty() {
+            self.repost()?;
+        }
+        let Self { links, busy, adapter } = self;
+        adapter.completions.poll(|completion| {
+            let link = &mut links[completion.tag()];
+            link.arrivals.extend(completion.receipt());
+            if !std::mem::replace(&mut link.listed, true) {
+                busy.push(completion.tag());
+            }
+        })?;
+        busy.iter().try_for_each(|&index| {
+            let Link { outbox, lane, .. } = &mut links[index];
+            if outbox.is_waiting() { outbox.resume(lane) } else { Ok(()) }
+        })
+    }
+
+    #[inline]
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
+        Ok(self.is_sent(sent)? || self.progress().and_then(|()| self.is_sent(sent))?)
+    }
+}
+
+impl Datagram for UdTransport {
+    #[inline]
+    fn send_datagrams(
+        &mut self,
+        index: usize,
+        buffer: &Lent,
+        burst: Burst,
+        first: u32,
+    ) -> Result<Sent> {
+        let link = self.link(index)?;
+        let request = link.lane[0].datagrams(0, buffer, burst, first)?;
+        // SAFETY: the link's only lane has just checked the request.
+        let count = unsafe { link.outbox.submit(&mut link.lane, buffer, &request, burst.count) }?;
+        Ok(Sent { link: index, count })
+    }
+
+    #[inline]
+    fn poll_datagrams(&mut self, mut sink: impl FnMut(Arrival<'_>)) -> Result<()> {
+        // With completion events a poll may sleep, which must not delay what has already arrived.
+        let arrived = |&index: &usize| !self.links[index].arrivals.is_empty();
+        if !(self.adapter.config.events && self.busy.iter().any(arrived)) {
+            self.progress()?;
+        }
+        for &index in &self.busy {
+            let link = &mut self.links[index];
+            link.deliver(&mut sink);
+            if link.slots - link.spent < self.adapter.receive_depth {
+                link.repost()?;
+            }
+        }
+        Ok(())
+    }
+}
