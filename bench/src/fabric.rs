@@ -22,8 +22,12 @@ pub enum Fabric {
 
 /// Work that is compiled for each kind of transport.
 pub trait Task: Sized {
-    fn messaging<T: Messaging>(self, rank: &mut Rank, config: &T::Config) -> Result<()>;
-    fn rma<T: Rma>(self, rank: &mut Rank, config: &T::Config) -> Result<()>;
+    fn messaging<T: Messaging<Config: Clone>>(
+        self,
+        rank: &mut Rank,
+        config: &T::Config,
+    ) -> Result<()>;
+    fn rma<T: Rma<Config: Clone>>(self, rank: &mut Rank, config: &T::Config) -> Result<()>;
     fn datagram<T: Datagram>(self, rank: &mut Rank, config: &T::Config) -> Result<()>;
 }
 
@@ -57,6 +61,12 @@ pub struct Needs {
     pub buffer_bytes: usize,
     /// The most messages that it has in flight on one link.
     pub in_flight: u64,
+}
+
+impl Needs {
+    pub fn shm(self) -> shm::Config {
+        shm::Config { capacity: self.buffer_bytes.saturating_add(SHM_SLACK) }
+    }
 }
 
 /// The settings that a job's ranks have in common, such as its key.
@@ -117,9 +127,7 @@ impl Common {
                 ..config
             }),
             Fabric::Ofi(config) => Fabric::Ofi(ofi::Config { domain: name, ..config }),
-            Fabric::Shm(_) => {
-                Fabric::Shm(shm::Config { capacity: needs.buffer_bytes.saturating_add(SHM_SLACK) })
-            }
+            Fabric::Shm(_) => Fabric::Shm(needs.shm()),
             Fabric::Tcp(config) => {
                 // An ssh destination may be USER@HOST.
                 let host_name = label.rsplit('@').next().map(str::to_owned);

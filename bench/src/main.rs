@@ -3,6 +3,7 @@
 //! Data flows one way: arguments, a plan, a crew of ranks, rounds of samples, rows, and a saved run.
 #![forbid(unsafe_code)]
 
+mod coll;
 mod control;
 mod crew;
 mod exit;
@@ -31,6 +32,8 @@ struct Cli {
 enum Command {
     /// Measure latency and bandwidth between ranks
     P2p(Box<p2p::Args>),
+    /// Measure collective operations on many ranks
+    Coll(Box<coll::Args>),
     /// Start one host's ranks; the launcher runs this
     #[command(hide = true)]
     Agent,
@@ -42,12 +45,15 @@ enum Command {
 #[derive(Clone, Copy, ValueEnum)]
 enum Role {
     P2p,
+    Coll,
 }
 
 fn main() -> ExitCode {
     match Cli::parse().command {
         Command::P2p(args) => exit::report(p2p::run(*args)),
+        Command::Coll(args) => exit::report(coll::run(*args)),
         Command::Agent => fabbench_launch::agent::serve(),
         Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
+        Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),
     }
 }

@@ -18,6 +18,8 @@ const FIRST_BYTES: u64 = 32 << 10;
 const GROWTH: u64 = 16;
 /// How much slower than last seen a link may get before it is taken for dead.
 const SLACK: u32 = 4;
+/// The slowest that a host may map, register and fill its buffers, in bytes a second.
+pub const FILL_RATE: f64 = 20e6;
 
 /// How much of one size to measure, over all rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -77,6 +79,11 @@ pub struct Dose {
 pub trait Benchmark {
     /// Runs the case with this index once. It may add what it learns to `series`.
     fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure>;
+
+    /// How long the samples of the round just measured took, with anything untimed between them.
+    fn wall_time(&self, round: &Round) -> Duration {
+        round.elapsed
+    }
 }
 
 /// Measures every case once in each round, so that drift shows as spread and not as a size effect.
@@ -122,8 +129,8 @@ struct Pace {
 }
 
 impl Pace {
-    fn of(round: &Round, samples: u64, bytes: u64) -> Self {
-        Self { sample: round.elapsed.div_f64(samples as f64).max(Duration::from_nanos(1)), bytes }
+    fn of(time: Duration, samples: u64, bytes: u64) -> Self {
+        Self { sample: time.div_f64(samples as f64).max(Duration::from_nanos(1)), bytes }
     }
 
     /// The longest that a sample of `bytes` should take.
@@ -144,12 +151,20 @@ struct Track {
     planned_rounds: u64,
     rounds: Vec<Round>,
     taken: u64,
+    spent: Duration,
     pace: Option<Pace>,
 }
 
 impl Track {
     fn new(case: Case, planned_rounds: u64) -> Self {
-        Self { case, planned_rounds, rounds: Vec::new(), taken: 0, pace: None }
+        Self {
+            case,
+            planned_rounds,
+            rounds: Vec::new(),
+            taken: 0,
+            spent: Duration::ZERO,
+            pace: None,
+        }
     }
 
     fn advance(
@@ -166,9 +181,8 @@ impl Track {
         let (samples, warm_up) = match self.case.effort {
             Effort::Samples { count, warm_up } => ((count - self.taken).div_ceil(left), warm_up),
             Effort::Time(time) => {
-                let spent = self.rounds.iter().map(|round| round.elapsed).sum();
                 // A round that overran must not starve the others.
-                let share = (time.saturating_sub(spent) / left as u32)
+                let share = (time.saturating_sub(self.spent) / left as u32)
                     .max(time / self.planned_rounds as u32 / 2);
                 (pace.samples_in(share).max(2), None)
             }
@@ -178,7 +192,9 @@ impl Track {
                 warm_up.unwrap_or((samples / 10).max(pace.samples_in(LEAST_WARM_UP))).max(1);
             let dose = Dose { warm_up, samples, shrink: 1, patience: pace.sample * SLACK };
             let round = benchmark.measure(index, &mut self.case.series, dose)?;
-            self.pace = Some(Pace::of(&round, samples, self.case.bytes_per_sample));
+            let time = benchmark.wall_time(&round);
+            self.spent += time;
+            self.pace = Some(Pace::of(time, samples, self.case.bytes_per_sample));
             self.taken += samples;
             self.rounds.push(round);
         }
@@ -213,8 +229,9 @@ impl Track {
             let patience = expected.map_or(Duration::ZERO, |pace| pace.sample * SLACK);
             let dose = Dose { warm_up: samples.div_ceil(10), samples, shrink, patience };
             let round = benchmark.measure(index, &mut self.case.series, dose)?;
-            let pace = *last_seen.insert(Pace::of(&round, samples, bytes / shrink));
-            if shrink == 1 && (round.elapsed >= long_enough || most > u64::from(u32::MAX)) {
+            let time = benchmark.wall_time(&round);
+            let pace = *last_seen.insert(Pace::of(time, samples, bytes / shrink));
+            if shrink == 1 && (time >= long_enough || most > u64::from(u32::MAX)) {
                 return Ok(*self.pace.insert(pace));
             }
             most = most.max(samples * GROWTH);

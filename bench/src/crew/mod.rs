@@ -105,6 +105,11 @@ impl Crew {
         self.members[one].host == self.members[other].host
     }
 
+    /// Whether any rank shares its CPU with another.
+    pub fn is_crowded(&self) -> bool {
+        self.members.iter().any(|member| member.seat.crowded)
+    }
+
     /// A rank's host as the user named it.
     pub fn label(&self, rank: usize) -> &str {
         &self.session.ranks()[rank].host

@@ -12,15 +12,13 @@ use crate::exit::Failure;
 use crate::fabric::Needs;
 use crate::options::{TransportName, name_of};
 use crate::output::Output;
-use crate::sweep::{Benchmark, Case, Dose, sweep};
+use crate::sweep::{Benchmark, Case, Dose, FILL_RATE, sweep};
 use fabbench_results::{Round, Series, text};
 use std::collections::HashSet;
 use std::time::Duration;
 
 /// What the other pairs of a loaded test stream: (size, window).
 const LOAD: (usize, u64) = (256 << 10, 8);
-/// The slowest that a host may map, register and fill its buffers, in bytes a second.
-const FILL_RATE: f64 = 20e6;
 
 struct Bout<'a> {
     crew: &'a mut Crew,

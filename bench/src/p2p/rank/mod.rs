@@ -47,7 +47,7 @@ impl Task for &Setup {
         })
     }
 
-    fn rma<T: Rma>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
+    fn rma<T: Rma<Config: Clone>>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
         if self.op == Op::Send {
             return self.messaging::<T>(rank, config);
         }
