@@ -3,17 +3,21 @@
 use crate::control::Rank;
 use crate::crew::Host;
 use crate::exit::Failure;
-use crate::options::{Device, Site, TransportName};
+use crate::options::{Device, PerHost, Site, TransportName};
 use fabbench_fabric::psm2::{Devices, Environment};
-use fabbench_fabric::{Datagram, Messaging, Result, Rma, ofi, psm2, shm, tcp};
+use fabbench_fabric::{Datagram, Messaging, Result, Rma, ofi, psm2, shm, tcp, verbs};
 use serde::{Deserialize, Serialize};
 
 /// Room in shared memory for the small buffers that every test has, and for rounding to pages.
 const SHM_SLACK: usize = 64 << 20;
 
+const USUAL_SEND_DEPTH: usize = 128;
+
 /// One rank's transport and its settings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fabric {
+    Rc(verbs::Config),
+    Ud(verbs::Config),
     Psm2(psm2::Config),
     Ofi(ofi::Config),
     Shm(shm::Config),
@@ -37,6 +41,8 @@ impl Fabric {
             ofi::leftover_prefixes().iter().try_for_each(|prefix| rank.remove_on_exit(prefix))?;
         }
         match self {
+            Self::Rc(config) => task.rma::<verbs::RcTransport>(rank, config),
+            Self::Ud(config) => task.datagram::<verbs::UdTransport>(rank, config),
             Self::Psm2(config) => task.messaging::<psm2::Psm2>(rank, config),
             Self::Ofi(config) => task.messaging::<ofi::Ofi>(rank, config),
             Self::Shm(config) => task.messaging::<shm::Shm>(rank, config),
@@ -67,6 +73,20 @@ impl Needs {
     pub fn shm(self) -> shm::Config {
         shm::Config { capacity: self.buffer_bytes.saturating_add(SHM_SLACK) }
     }
+
+    /// Makes queues hold all that is in flight, where the transport's own defaults would not.
+    fn deepen(self, config: verbs::Config) -> verbs::Config {
+        let depth = (self.in_flight as usize)
+            .max(config.batch.unwrap_or(0))
+            .max(config.signal_every.unwrap_or(0));
+        if depth <= USUAL_SEND_DEPTH {
+            return config;
+        }
+        // A two-way stream's receives run as far again ahead of its sends.
+        let (send_depth, receive_depth) =
+            (config.send_depth.or(Some(depth)), config.receive_depth.or(Some(2 * depth)));
+        verbs::Config { send_depth, receive_depth, ..config }
+    }
 }
 
 /// The settings that a job's ranks have in common, such as its key.
@@ -77,9 +97,8 @@ impl Common {
         let one_host = hosts.len() == 1;
         site.check_options(transport)?;
         Ok(Self(match transport {
-            TransportName::Auto | TransportName::Rc | TransportName::Ud => {
-                return Err(Failure::incomplete("this build has no verbs"));
-            }
+            TransportName::Auto | TransportName::Rc => Fabric::Rc(site.verbs.config(site.batch)),
+            TransportName::Ud => Fabric::Ud(site.verbs.config(site.batch)),
             TransportName::Psm2 => {
                 let devices = match (one_host, site.device.is_empty()) {
                     (true, true) => Devices::SharedMemory,
@@ -91,7 +110,7 @@ impl Common {
             TransportName::Ofi => Fabric::Ofi(ofi::Config {
                 provider: site.provider.clone(),
                 one_host,
-                refuse_sockets: site.transport == TransportName::Auto,
+                refuse_sockets: site.transport == TransportName::Auto && site.provider.is_none(),
                 ..ofi::Config::new().map_err(Failure::incomplete)?
             }),
             TransportName::Shm if !one_host => {
@@ -119,8 +138,13 @@ impl Common {
     ) -> Fabric {
         let (name, port) =
             (device.map(|device| device.name.clone()), device.and_then(|device| device.port));
-        let _ = (site, needs.in_flight);
+        let for_verbs = |config| {
+            let gid_index = PerHost::get(&site.verbs.gid_index, label).copied();
+            needs.deepen(verbs::Config { device: name.clone(), port, gid_index, ..config })
+        };
         match self.0.clone() {
+            Fabric::Rc(config) => Fabric::Rc(for_verbs(config)),
+            Fabric::Ud(config) => Fabric::Ud(for_verbs(config)),
             Fabric::Psm2(config) => Fabric::Psm2(psm2::Config {
                 unit: device.and_then(Device::hfi_unit),
                 port,

@@ -157,7 +157,7 @@ mod tests {
             let (payload, range) = (Payload::new(seed, 1), start..start + len);
             let mut bytes = filled(payload, 0..range.end);
             payload.check(&Area::Own(&mut bytes), range.clone()).unwrap();
-            bytes[start + place % len] ^= 1 << bit;
+            bytes[start + place % len] ^= 1u8 << bit;
             let error = payload.check(&Area::Own(&mut bytes), range).unwrap_err().to_string();
             prop_assert!(error.contains(&format!("byte {} of", place % len)), "{}", error);
         }

@@ -146,11 +146,26 @@ impl Rank {
         let mut nap = Duration::from_micros(100);
         loop {
             meanwhile()?;
-            if let Some(letter) = self.take(peer, nap)? {
-                return serde_json::from_str(&letter).map_err(out_of_step);
+            if let Some(letter) = self.open_letter(peer, nap)? {
+                return Ok(letter);
             }
             nap = (nap * 2).min(LONGEST_NAP);
         }
+    }
+
+    /// The next letter from `peer`, if one is there.
+    pub fn look_for_letter<T: DeserializeOwned>(&mut self, peer: usize) -> Result<Option<T>> {
+        self.open_letter(peer, Duration::ZERO)
+    }
+
+    fn open_letter<T: DeserializeOwned>(
+        &mut self,
+        peer: usize,
+        wait: Duration,
+    ) -> Result<Option<T>> {
+        self.take(peer, wait)?
+            .map(|letter| serde_json::from_str(&letter).map_err(out_of_step))
+            .transpose()
     }
 
     pub fn pulse(&self) -> Arc<Pulse> {

@@ -12,12 +12,17 @@ pub struct Choice {
 }
 
 /// Chooses for hosts given by name. It never measures a fallback in place of broken hardware.
-pub fn choose(hosts: &[(&str, Readiness)], one_sided: bool) -> Result<Choice, Failure> {
+///
+/// `implied` is a transport that the other arguments call for, and which of them does.
+pub fn choose(
+    hosts: &[(&str, Readiness)],
+    implied: Option<(TransportName, &str)>,
+) -> Result<Choice, Failure> {
     let chosen = |transport, why: &str| {
         Ok(Choice { transport, reason: format!("chose {transport} because {why}") })
     };
-    if one_sided {
-        return chosen(TransportName::Rc, "no other transport has one-sided operations");
+    if let Some((transport, option)) = implied {
+        return chosen(transport, &format!("{option} needs it"));
     }
     if hosts.len() == 1 {
         return chosen(TransportName::Shm, "all ranks share a host");
@@ -92,7 +97,7 @@ mod tests {
     }
 
     fn between(a: Readiness, b: Readiness) -> Result<TransportName, String> {
-        choose(&[("a", a), ("b", b)], false)
+        choose(&[("a", a), ("b", b)], None)
             .map(|choice| choice.transport)
             .map_err(|failure| failure.message)
     }
@@ -104,7 +109,7 @@ mod tests {
         assert_eq!(between(with(&[Psm2, Verbs]), with(&[Verbs])), Ok(TransportName::Rc));
         assert_eq!(between(with(&[Ofi]), with(&[Ofi])), Ok(TransportName::Ofi));
         assert_eq!(between(Readiness::NoHardware, Readiness::NoHardware), Ok(TransportName::Tcp));
-        assert_eq!(choose(&[("a", with(&[Verbs]))], false).unwrap().transport, TransportName::Shm);
+        assert_eq!(choose(&[("a", with(&[Verbs]))], None).unwrap().transport, TransportName::Shm);
     }
 
     #[test]

@@ -77,7 +77,8 @@ impl Crew {
         if transport == TransportName::Auto {
             let readiness: Vec<_> =
                 hosts.iter().map(|host| (host.name.as_str(), host.inventory.readiness())).collect();
-            let choice = choice::choose(&readiness, one_sided)?;
+            let implied = one_sided.then_some((TransportName::Rc, "a one-sided operation"));
+            let choice = choice::choose(&readiness, implied.or(site.implied_transport()))?;
             transport = choice.transport;
             notes.push(choice.reason);
         }

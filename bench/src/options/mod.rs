@@ -2,6 +2,7 @@
 
 mod per_host;
 mod sizes;
+mod verbs;
 
 pub use per_host::{Cpus, Device, PerHost};
 pub use sizes::{Sizes, parse_size};
@@ -39,9 +40,11 @@ pub struct Site {
     /// Give up after this long without progress
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_time)]
     pub timeout: Duration,
-    /// Messages handed over in one call [default: a window]
+    /// Messages handed over in one call [default: 32 on verbs, 64 on tcp]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1 << 16), help_heading = "What")]
     pub batch: Option<usize>,
+    #[command(flatten)]
+    pub verbs: verbs::Verbs,
 }
 
 impl Site {
@@ -49,23 +52,33 @@ impl Site {
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
         PerHost::check(&self.device, "--device", placement)?;
         PerHost::check(&self.cpu, "--cpu", placement)?;
-        if self.transport == TransportName::Auto {
-            Ok(())
-        } else {
-            self.check_options(self.transport)
+        PerHost::check(&self.verbs.gid_index, "--gid-index", placement)?;
+        match (self.transport, self.implied_transport()) {
+            (TransportName::Auto, None) => Ok(()),
+            (TransportName::Auto, Some((transport, _))) | (transport, _) => {
+                self.check_options(transport)
+            }
         }
     }
 
-    /// The transport that the given options make plain, whatever the hosts have.
-    pub fn implied_transport(&self) -> Option<TransportName> {
-        self.provider.is_some().then_some(TransportName::Ofi)
+    /// The transport that an option belongs to, which `auto` then takes, and that option.
+    pub fn implied_transport(&self) -> Option<(TransportName, &'static str)> {
+        let provider = self.provider.is_some().then_some((TransportName::Ofi, "--provider"));
+        provider.or(self.verbs.any_given().then_some((TransportName::Rc, "a verbs option")))
     }
 
     /// Refuses an option that `transport` would ignore.
     pub fn check_options(&self, transport: TransportName) -> Result<(), Failure> {
         use TransportName::{Ofi, Psm2, Rc, Shm, Tcp, Ud};
         let devices = || PerHost::values(&self.device);
+        let config = self.verbs.config(self.batch);
+        match transport {
+            Rc => config.check().map_err(Failure::bad_input)?,
+            Ud => config.check_for_datagrams().map_err(Failure::bad_input)?,
+            _ => {}
+        }
         let stray = [
+            (self.verbs.any_given() && !matches!(transport, Rc | Ud), "a verbs option"),
             (self.provider.is_some() && transport != Ofi, "--provider"),
             (
                 self.batch.is_some_and(|batch| batch > 1) && !matches!(transport, Rc | Ud | Tcp),

@@ -153,6 +153,11 @@ impl Planned {
                 format_args!("PingPing has no form with --op {op}"),
             )?;
         }
+        let several_pairs = args.site.verbs.qps.is_some_and(|count| count > 1);
+        refuse_if(
+            self.op == Op::CmpSwap && several_pairs,
+            "each cmp-swap expects the one before it, an order that several --qps do not keep",
+        )?;
         if transport == TransportName::Ud {
             let can = self.test.shape == Shape::Pair
                 && !matches!(self.test.pattern, Pattern::Paced | Pattern::PingPing);

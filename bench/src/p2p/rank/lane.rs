@@ -5,7 +5,7 @@ use crate::options::Verify;
 use crate::p2p::layout::Layout;
 use crate::p2p::protocol::{Handling, Op, Step};
 use crate::payload::{Area, Payload, TOUCH_STEP, verification_failed};
-use fabbench_fabric::{Exposed, Lent, Remote, Result};
+use fabbench_fabric::{Buffer, Exposed, Lent, Messaging, Remote, Result};
 use std::hint::black_box;
 
 /// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
@@ -58,6 +58,31 @@ impl Contents {
 }
 
 impl Lane {
+    /// Takes `link` and the next one, and allocates so many (outboxes, inboxes).
+    pub fn new(
+        transport: &mut impl Messaging,
+        partner: usize,
+        link: usize,
+        counts: (usize, usize),
+        capacity: usize,
+    ) -> Result<Self> {
+        let mut allocate = |count| {
+            (0..count)
+                .map(|_| transport.allocate(capacity).map(Buffer::lend))
+                .collect::<Result<_>>()
+                .map(Turns)
+        };
+        Ok(Self {
+            partner,
+            link,
+            outboxes: allocate(counts.0)?,
+            inboxes: allocate(counts.1)?,
+            exposed: Turns(Vec::new()),
+            remotes: Turns(Vec::new()),
+            notices: Notices::new(transport, link + 1)?,
+        })
+    }
+
     /// Before a step: sources get their payload, and destinations something that cannot pass for it.
     pub fn fill(&mut self, contents: &Contents, editions: u64) -> Result<()> {
         let (extent, poison) = (contents.layout.extent(), contents.partners.poison());

@@ -3,8 +3,7 @@
 use super::carrier::Carrier;
 use super::round::Round;
 use crate::control::Rank;
-use fabbench_fabric::{Error, ErrorKind, Mailbox, Messaging, Result, send_letter};
-use std::time::Duration;
+use fabbench_fabric::{Messaging, Result, send_letter};
 
 /// Windows between looks at the mailbox. The pipe drains only this often.
 const WINDOWS_PER_LOOK: u64 = 8;
@@ -16,7 +15,7 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         let mut sent = self.step.warm_up;
         flow.stream(self.transport, 0..sent, self.watch)?;
         send_letter(rank, probe, &())?;
-        while rank.take(probe, Duration::ZERO)?.is_none() {
+        while rank.look_for_letter::<()>(probe)?.is_none() {
             flow.stream(self.transport, sent..sent + WINDOWS_PER_LOOK, self.watch)?;
             sent += WINDOWS_PER_LOOK;
         }
@@ -32,11 +31,10 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         let total = if C::SEEN {
             let mut letter = None;
             self.absorb_until(|| {
-                letter = rank.take(leader, Duration::ZERO)?;
+                letter = rank.look_for_letter(leader)?;
                 Ok(letter.is_some())
             })?;
-            serde_json::from_str(&letter.unwrap_or_default())
-                .map_err(|error| Error::new(ErrorKind::Connect, error))?
+            letter.unwrap_or_default()
         } else {
             rank.await_letter(leader, || self.transport.progress())?
         };

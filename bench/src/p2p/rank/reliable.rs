@@ -66,20 +66,9 @@ impl Reliable {
         let Post { transport, setup, watch, .. } = post;
         let (outboxes, inboxes) = setup.part.buffers(setup.op, setup.handling);
         for (index, &partner) in setup.part.partners.iter().enumerate() {
-            let mut allocate = |count| {
-                let buffers = (0..count)
-                    .map(|_| transport.allocate(step.capacity).map(|buffer| buffer.lend()));
-                buffers.inspect(|_| watch.beat()).collect::<Result<_>>().map(Turns)
-            };
-            self.lanes.push(Lane {
-                partner,
-                link: 2 * index,
-                outboxes: allocate(outboxes * editions)?,
-                inboxes: allocate(if setup.op == Op::Send { inboxes } else { 0 })?,
-                exposed: Turns(Vec::new()),
-                remotes: Turns(Vec::new()),
-                notices: Notices::new(transport, 2 * index + 1)?,
-            });
+            let counts = (outboxes * editions, if setup.op == Op::Send { inboxes } else { 0 });
+            self.lanes.push(Lane::new(transport, partner, 2 * index, counts, step.capacity)?);
+            watch.beat();
         }
         let mut gate = (2 * self.lanes.len()..peers(&setup.part).len())
             .map(|link| Notices::new(transport, link));

@@ -1,0 +1,93 @@
+use crate::support::{FABBENCH, Running, eventually, run, status};
+use crate::{alone, assert_within_2_percent};
+use fabbench_lab::{Cluster, Rate};
+use fabbench_testkit::require;
+use std::process::Command;
+
+fn p2p(cluster: &Cluster, arguments: &str) -> Command {
+    let mut command = cluster.command("node01", FABBENCH).unwrap();
+    command.arg("p2p").args(arguments.split_whitespace());
+    command
+}
+
+fn assert_no_process_stays(cluster: &Cluster) {
+    let ours =
+        |&process: &u32| status(process, "Name").is_some_and(|name| name.starts_with("fabbench"));
+    for host in cluster.hosts() {
+        eventually("every process to end", || {
+            (!cluster.processes(host).unwrap().iter().any(ours)).then_some(())
+        });
+    }
+}
+
+#[test]
+fn a_shaped_link_reads_as_its_payload_rate() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster, rate) = (alone(), Cluster::start(2).unwrap(), Rate::mbit(200));
+    cluster.shape_sending("node01", rate).unwrap();
+    let ended = run(&mut p2p(&cluster, "--hosts node01,node02 --test bw --sizes 64K,1M,4M"));
+    assert!(
+        ended.output.stdout.contains("chose tcp because no host has RDMA hardware"),
+        "{}",
+        ended.output
+    );
+    ended.rows().iter().for_each(|row| assert_within_2_percent(row, rate.tcp_bytes_per_second()));
+}
+
+#[test]
+fn senders_that_share_a_link_add_up_to_its_rate() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster, rate) = (alone(), Cluster::start(2).unwrap(), Rate::mbit(200));
+    cluster.shape_sending("node01", rate).unwrap();
+    let rows = run(&mut p2p(
+        &cluster,
+        "--hosts node01,node02 --ppn 3 --test multi-bw --sizes 64K --iters 6 --rounds 2",
+    ))
+    .rows();
+    assert_within_2_percent(&rows[0], rate.tcp_bytes_per_second());
+}
+
+#[test]
+fn a_message_that_outlasts_the_timeout_on_a_live_link_is_waited_for() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), Cluster::start(3).unwrap());
+    cluster.shape_pair("node02", "node03", Rate::mbit(16)).unwrap();
+    let rows = run(&mut p2p(
+        &cluster,
+        "--hosts node02,node03 --test bw --sizes 4M --iters 1 --timeout 1s",
+    ))
+    .rows();
+    assert!(rows[0].min_us.unwrap() > 2e6);
+}
+
+#[test]
+fn the_first_host_is_measured_against_each_other_one() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), Cluster::start(3).unwrap());
+    let rows =
+        run(&mut p2p(&cluster, "--hosts node[01-03] --test latency --sizes 8 --iters 10")).rows();
+    assert_eq!(
+        rows.iter().map(|row| (&*row.src, &*row.dst)).collect::<Vec<_>>(),
+        [("node01", "node02"), ("node01", "node03")]
+    );
+}
+
+#[test]
+fn a_dead_link_and_a_dead_host_are_told_apart() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let _alone = alone();
+    let dead_link: fn(&Cluster) = |cluster| cluster.cut_pair("node02", "node03").unwrap();
+    let dead_host: fn(&Cluster) = |cluster| cluster.kill("node03").unwrap();
+    for (strike, phrases) in [
+        (dead_link, ["no progress", "node02 and node03"]),
+        (dead_host, ["rank 1 on node03", "cut off"]),
+    ] {
+        let cluster = Cluster::start(3).unwrap();
+        let mut running =
+            Running::start(&mut p2p(&cluster, "--hosts node02,node03 --duration 1h --timeout 2s"));
+        running.await_output("Transport: tcp");
+        strike(&cluster);
+        running.wait().assert_failed(3, &phrases);
+        assert_no_process_stays(&cluster);
+    }
+}

@@ -1,0 +1,164 @@
+use crate::support::{DEADLINE, FABBENCH, assert_failed};
+use crate::{alone, assert_within_2_percent};
+use fabbench_lab::{Guests, Kernel, Output};
+use fabbench_results::{Row, Run};
+use fabbench_testkit::require;
+use std::sync::{LazyLock, MutexGuard};
+
+static GUESTS: LazyLock<Guests> =
+    LazyLock::new(|| Guests::boot(&[Kernel::V6_1, Kernel::V6_12]).unwrap());
+
+/// A turn on the guests, whose fabric link is put right afterwards.
+struct Lab(#[expect(dead_code, reason = "held for the turn")] MutexGuard<'static, ()>);
+
+impl Lab {
+    fn take() -> Self {
+        Self(alone())
+    }
+
+    fn on(&self, host: &str, command: &str) {
+        GUESTS.run(host, command, DEADLINE).unwrap().checked().unwrap();
+    }
+
+    fn p2p(&self, arguments: &str) -> Output {
+        GUESTS
+            .run(
+                "a",
+                &format!("rm -rf run; {FABBENCH} p2p --hosts a,b --out run {arguments}"),
+                DEADLINE,
+            )
+            .unwrap()
+    }
+
+    #[track_caller]
+    fn rows(&self, arguments: &str) -> Vec<Row> {
+        let output = self.p2p(arguments);
+        assert!(output.success(), "{output}");
+        Run::open(&GUESTS.out().join("run")).unwrap().rows
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        for host in ["a", "b"] {
+            let _ =
+                GUESTS.run(host, "tc qdisc del dev eth0 root; ip link set eth0 mtu 4200", DEADLINE);
+        }
+    }
+}
+
+#[test]
+fn the_main_job_chooses_rc_between_two_kernels() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    let output = lab.p2p("");
+    assert!(output.success(), "{output}");
+    for phrase in ["chose rc", "software device", "MTU 4096", "kernel 6.1.", "kernel 6.12."] {
+        assert!(output.stdout.contains(phrase), "no {phrase:?} in {output}");
+    }
+    let run = Run::open(&GUESTS.out().join("run")).unwrap();
+    assert!(run.info.complete && run.rows.len() == 69);
+    assert!(
+        run.rows.iter().all(|row| row.transport == "rc"
+            && row.verify == "ends"
+            && !row.counters.contains("rnr")),
+        "{output}"
+    );
+}
+
+#[test]
+fn every_operation_verifies_on_soft_roce() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    for options in [
+        "--op write --sizes 1,9000",
+        "--op write-imm --sizes 9000 --rdma-cm",
+        "--op read --sizes 9000",
+        "--op fetch-add",
+        "--op cmp-swap",
+    ] {
+        assert!(lab.rows(&format!("--iters 2 --rounds 1 --verify all {options}")).len() >= 3);
+    }
+}
+
+#[test]
+fn twenty_milliseconds_one_way_read_as_ten_or_a_little_more() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    lab.on("a", "tc qdisc add dev eth0 root netem delay 20ms");
+    let rows = lab.rows("--test ib_send_lat,ib_write_lat,ib_read_lat --iters 15");
+    for (row, trips) in rows.iter().zip([1.0, 1.0, 2.0]) {
+        println!("{}: {:?} us", row.test, row.p50_us);
+        assert!((10_000.0..13_000.0).contains(&(row.p50_us.unwrap() / trips)), "{row:?}");
+    }
+}
+
+#[test]
+fn a_shaped_link_reads_as_its_payload_rate() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    lab.on("a", "tc qdisc add dev eth0 root tbf rate 40mbit burst 32k limit 16m");
+    // Ethernet, IPv4, UDP, the transport header and its checksum.
+    let payload_share = 4096.0 / (4096.0 + 14.0 + 20.0 + 8.0 + 12.0 + 4.0);
+    for row in lab.rows("--test bw,ib_write_bw --sizes 64K,1M --window 16 --duration 1s --rounds 1")
+    {
+        assert_within_2_percent(&row, 40e6 / 8.0 * payload_share);
+    }
+}
+
+#[test]
+fn loss_is_counted_on_ud_and_shows_as_retries_on_rc() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    lab.on("a", "tc qdisc add dev eth0 root netem loss 1%");
+    let latency = lab.rows("--transport ud --test latency --sizes 64 --iters 4000").remove(0);
+    let bandwidth = lab.rows("--transport ud --test bw --sizes 1K --iters 150").remove(0);
+    for (row, sent) in [(&latency, 4000 + latency.lost.unwrap()), (&bandwidth, 150 * 64)] {
+        let percent = 100.0 * row.lost.unwrap() as f64 / sent as f64;
+        println!("{}: {percent:.2}% lost", row.test);
+        assert!((0.3..2.0).contains(&percent), "{row:?}");
+    }
+    let reliable = lab.rows("--test bw --sizes 4K --iters 20").remove(0);
+    assert!(
+        reliable.counters.contains("retry") || reliable.counters.contains("seq"),
+        "{reliable:?}"
+    );
+}
+
+#[test]
+fn unlike_mtus_and_gid_tables_need_no_flags() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    let readdress = |first: &str| {
+        format!("ip -4 addr flush dev eth0; {first} ip addr add 192.0.2.2/24 dev eth0; sleep 1")
+    };
+    lab.on(
+        "b",
+        &format!(
+            "ip link set eth0 mtu 1500; {}",
+            readdress("ip addr add 203.0.113.2/24 dev eth0;")
+        ),
+    );
+    let outputs = ["rc", "ud"]
+        .map(|transport| lab.p2p(&format!("--transport {transport} --sizes 1K --iters 4")));
+    lab.on("b", &readdress(""));
+    for output in outputs {
+        assert!(output.success() && output.stdout.contains("MTU 1024"), "{output}");
+    }
+}
+
+#[test]
+fn a_pulled_cable_ends_the_run() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    let pull = "(until [ -e run/run.json ]; do sleep 0.2; done; tc qdisc add dev eth0 root netem loss 100%) &";
+    let command = format!(
+        "rm -rf run; {pull} {FABBENCH} p2p --hosts a,b --out run --duration 1h --timeout 5s"
+    );
+    assert_failed(
+        &GUESTS.run("a", &command, DEADLINE).unwrap(),
+        3,
+        &["measuring latency", "between a and b"],
+    );
+    lab.on("b", "for _ in $(seq 50); do pgrep fabbench || exit 0; sleep 0.2; done; exit 1");
+}

@@ -1,0 +1,10 @@
+//! `fabbench p2p` as users run it, on this host and on the adapter model.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod arguments;
+mod endings;
+mod model;
+mod one_host;
+mod saved;
