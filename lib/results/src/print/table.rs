@@ -49,7 +49,7 @@ fn heading(row: &Row) -> String {
     let details = [
         row.sample
             .filter(|_| !row.is_stream())
-            .map(|kind| format!("times are {}", kind.describe())),
+            .map(|kind| format!("each time is {}", kind.describe())),
         Some(row.method.clone()),
         (!row.verify.is_empty()).then(|| format!("verify {}", row.verify)),
     ];

@@ -1,0 +1,11 @@
+//! The run format, the readers and the statistics, through the crate's public interface.
+
+mod comparing;
+mod formulas;
+mod logs;
+mod printing;
+mod saving;
+mod simulation;
+mod spreadsheets;
+mod trends;
+mod world;
