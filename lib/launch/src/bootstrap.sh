@@ -1,10 +1,14 @@
+# shellcheck shell=sh
 # Runs under sh on each ssh host, and becomes that host's agent.
 # The launcher sets these first: named (the user's choice of binary, or empty), path, stamp
 # (size, modification time and owner of the launcher's binary), size, owner and machine.
+: "${named?} ${path?} ${stamp?} ${size?} ${owner?} ${machine?}"
 
+part=
 say() { printf '\n@fabbench %s\n' "$*"; }
-refuse() { say refused "$*"; exit 1; }
+refuse() { rm -f "$part"; say refused "$*"; exit 1; }
 run() { say run "$1"; exec "$1" agent; }
+is_whole() { [ -x "$1" ] && [ "$(stat -c %s "$1")" = "$size" ]; }
 
 # Makes the folder if need be, and checks that no other user can change it or swap it.
 private() {
@@ -22,11 +26,11 @@ receive() {
     left=$size
     while [ "$left" -gt 0 ]; do
         piece=$((left < 262144 ? left : 262144))
-        complaint=$(dd bs=$piece count=1 iflag=fullblock 2>&1 >>"$1") || refuse $complaint
+        complaint=$(dd bs=$piece count=1 iflag=fullblock 2>&1 >>"$1") || refuse "$complaint"
         left=$((left - piece))
         say got
     done
-    [ "$(stat -c %s "$1")" = "$size" ] || refuse "the copy was cut short"
+    is_whole "$1" || refuse "the copy was cut short"
 }
 
 say shell
@@ -41,20 +45,21 @@ case $(stat -L -c '%s %u' "$path" 2>/dev/null) in "$size $me" | "$size 0" | "$si
     [ "$(sha256sum <"$path")" != "$hash  -" ] || [ ! -x "$path" ] || run "$path"
 esac
 
-part=
 trap 'rm -f "$part"' EXIT
 trap 'exit 1' HUP INT PIPE TERM
 for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/fabbench" "${TMPDIR:-/tmp}/fabbench-$me"; do
     private "$cache" || continue
     copy=$cache/$hash/fabbench
-    [ ! -x "$copy" ] || [ "$(stat -c %s "$copy")" != "$size" ] || run "$copy"
+    ! is_whole "$copy" || run "$copy"
     part=$(mktemp "$cache/part.XXXXXXXX" 2>/dev/null) || continue
-    # The test fails on a noexec mount.
-    chmod 700 "$part" && [ -x "$part" ] || { rm -f "$part"; continue; }
+    chmod 700 "$part"
+    # This fails on a noexec mount.
+    [ -x "$part" ] || { rm -f "$part"; continue; }
     receive "$part"
     find "$cache" -mindepth 1 -maxdepth 1 -mtime +30 -exec rm -rf {} + 2>/dev/null
     # On a shared home another host may get there first, and be running its copy already.
-    mkdir -p "$cache/$hash" && { ln "$part" "$copy" 2>/dev/null || [ "$(stat -c %s "$copy" 2>/dev/null)" = "$size" ] || mv -f "$part" "$copy"; }
+    mkdir -p "$cache/$hash"
+    ln "$part" "$copy" 2>/dev/null || is_whole "$copy" || mv -f "$part" "$copy"
     rm -f "$part"
     run "$copy"
 done

@@ -45,12 +45,12 @@ fn expand_item(item: &str, room: usize) -> Result<Vec<String>, String> {
     let (mut names, mut rest) = (vec![String::new()], item);
     while let Some(open) = rest.find('[') {
         let close = open + rest[open..].find(']').ok_or_else(bad_range)?;
-        // The parser expands eagerly, so the size is checked first.
+        // The library expands eagerly, so the size is checked first.
         let count = range_size(&rest[open + 1..close]).ok_or_else(bad_range)?;
         if count.saturating_mul(names.len()) > room {
             return Err(too_many());
         }
-        let numbers = hostlist_parser::parse(&rest[open..=close]).map_err(|_| bad_range())?;
+        let numbers = expand_ranges(&rest[open + 1..close]).ok_or_else(bad_range)?;
         let text = &rest[..open];
         check_name(&format!("{}{text}{}", names[0], numbers.first().ok_or_else(bad_range)?))?;
         names = names
@@ -65,8 +65,19 @@ fn expand_item(item: &str, room: usize) -> Result<Vec<String>, String> {
     names.into_iter().map(|name| name + rest).map(|name| check_name(&name).map(|()| name)).collect()
 }
 
+/// One range at a time, or the library would pad 1 and 2 in `[1-2,08-09]`. It wants a prefix.
+fn expand_ranges(ranges: &str) -> Option<Vec<String>> {
+    let expand = |range: &str| hostlist::expand(&format!("n[{}]", range.replace(' ', ""))).ok();
+    let names = ranges.split(',').map(expand).collect::<Option<Vec<_>>>()?;
+    names.iter().flatten().map(|name| name.strip_prefix('n').map(String::from)).collect()
+}
+
 fn range_size(ranges: &str) -> Option<usize> {
-    let number = |text: &str| text.trim().parse::<u32>().ok().filter(|_| text.len() <= 12);
+    let number = |text: &str| {
+        let digits = text.trim_matches(' ');
+        let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
+        digits.parse::<u32>().ok().filter(|_| plain)
+    };
     ranges.split(',').try_fold(0usize, |size, range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         Some(
@@ -77,7 +88,7 @@ fn range_size(ranges: &str) -> Option<usize> {
 }
 
 /// Admits only what neither a shell nor ssh could take for anything but a host.
-fn check_name(name: &str) -> Result<(), String> {
+pub fn check_name(name: &str) -> Result<(), String> {
     let plain = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
@@ -124,11 +135,13 @@ pub fn read_file(path: &Path) -> Result<Vec<Slots>, BadInput> {
     parse_file(&encoding_rs::UTF_8.decode(&bytes).0).map_err(bad)
 }
 
-pub fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
+fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
     let mut entries = Vec::new();
     for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
         let line = line.split('#').next().unwrap_or_default();
-        parse_line(line, &mut entries).map_err(|why| format!("line {number}: {why}"))?;
+        if !(entries.is_empty() && is_heading(line)) {
+            parse_line(line, &mut entries).map_err(|why| format!("line {number}: {why}"))?;
+        }
     }
     if entries.is_empty() {
         return Err("it names no host; write one host a line".to_owned());
@@ -136,38 +149,54 @@ pub fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
     Ok(merge(entries))
 }
 
-/// Reads `host`, `host:N` (MPICH), `host*N` (Slurm), `host slots=N` (Open MPI) or `host N` (Grid
-/// Engine), where `host` may be a range or a list.
+/// Whether this is a column heading, as a spreadsheet or `sinfo` writes one.
+fn is_heading(line: &str) -> bool {
+    let headings = ["host", "hosts", "hostname", "hostnames", "node", "nodes", "nodelist", "slots"];
+    items(line).all(|word| headings.contains(&word.to_ascii_lowercase().as_str()))
+}
+
+/// Reads `host`, `host:N` (MPICH), `host*N` (Slurm), `host slots=N` (Open MPI) or `host N`, where
+/// `host` may be a range or a list.
 fn parse_line(line: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
-    let mut latest = entries.len();
-    let start = latest;
-    for item in items(&line) {
-        let follows_host = entries.len() > start;
-        let count = match item.split_once('=') {
-            Some((key, value)) if follows_host => {
-                let counts = ["slots", "slot", "cpu", "count", "np"];
-                counts.contains(&key.to_ascii_lowercase().as_str()).then_some(value)
+    let (first, mut words) = (entries.len(), items(&line).peekable());
+    while let Some(word) = words.next() {
+        let split = word.split_once([':', '*']).filter(|_| word.parse::<Ipv6Addr>().is_err());
+        let (hosts, mut count) = split.unwrap_or((word, "1"));
+        let hosts = expand_item(hosts, MAX_RANKS - entries.len())?;
+        while let Some(setting) =
+            words.next_if(|word| word.contains('=') || word.parse::<i64>().is_ok())
+        {
+            count = slots_in(setting)?.unwrap_or(count);
+            // Grid Engine goes on with a queue and a binding.
+            if words.next_if(|word| word.contains(".q@")).is_some() {
+                words.by_ref().for_each(drop);
             }
-            None if follows_host && item.bytes().all(|byte| byte.is_ascii_digit()) => Some(item),
-            _ => {
-                let split =
-                    item.split_once([':', '*']).filter(|_| item.parse::<Ipv6Addr>().is_err());
-                let (hosts, count) =
-                    split.map_or((item, None), |(hosts, count)| (hosts, Some(count)));
-                latest = entries.len();
-                let hosts = expand_item(hosts, MAX_RANKS - entries.len())?;
-                entries.extend(hosts.into_iter().map(|host| Slots { host, count: 1 }));
-                count
-            }
-        };
-        if let Some(count) = count {
-            let count =
-                count.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count)).ok_or_else(
-                    || format!("{} is not a number of slots from 1 to {MAX_RANKS}", quoted(count)),
-                )?;
-            entries[latest..].iter_mut().for_each(|entry| entry.count = count);
         }
+        let count = count.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count)).ok_or_else(
+            || format!("{} is not a number of slots from 1 to {MAX_RANKS}", quoted(count)),
+        )?;
+        entries.extend(hosts.into_iter().map(|host| Slots { host, count }));
+    }
+    if is_prose(&line, &entries[first..]) {
+        let text = quoted(line.trim());
+        return Err(format!("{text} may be a title; start it with #, or write one host a line"));
     }
     Ok(())
+}
+
+/// Several names between blanks are hosts only if they are numbered as hosts are.
+fn is_prose(line: &str, named: &[Slots]) -> bool {
+    let unnumbered = |slots: &Slots| !slots.host.contains(|c: char| c.is_ascii_digit());
+    named.len() > 1 && !line.contains([',', ';']) && named.iter().any(unnumbered)
+}
+
+/// The number of slots that a word after a host gives, if it is about slots.
+fn slots_in(setting: &str) -> Result<Option<&str>, String> {
+    let (key, value) = setting.split_once('=').unwrap_or(("slots", setting));
+    match key.to_ascii_lowercase().replace('-', "_").as_str() {
+        "slots" | "slot" | "cpu" | "count" | "np" => Ok(Some(value)),
+        "max_slots" | "ifhn" | "binding" => Ok(None),
+        _ => Err(format!("unknown setting {}; only slots=N has an effect", quoted(key))),
+    }
 }

@@ -61,11 +61,13 @@ pub struct Job {
     pub(crate) ranks: Vec<RankInfo>,
     events: VecDeque<Event<ByteBuf>>,
     interrupted: bool,
+    /// The latest answer to [`Job::last_words`], and whose it is.
+    answer: Option<(usize, String)>,
 }
 
 impl Job {
     /// Starts `PROGRAM rank ROLE` for every rank of the placement, or none if any host fails.
-    /// A host fails after `timeout` without progress.
+    /// A host fails after `timeout` without progress. Begins with [`Placement::follow`].
     pub fn start(
         placement: &Placement,
         role: &str,
@@ -94,6 +96,7 @@ impl Job {
             ranks,
             events,
             interrupted: false,
+            answer: None,
         })
     }
 
@@ -108,7 +111,8 @@ impl Job {
     }
 
     /// Takes charge of an agent only to see it end.
-    pub(crate) fn adopt_idle(&mut self, peer: Peer) {
+    pub(crate) fn adopt_idle(&mut self, mut peer: Peer) {
+        peer.notice_exit();
         self.living.push(BTreeSet::new());
         self.peers.push(Some(peer));
         self.collect(self.peers.len() - 1);
@@ -166,6 +170,21 @@ impl Job {
             }
             expired = Instant::now() >= deadline;
         }
+    }
+
+    /// The end of what a living rank has printed, which may say why it has stalled. Empty if its
+    /// agent has not answered by the deadline. Events meanwhile are kept for [`Job::next_event`].
+    pub fn last_words(&mut self, rank: usize, deadline: Instant) -> String {
+        let Some(&peer) = self.peer_of.get(rank) else { return String::new() };
+        self.answer = None;
+        self.post(peer, &wire::frame(&Down::AskLastWords(rank)));
+        while self.living[peer].contains(&rank) && !self.interrupted && Instant::now() < deadline {
+            self.turn(deadline);
+            if let Some((_, words)) = self.answer.take_if(|(from, _)| *from == rank) {
+                return words;
+            }
+        }
+        String::new()
     }
 
     /// Gives up on a rank whose message made no sense.
@@ -227,6 +246,7 @@ impl Job {
             Up::Ended { rank, cause, output } if living.remove(&rank) => {
                 self.events.push_back(Event::Lost { rank, cause, output });
             }
+            Up::LastWords(rank, words) => self.answer = Some((rank, words)),
             Up::Output(rank, text) if living.contains(&rank) => {
                 for line in text.lines() {
                     let _ =

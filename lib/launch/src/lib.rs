@@ -10,11 +10,13 @@
 #![warn(missing_docs)]
 
 pub mod agent;
+mod arguments;
 mod channel;
 mod error;
 mod hosts;
 mod identity;
 mod job;
+mod join;
 mod peer;
 mod placement;
 mod process;
@@ -25,9 +27,10 @@ mod start;
 mod wait;
 mod wire;
 
+pub use arguments::Where;
 pub use error::{BadInput, Cause, HostFailure, LaunchError, LinkError};
 pub use identity::Identity;
 pub use job::{Event, Job, RankInfo};
-pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement, Where};
+pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement, RankEnvironment};
 pub use rank::{RankLink, Receiver, Sender};
 pub use wire::MAX_MESSAGE_BYTES;

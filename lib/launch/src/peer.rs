@@ -20,6 +20,8 @@ pub struct Peer {
     carrier: String,
     /// Whether `process` is known to have ended.
     ended: bool,
+    /// The signal that ends `process` at once.
+    fatal: Signal,
 }
 
 /// Which of a peer's descriptors is ready.
@@ -33,18 +35,27 @@ impl Peer {
     pub fn local() -> io::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
         command.arg("agent");
-        Self::spawn(command, "the agent")
+        Self::spawn(command, Link::InputAndOutput, "the agent")
     }
 
     pub fn through(ssh: &Ssh, host: &str) -> io::Result<Self> {
-        let mut peer = Self::spawn(ssh.command(host), ssh.name())?;
+        let mut peer = Self::spawn(ssh.command(host), Link::InputAndOutput, ssh.name())?;
         peer.link.send_bytes(ssh.script.as_bytes());
         Ok(peer)
     }
 
-    fn spawn(command: Command, carrier: &str) -> io::Result<Self> {
-        let (process, link) = Process::spawn_linked(command, Link::InputAndOutput)?;
-        Ok(Self { link, process: Some(process), carrier: carrier.to_owned(), ended: false })
+    /// Not an agent, but watched and ended like one. Given SIGTERM, it cancels its step.
+    pub fn srun(command: Command) -> io::Result<Self> {
+        Ok(Self { fatal: Signal::TERM, ..Self::spawn(command, Link::Input, "srun")? })
+    }
+
+    pub fn caller(link: Channel) -> Self {
+        Self { link, process: None, carrier: String::new(), ended: false, fatal: Signal::KILL }
+    }
+
+    fn spawn(command: Command, link: Link, carrier: &str) -> io::Result<Self> {
+        let (process, link) = Process::spawn_linked(command, link)?;
+        Ok(Self { process: Some(process), carrier: carrier.to_owned(), ..Self::caller(link) })
     }
 
     pub fn watch<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: impl Fn(Side) -> K) {
@@ -85,7 +96,7 @@ impl Peer {
     pub fn kill(&self) {
         self.link.close_output();
         if let Some(process) = &self.process {
-            process.signal_group(Signal::KILL);
+            process.signal_group(self.fatal);
         }
     }
 }

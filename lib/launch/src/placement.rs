@@ -1,10 +1,11 @@
 //! From the user's words to a host for every rank.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::hosts::{self, Slots};
-use crate::{BadInput, Identity};
+use crate::join::{self, Joining};
+use crate::{BadInput, RankInfo, agent};
 
 /// The most ranks in one job.
 pub const MAX_RANKS: usize = 16_384;
@@ -12,33 +13,6 @@ pub const MAX_RANKS: usize = 16_384;
 pub const MAX_HOSTS: usize = 4096;
 /// More than this on one host is a slip of the keyboard, and would swamp it.
 const MAX_RANKS_PER_HOST: usize = 1024;
-
-/// The arguments that say where to run.
-#[derive(Debug, Clone, Default, clap::Args)]
-pub struct Where {
-    /// Hosts to run on, such as a,b or 'node[01-16]'; a,a is two ranks on a [default: the Slurm or
-    /// PBS allocation, else this host]
-    #[arg(long, value_name = "LIST", conflicts_with = "hostfile")]
-    pub hosts: Option<String>,
-    /// A file of hosts, as Slurm, PBS, Open MPI or MPICH write it
-    #[arg(long, value_name = "FILE")]
-    pub hostfile: Option<PathBuf>,
-    /// Number of ranks in all
-    #[arg(long, value_name = "N")]
-    pub ranks: Option<usize>,
-    /// Number of ranks on each host
-    #[arg(long, value_name = "N")]
-    pub ppn: Option<usize>,
-    /// How to reach a host, run as: COMMAND HOST REMOTE_COMMAND [default: ssh, in batch mode]
-    #[arg(long, value_name = "COMMAND")]
-    pub ssh: Option<String>,
-    /// The fabbench binary to run on other hosts [default: this one, copied if need be]
-    #[arg(long, value_name = "PATH")]
-    pub remote_binary: Option<String>,
-    /// Show what ranks and their libraries print, on standard error
-    #[arg(long)]
-    pub rank_output: bool,
-}
 
 /// How many ranks a command wants when neither `--ranks` nor `--ppn` is given.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,6 +30,9 @@ pub enum DefaultRanks {
 pub(crate) enum Route {
     Local,
     Ssh,
+    Srun,
+    /// It is running already, and calls in.
+    Joins,
 }
 
 #[derive(Debug, Clone)]
@@ -63,6 +40,9 @@ pub(crate) struct AgentPlan {
     pub host: String,
     pub route: Route,
 }
+
+/// Gives extra variables for a rank, from its number and the list of all ranks.
+pub type RankEnvironment = fn(usize, &[RankInfo]) -> Vec<(String, String)>;
 
 /// A validated answer to "which rank runs where, and how does it get there?".
 #[derive(Debug, Clone)]
@@ -73,90 +53,103 @@ pub struct Placement {
     pub(crate) ssh: Option<Vec<String>>,
     pub(crate) remote_binary: Option<String>,
     pub(crate) show_output: bool,
+    pub(crate) joining: Option<Joining>,
+    pub(crate) rank_environment: RankEnvironment,
 }
 
 impl Placement {
+    pub(crate) fn new(dealt: Vec<Slots>, route: impl Fn(&str) -> Route) -> Self {
+        let (mut agents, mut agent_of, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+        for Slots { host, count } in dealt {
+            let agent = *known.entry(host.to_ascii_lowercase()).or_insert(agents.len());
+            if agent == agents.len() {
+                agents.push(AgentPlan { route: route(&host), host });
+            }
+            agent_of.extend(std::iter::repeat_n(agent, count));
+        }
+        Self {
+            agents,
+            agent_of,
+            ssh: None,
+            remote_binary: None,
+            show_output: false,
+            joining: None,
+            rank_environment: |_, _| Vec::new(),
+        }
+    }
+
+    /// Every rank has an agent of its own, and so keeps the CPUs that it was started on.
+    pub(crate) fn joined(joining: Joining, here: String) -> Self {
+        let others = (1..joining.size).map(|rank| format!("rank {rank}"));
+        let dealt =
+            [here.clone()].into_iter().chain(others).map(|host| Slots { host, count: 1 }).collect();
+        let placed =
+            Self::new(dealt, |host| if host == here { Route::Local } else { Route::Joins });
+        Self { joining: Some(joining), ..placed }
+    }
+
+    /// Has each rank started with the variables that `environment` gives for it. The launcher's
+    /// forwarded variables win over these, and a host's own win over both.
+    #[must_use]
+    pub fn with_rank_environment(self, environment: RankEnvironment) -> Self {
+        Self { rank_environment: environment, ..self }
+    }
+
+    /// Whether something else started the ranks, so that [`Placement::hosts`] cannot name them.
+    pub fn is_joined(&self) -> bool {
+        self.joining.is_some()
+    }
+
+    /// Returns at once in the process that coordinates the job. Any other process that `srun`,
+    /// `mpirun` or a person started serves its rank instead, and then exits: with status 0 if the
+    /// coordinator ended the job, else 3. Call this before printing or creating anything.
+    pub fn follow(&self, timeout: Duration) {
+        if let Some(joining) = self.joining.as_ref().filter(|joining| joining.rank > 0) {
+            std::process::exit(agent::report(join::follow(joining, timeout)).into());
+        }
+    }
+
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.agent_of.len()
     }
 
-    /// Each rank's host, in rank order.
+    /// Each rank's host, in rank order. A rank that joins is called "rank N" here, since its host
+    /// is known only from [`Job::ranks`](crate::Job::ranks).
     pub fn hosts(&self) -> impl Iterator<Item = &str> {
         self.agent_of.iter().map(|&agent| self.agents[agent].host.as_str())
     }
 }
 
-impl Where {
-    /// Checks the arguments and places the ranks. Starts nothing.
-    pub fn resolve(&self, default: DefaultRanks) -> Result<Placement, BadInput> {
-        for (flag, value) in [("--ranks", self.ranks), ("--ppn", self.ppn)] {
-            if value.is_some_and(|value| !(1..=MAX_RANKS).contains(&value)) {
-                return Err(BadInput(format!("{flag} must be from 1 to {MAX_RANKS}")));
-            }
-        }
-        let mut placement = Placement {
-            agents: Vec::new(),
-            agent_of: Vec::new(),
-            ssh: self.ssh.as_deref().map(split_command).transpose()?,
-            remote_binary: self.remote_binary.clone(),
-            show_output: self.rank_output,
-        };
-        let here = Identity::here();
-        let (slots, route) = match self.listed()? {
-            Some(slots) => (slots, Route::Ssh),
-            None => (vec![Slots { host: here.host_name.clone(), count: 1 }], Route::Local),
-        };
-        let mut known = HashMap::new();
-        for Slots { host, count } in self.deal(slots, default)? {
-            let agent = *known.entry(host.to_ascii_lowercase()).or_insert(placement.agents.len());
-            if agent == placement.agents.len() {
-                let direct = route == Route::Ssh && self.ssh.is_none() && here.is_called(&host);
-                placement
-                    .agents
-                    .push(AgentPlan { host, route: if direct { Route::Local } else { route } });
-            }
-            placement.agent_of.extend(std::iter::repeat_n(agent, count));
-        }
-        Ok(placement)
+/// Turns slots on offer into ranks to start.
+pub(crate) fn deal(
+    mut slots: Vec<Slots>,
+    ranks: Option<usize>,
+    ppn: Option<usize>,
+    default: DefaultRanks,
+) -> Result<Vec<Slots>, BadInput> {
+    if ppn.is_some() || (default == DefaultRanks::OnePerHost && ranks.is_none()) {
+        slots = hosts::merge(slots);
     }
-
-    fn listed(&self) -> Result<Option<Vec<Slots>>, BadInput> {
-        let Some(list) = &self.hosts else {
-            return self.hostfile.as_deref().map(hosts::read_file).transpose();
-        };
-        let hosts = hosts::expand(list).map_err(|why| BadInput(format!("--hosts: {why}")))?;
-        if hosts.is_empty() {
-            return Err(BadInput("--hosts names no host; write it like a,b".to_owned()));
-        }
-        Ok(Some(hosts.into_iter().map(|host| Slots { host, count: 1 }).collect()))
+    let offered = slots.iter().map(|slots| slots.count).sum::<usize>();
+    let total = ranks.unwrap_or(match (ppn, default) {
+        (Some(ppn), _) => ppn * slots.len(),
+        (None, DefaultRanks::OnePerHost) => slots.len(),
+        (None, DefaultRanks::AtLeastTwo) => slots.len().max(2),
+        (None, DefaultRanks::EverySlot) => offered.max(2),
+    });
+    if total > MAX_RANKS {
+        return Err(BadInput(format!(
+            "{total} ranks exceed the limit of {MAX_RANKS}; lower --ranks or --ppn"
+        )));
     }
-
-    /// Turns slots on offer into ranks to start.
-    fn deal(&self, mut slots: Vec<Slots>, default: DefaultRanks) -> Result<Vec<Slots>, BadInput> {
-        if self.ppn.is_some() || (default == DefaultRanks::OnePerHost && self.ranks.is_none()) {
-            slots = hosts::merge(slots);
-        }
-        let offered = slots.iter().map(|slots| slots.count).sum::<usize>();
-        let total = self.ranks.unwrap_or(match (self.ppn, default) {
-            (Some(ppn), _) => ppn * slots.len(),
-            (None, DefaultRanks::OnePerHost) => slots.len(),
-            (None, DefaultRanks::AtLeastTwo) => slots.len().max(2),
-            (None, DefaultRanks::EverySlot) => offered.max(2),
-        });
-        if total > MAX_RANKS {
-            return Err(BadInput(format!(
-                "{total} ranks exceed the limit of {MAX_RANKS}; lower --ranks or --ppn"
-            )));
-        }
-        match self.ppn {
-            Some(ppn) => fill(&mut slots, total, ppn)?,
-            None => spread(&mut slots, total),
-        }
-        slots.retain(|slots| slots.count > 0);
-        check_limits(&hosts::merge(slots.iter().cloned()))?;
-        Ok(slots)
+    match ppn {
+        Some(ppn) => fill(&mut slots, total, ppn)?,
+        None => spread(&mut slots, total),
     }
+    slots.retain(|slots| slots.count > 0);
+    check_limits(&hosts::merge(slots.iter().cloned()))?;
+    Ok(slots)
 }
 
 /// Gives each host `ppn` ranks until there are `total`.
@@ -201,13 +194,5 @@ fn check_limits(hosts: &[Slots]) -> Result<(), BadInput> {
             "{count} ranks on {host} exceed the limit of {MAX_RANKS_PER_HOST} a host; name more hosts or fewer ranks"
         ))),
         None => Ok(()),
-    }
-}
-
-fn split_command(command: &str) -> Result<Vec<String>, BadInput> {
-    match shell_words::split(command) {
-        Ok(words) if !words.is_empty() => Ok(words),
-        Ok(_) => Err(BadInput("--ssh is empty; write it like 'ssh -p 2222'".to_owned())),
-        Err(error) => Err(BadInput(format!("--ssh: {error}"))),
     }
 }

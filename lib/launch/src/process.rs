@@ -43,7 +43,7 @@ impl Process {
     }
 
     /// Captures standard error, and standard output too unless `stdout` is given.
-    pub fn spawn(mut command: Command, stdout: Option<OwnedFd>) -> io::Result<Self> {
+    fn spawn(mut command: Command, stdout: Option<OwnedFd>) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
         let stdout = match stdout {
@@ -126,7 +126,7 @@ pub fn printable(bytes: &[u8]) -> String {
 
 /// Raises the open-file limit, if need be and as far as allowed, to hold this many children.
 pub fn make_room_for(children: usize) {
-    let wanted = 3 * children as u64 + 256;
+    let wanted = 2 * children as u64 + 512;
     let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
     if current.is_some_and(|current| current < wanted) {
         let current = Some(maximum.map_or(wanted, |maximum| maximum.min(wanted)));

@@ -24,11 +24,12 @@ pub enum Up {
     Hello(Identity, Option<Claim>),
     Message(usize, ByteBuf),
     Output(usize, String),
+    LastWords(usize, String),
     Ended { rank: usize, cause: Cause, output: String },
 }
 
 /// Which part of the job an agent that called in was started for.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Claim {
     Node(String),
     Rank { rank: usize, size: usize },
@@ -40,6 +41,7 @@ pub enum Down {
     Start(Orders),
     Message(usize, ByteBuf),
     Broadcast(ByteBuf),
+    AskLastWords(usize),
     Refused(String),
     End,
 }
@@ -62,6 +64,8 @@ pub struct Seat {
     pub local_rank: usize,
     pub local_count: usize,
     pub host: String,
+    /// Variables for this rank alone.
+    pub environment: Vec<(String, String)>,
 }
 
 /// From a rank to its agent.
@@ -106,4 +110,46 @@ pub fn unframe<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<(T, usize)>, 
         return Err(LinkError::TooLarge(length));
     }
     rest.get(..length).map(|body| Ok((decode(body)?, HEADER_BYTES + length))).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn an_oversized_frame_is_refused_from_its_header() {
+        assert!(matches!(unframe::<Up>(&[0xff; 4]), Err(LinkError::TooLarge(_))));
+    }
+
+    #[test]
+    fn deep_nesting_is_an_error_and_not_a_stack_overflow() {
+        assert!(decode::<serde::de::IgnoredAny>(&vec![0x91; 1 << 20]).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_frame_is_read_only_when_whole(rank: usize, body: Vec<u8>, next: Vec<u8>) {
+            let bytes = frame(&Up::Message(rank, body.clone().into()));
+            for cut in 0..bytes.len() {
+                prop_assert!(unframe::<Up>(&bytes[..cut])?.is_none());
+            }
+            let read = unframe(&[&bytes[..], &next].concat())?;
+            prop_assert!(matches!(read, Some((Up::Message(r, b), n)) if r == rank && b == body && n == bytes.len()));
+        }
+
+        #[test]
+        fn a_damaged_frame_is_never_overrun(damage in vec((0..40usize, any::<u8>()), 1..6)) {
+            let mut bytes = frame(&Up::Ended { rank: 1, cause: Cause::Signal(9), output: "x".repeat(40) });
+            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            if let Ok(Some((_, length))) = unframe::<Up>(&bytes) {
+                prop_assert!(length <= bytes.len());
+            }
+        }
+    }
 }

@@ -4,15 +4,18 @@ mod leftovers;
 mod ward;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use crate::channel::Channel;
+use crate::join::{self, INVITATION_VARIABLE};
 use crate::process::{self, explain};
 use crate::wait::{Signals, Watch, after};
 use crate::wire::{self, Claim, Down, MARK, Orders, Up, VERSION};
 use crate::{Cause, Identity, LinkError};
+use leftovers::{SWEEPER_VARIABLE, Sweeper};
 use ward::Ward;
 
 /// How long ranks get to exit by themselves, and then to die of SIGKILL.
@@ -24,7 +27,13 @@ const FULL_BACKLOG: usize = 4 << 20;
 
 /// Serves as a host's agent until its job ends. This is all of the `agent` subcommand.
 pub fn serve() -> ExitCode {
-    let served = Channel::standard_streams().and_then(|link| run(link, None));
+    let served = if env::var_os(SWEEPER_VARIABLE).is_some() {
+        leftovers::sweep()
+    } else if let Some(invitation) = env::var_os(INVITATION_VARIABLE) {
+        join::accept_invitation(&invitation)
+    } else {
+        Channel::standard_streams().and_then(|link| run(link, None))
+    };
     ExitCode::from(report(served))
 }
 
@@ -44,11 +53,12 @@ pub(crate) fn run(mut launcher: Channel, claim: Option<Claim>) -> io::Result<()>
         launcher,
         signals,
         wards: BTreeMap::new(),
+        sweeper: Sweeper::default(),
         timeout: None,
         last_contact: Instant::now(),
         told_to_end: false,
     };
-    let relayed = agent.relay();
+    let relayed = agent.relay().or_else(|error| agent.excuse(error));
     agent.dismiss_ranks();
     relayed
 }
@@ -65,6 +75,7 @@ struct Agent {
     launcher: Channel,
     signals: Signals,
     wards: BTreeMap<usize, Ward>,
+    sweeper: Sweeper,
     /// The job's timeout, known once orders have come.
     timeout: Option<Duration>,
     last_contact: Instant,
@@ -76,7 +87,10 @@ impl Agent {
         while !self.told_to_end {
             let deadline = after(self.patience().saturating_sub(self.last_contact.elapsed()));
             if self.turn(deadline) {
-                return Err(io::Error::other("the agent was told to stop by a signal"));
+                return Err(io::Error::new(
+                    io::ErrorKind::Interrupted,
+                    "its agent was told to stop by a signal",
+                ));
             }
             while let Some(order) = self.launcher.take().map_err(invalid)? {
                 self.obey(order)?;
@@ -89,6 +103,19 @@ impl Agent {
             }
         }
         Ok(())
+    }
+
+    /// Tells the launcher why the ranks are about to end. The error stands only if it cannot hear.
+    fn excuse(&mut self, error: io::Error) -> io::Result<()> {
+        for &rank in self.wards.keys() {
+            let cause = Cause::Disconnected(error.to_string());
+            self.launcher.send(&Up::Ended { rank, cause, output: String::new() });
+        }
+        if error.kind() == io::ErrorKind::Interrupted && !self.wards.is_empty() {
+            Ok(())
+        } else {
+            Err(error)
+        }
     }
 
     /// How long the launcher may stay silent.
@@ -122,7 +149,11 @@ impl Agent {
                     self.last_contact = Instant::now();
                 }
                 Ready::Launcher => {}
-                Ready::Link(rank) => self.with_ward(rank, Ward::relay),
+                Ready::Link(rank) => {
+                    self.wards
+                        .entry(rank)
+                        .and_modify(|ward| ward.relay(&mut self.launcher, &mut self.sweeper));
+                }
                 Ready::Output(rank) => self.with_ward(rank, Ward::relay_output),
             }
         }
@@ -153,6 +184,7 @@ impl Agent {
                 let frame = wire::frame(&message);
                 self.wards.values_mut().for_each(|ward| ward.deliver(&frame));
             }
+            Down::AskLastWords(rank) => self.with_ward(rank, Ward::report_last_words),
             Down::Refused(why) => return Err(io::Error::other(why)),
             Down::End => self.told_to_end = true,
         }

@@ -5,19 +5,23 @@ use std::{env, io};
 
 use rustix::process::Signal;
 
-use super::leftovers::Leftovers;
+use super::leftovers::{Leftovers, Sweeper};
 use crate::channel::Channel;
+use crate::join::{INVITATION_VARIABLE, TOKEN_VARIABLE};
 use crate::process::{Link, Process, printable};
 use crate::wait::Watch;
 use crate::wire::{FromRank, Orders, Seat, Up};
 use crate::{Cause, MAX_MESSAGE_BYTES};
+
+const LONGEST_LINE: usize = 4096;
 
 pub struct Ward {
     rank: usize,
     process: Process,
     link: Channel,
     leftovers: Leftovers,
-    show_output: bool,
+    /// If output is shown: the line that is not yet whole.
+    unshown: Option<Vec<u8>>,
     closing: bool,
     /// Why the agent killed it, which says more than "SIGKILL".
     offence: Option<String>,
@@ -26,9 +30,10 @@ pub struct Ward {
 impl Ward {
     pub fn start(seat: &Seat, orders: &Orders) -> io::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
-        let unset_here = orders.environment.iter().filter(|(name, _)| env::var_os(name).is_none());
+        let wanted = seat.environment.iter().chain(&orders.environment);
+        let unset_here = wanted.filter(|(name, _)| env::var_os(name).is_none());
         command.arg("rank").arg(&orders.role).envs(unset_here.cloned());
-        command.env_remove(crate::site::TOKEN_VARIABLE);
+        command.env_remove(TOKEN_VARIABLE).env_remove(INVITATION_VARIABLE);
         let (process, mut link) = Process::spawn_linked(command, Link::Input)?;
         link.send(seat);
         Ok(Self {
@@ -36,7 +41,7 @@ impl Ward {
             process,
             link,
             leftovers: Leftovers::default(),
-            show_output: orders.show_output,
+            unshown: orders.show_output.then(Vec::new),
             closing: false,
             offence: None,
         })
@@ -65,20 +70,23 @@ impl Ward {
         }
     }
 
-    pub fn relay(&mut self, launcher: &mut Channel) {
+    pub fn relay(&mut self, launcher: &mut Channel, sweeper: &mut Sweeper) {
         self.link.flush();
         if self.closing {
             self.close();
         }
         self.link.fill();
-        self.forward(launcher);
+        self.forward(launcher, |prefix| sweeper.add(prefix));
     }
 
-    fn forward(&mut self, launcher: &mut Channel) {
+    fn forward(&mut self, launcher: &mut Channel, mut insure: impl FnMut(&[u8])) {
         loop {
             match self.link.take() {
                 Ok(Some(FromRank::Message(bytes))) => launcher.send(&Up::Message(self.rank, bytes)),
-                Ok(Some(FromRank::RemoveOnExit(prefix))) => self.leftovers.add(prefix.into_vec()),
+                Ok(Some(FromRank::RemoveOnExit(prefix))) => {
+                    insure(&prefix);
+                    self.leftovers.add(prefix.into_vec());
+                }
                 Ok(None) => return,
                 Err(error) => return self.punish(error.to_string()),
             }
@@ -87,9 +95,22 @@ impl Ward {
 
     pub fn relay_output(&mut self, launcher: &mut Channel) {
         let printed = self.process.read_output();
-        if self.show_output && !printed.is_empty() {
-            launcher.send(&Up::Output(self.rank, printable(&printed)));
+        let Some(unshown) = &mut self.unshown else { return };
+        unshown.extend(printed);
+        let whole = match unshown.iter().rposition(|&byte| byte == b'\n') {
+            _ if self.process.has_ended() => unshown.len(),
+            Some(newline) => newline + 1,
+            None if unshown.len() > LONGEST_LINE => unshown.len(),
+            None => 0,
+        };
+        if whole > 0 {
+            launcher.send(&Up::Output(self.rank, printable(unshown.drain(..whole).as_slice())));
         }
+    }
+
+    pub fn report_last_words(&mut self, launcher: &mut Channel) {
+        self.relay_output(launcher);
+        launcher.send(&Up::LastWords(self.rank, self.process.last_words()));
     }
 
     /// Closes the link, once the rank has been given all that was sent to it.
@@ -117,7 +138,7 @@ impl Ward {
         // Any children of its own go with it.
         self.kill();
         while self.offence.is_none() && self.link.fill() {
-            self.forward(launcher);
+            self.forward(launcher, |_| ());
         }
         self.relay_output(launcher);
         self.leftovers = Leftovers::default();

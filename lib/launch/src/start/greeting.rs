@@ -10,7 +10,8 @@ use crate::wire::{Claim, MARK, Up, VERSION};
 use crate::{HostFailure, Identity};
 
 const COPY_PIECE: usize = 256 << 10;
-pub const NAME_A_BINARY: &str =
+pub const VERSION_CHECK: &str = "checking versions";
+const NAME_A_BINARY: &str =
     "install a build of this version that runs on the host, and name it with --remote-binary PATH";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,7 +82,7 @@ impl Greeting {
             ("agent", _) => {
                 let cause = format!("it runs version {detail}, and the launcher runs {VERSION}");
                 return Err(HostFailure {
-                    phase: "checking versions".to_owned(),
+                    phase: VERSION_CHECK.to_owned(),
                     ..self.failure(&cause)
                 });
             }

@@ -1,5 +1,6 @@
 //! Getting an agent onto every host, and then giving each its ranks.
 
+mod callers;
 mod greeting;
 mod seating;
 
@@ -7,15 +8,18 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::Duration;
 
+use crate::join::Knock;
 use crate::peer::{Peer, Side};
 use crate::placement::Route;
 use crate::process::{self, explain};
 use crate::ssh::Ssh;
 use crate::wait::{Watch, after};
+use crate::wire::{Claim, Down};
 use crate::{HostFailure, Identity, Job, LaunchError, Placement};
-use greeting::{Greeting, Phase};
+use callers::Callers;
+use greeting::{Greeting, Phase, VERSION_CHECK};
 
-/// How many agents are being started at any moment.
+/// How many ssh connections are being set up at any moment.
 const AT_ONCE: usize = 64;
 
 pub fn start(
@@ -24,15 +28,23 @@ pub fn start(
     timeout: Duration,
     tolerant: bool,
 ) -> Result<(Job, Vec<HostFailure>), LaunchError> {
+    placement.follow(timeout);
     process::make_room_for(placement.agents.len());
     let mut muster = Muster::new(placement, timeout)?;
     let gathered = muster.gather(tolerant);
-    let Muster { mut job, greetings, arrived, failures, .. } = muster;
+    let Muster { mut job, greetings, arrived, failures, callers, .. } = muster;
     for (_, greeting) in greetings {
         greeting.peer.kill();
         job.adopt_idle(greeting.peer);
     }
-    if gathered.is_ok() && (tolerant || failures.is_empty()) {
+    let going_ahead = gathered.is_ok() && (tolerant || failures.is_empty());
+    if let Some(srun) = callers.and_then(|callers| callers.srun) {
+        if !going_ahead {
+            srun.kill();
+        }
+        job.adopt_idle(srun);
+    }
+    if going_ahead {
         seating::seat(&mut job, placement, arrived, role, timeout);
         return Ok((job, failures));
     }
@@ -43,6 +55,7 @@ pub fn start(
 /// An agent that awaits its orders.
 struct Arrival {
     peer: Peer,
+    host: String,
     identity: Identity,
 }
 
@@ -50,6 +63,8 @@ struct Arrival {
 enum Ready {
     Signal,
     Greeting(usize, Side),
+    Door(Knock),
+    Srun(Side),
 }
 
 /// The agents of a job that is starting, each under its index in the placement.
@@ -58,7 +73,9 @@ struct Muster<'a> {
     timeout: Duration,
     job: Job,
     ssh: Option<Ssh>,
+    callers: Option<Callers>,
     queued: VecDeque<usize>,
+    /// A caller has no index until it has said who it is, so it gets one past the placement's.
     greetings: BTreeMap<usize, Greeting>,
     arrived: BTreeMap<usize, Arrival>,
     failures: Vec<HostFailure>,
@@ -66,15 +83,19 @@ struct Muster<'a> {
 
 impl<'a> Muster<'a> {
     fn new(placement: &'a Placement, timeout: Duration) -> io::Result<Self> {
-        let needs_ssh = placement.agents.iter().any(|agent| agent.route == Route::Ssh);
+        let route = |index: &usize| placement.agents[*index].route;
+        let ours =
+            (0..placement.agents.len()).filter(|it| matches!(route(it), Route::Local | Route::Ssh));
+        let queued: VecDeque<_> = ours.collect();
         let ssh =
             || Ssh::new(placement.ssh.as_deref(), placement.remote_binary.as_deref(), timeout);
         Ok(Self {
             placement,
             timeout,
             job: Job::empty()?,
-            ssh: needs_ssh.then(ssh).transpose()?,
-            queued: (0..placement.agents.len()).collect(),
+            ssh: queued.iter().any(|index| route(index) == Route::Ssh).then(ssh).transpose()?,
+            callers: Callers::invite(placement, timeout)?,
+            queued,
             greetings: BTreeMap::new(),
             arrived: BTreeMap::new(),
             failures: Vec::new(),
@@ -87,7 +108,9 @@ impl<'a> Muster<'a> {
                 && let Some(index) = self.queued.pop_front()
             {
                 self.launch(index);
-            } else if self.greetings.is_empty() {
+            } else if self.greetings.range(..self.placement.agents.len()).next().is_none()
+                && self.callers.as_ref().is_none_or(Callers::all_in)
+            {
                 break;
             } else {
                 self.turn()?;
@@ -122,34 +145,90 @@ impl<'a> Muster<'a> {
     }
 
     fn turn(&mut self) -> Result<(), LaunchError> {
-        let mut watch = Watch::new();
-        self.job.signals.watch(&mut watch, Ready::Signal);
-        for (&index, greeting) in &self.greetings {
-            greeting.peer.watch(&mut watch, |side| Ready::Greeting(index, side));
-        }
-        let deadline = self.greetings.values().map(|greeting| greeting.deadline).min();
-        for ready in watch.until(deadline.unwrap_or(after(self.timeout))) {
+        for ready in self.wait() {
             match ready {
                 Ready::Signal if self.job.signals.take().interrupted => {
                     return Err(LaunchError::Interrupted);
                 }
                 Ready::Signal => {
-                    self.greetings.values_mut().for_each(|it| _ = it.peer.notice_exit())
+                    self.greetings
+                        .values_mut()
+                        .for_each(|greeting| _ = greeting.peer.notice_exit());
+                    self.srun().map(Peer::notice_exit);
                 }
                 Ready::Greeting(index, side) => {
-                    self.greetings.entry(index).and_modify(|it| it.peer.service(side));
+                    self.greetings.entry(index).and_modify(|greeting| greeting.peer.service(side));
                 }
+                Ready::Srun(side) => self.srun().into_iter().for_each(|srun| srun.service(side)),
+                Ready::Door(knock) => self.answer(knock)?,
             }
         }
-        for (index, mut greeting) in std::mem::take(&mut self.greetings) {
-            match greeting.advance(self.ssh.as_ref()) {
-                Ok(None) => drop(self.greetings.insert(index, greeting)),
-                Ok(Some((identity, _))) => {
-                    drop(self.arrived.insert(index, Arrival { peer: greeting.peer, identity }))
-                }
-                Err(failure) => self.failures.push(failure),
-            }
+        for (index, greeting) in std::mem::take(&mut self.greetings) {
+            self.advance(index, greeting);
+        }
+        if let Some(callers) = &mut self.callers {
+            self.failures.extend(callers.give_up(self.placement));
         }
         Ok(())
+    }
+
+    fn srun(&mut self) -> Option<&mut Peer> {
+        self.callers.as_mut()?.srun.as_mut()
+    }
+
+    fn wait(&self) -> Vec<Ready> {
+        let mut watch = Watch::new();
+        self.job.signals.watch(&mut watch, Ready::Signal);
+        for (&index, greeting) in &self.greetings {
+            greeting.peer.watch(&mut watch, |side| Ready::Greeting(index, side));
+        }
+        let callers = self.callers.as_ref().filter(|callers| !callers.all_in());
+        if let Some(callers) = callers {
+            callers.door.watch(&mut watch, Ready::Door);
+            callers.srun.iter().for_each(|srun| srun.watch(&mut watch, Ready::Srun));
+        }
+        let deadlines = self.greetings.values().map(|greeting| greeting.deadline);
+        let deadline = deadlines.chain(callers.map(|callers| callers.deadline)).min();
+        watch.until(deadline.unwrap_or(after(self.timeout)))
+    }
+
+    fn answer(&mut self, knock: Knock) -> io::Result<()> {
+        if let Some(callers) = &mut self.callers
+            && let Some((link, address)) = callers.door.answer(knock)?
+        {
+            let last = self.greetings.keys().next_back().map_or(0, |&last| last + 1);
+            let host = address.ip().to_canonical().to_string();
+            let greeting = Greeting::new(Peer::caller(link), &host, Phase::Starting, self.timeout);
+            self.greetings.insert(last.max(self.placement.agents.len()), greeting);
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, index: usize, mut greeting: Greeting) {
+        let called_in = index >= self.placement.agents.len();
+        match greeting.advance(self.ssh.as_ref()) {
+            Ok(None) => drop(self.greetings.insert(index, greeting)),
+            Ok(Some((identity, claim))) if called_in => self.admit(greeting.peer, identity, claim),
+            Ok(Some((identity, _))) => {
+                self.arrived
+                    .insert(index, Arrival { peer: greeting.peer, host: greeting.host, identity });
+            }
+            // An agent that tried several addresses at once hangs up on all but one.
+            Err(failure) if called_in && failure.phase != VERSION_CHECK => {}
+            Err(failure) => self.failures.push(failure),
+        }
+    }
+
+    fn admit(&mut self, mut peer: Peer, identity: Identity, claim: Option<Claim>) {
+        let Some(callers) = &mut self.callers else { return };
+        match callers.admit(claim, self.placement.size()) {
+            Ok(index) => {
+                let agent = &self.placement.agents[index];
+                let host =
+                    if agent.route == Route::Srun { &agent.host } else { &identity.host_name };
+                self.arrived.insert(index, Arrival { peer, host: host.clone(), identity });
+            }
+            Err(why) => peer.link.send(&Down::Refused(why)),
+        }
     }
 }

@@ -23,16 +23,29 @@ pub fn seat(
     let mut sharing = HashMap::<&Identity, (usize, usize)>::new();
     present.iter().for_each(|agent| sharing.entry(&arrived[agent].identity).or_default().1 += 1);
 
-    let mut seats = HashMap::<usize, Vec<Seat>>::new();
-    for (rank, agent) in present.iter().enumerate() {
-        let identity = &arrived[agent].identity;
+    for agent in &present {
+        let Arrival { host, identity, .. } = &arrived[agent];
         let counts = sharing.entry(identity).or_default();
         let (local_rank, local_count) = *counts;
         counts.0 += 1;
-        let host = placement.agents[*agent].host.clone();
-        let seat = Seat { rank, size: present.len(), local_rank, local_count, host: host.clone() };
-        seats.entry(*agent).or_default().push(seat);
-        job.ranks.push(RankInfo { host, local_rank, local_count, identity: identity.clone() });
+        job.ranks.push(RankInfo {
+            host: host.clone(),
+            local_rank,
+            local_count,
+            identity: identity.clone(),
+        });
+    }
+
+    let mut seats = HashMap::<usize, Vec<Seat>>::new();
+    for (rank, (agent, info)) in present.iter().zip(&job.ranks).enumerate() {
+        seats.entry(*agent).or_default().push(Seat {
+            rank,
+            size: present.len(),
+            local_rank: info.local_rank,
+            local_count: info.local_count,
+            host: info.host.clone(),
+            environment: (placement.rank_environment)(rank, &job.ranks),
+        });
     }
 
     let environment = forwarded_environment();

@@ -113,6 +113,9 @@ impl Launch {
             println!("{}", placement.hosts().collect::<Vec<_>>().join(" "));
             return Ok(());
         }
+        let placement = placement.with_rank_environment(|rank, _| {
+            ["FIXTURE_RANK", "FI_FIXTURE"].map(|name| (name.to_owned(), rank.to_string())).to_vec()
+        });
         let (timeout, began) = (Duration::from_secs_f64(self.timeout), Instant::now());
         let (mut job, absent) = match self.tolerant {
             true => Job::start_tolerant(&placement, "test", timeout).map_err(failed)?,
@@ -140,6 +143,10 @@ impl Launch {
 }
 
 fn say(job: &mut Job, rank: usize, order: &str) -> Outcome<()> {
+    if order == "words" {
+        println!("reply {:?}", job.last_words(rank, soon()));
+        return Ok(());
+    }
     if let Some(bytes) = order.strip_prefix("flood ") {
         return job.send(rank, &"x".repeat(bytes.parse().map_err(failed)?)).map_err(failed);
     }

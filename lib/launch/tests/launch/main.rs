@@ -1,0 +1,8 @@
+//! Launches real jobs of the fixture program.
+
+mod cluster;
+mod joining;
+mod local;
+mod placing;
+mod ssh;
+mod support;
