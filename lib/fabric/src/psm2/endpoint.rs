@@ -24,6 +24,8 @@ pub struct Endpoint {
     id: psm2_epid_t,
     peers: Vec<psm2_epaddr_t>,
     slots: Slots,
+    /// The last completed request. The next poll frees it, so that a reply need not wait for that.
+    spent: psm2_mq_req_t,
     capacity: usize,
     config: Config,
 }
@@ -60,8 +62,8 @@ impl Endpoint {
         library.check("psm2_ep_open", code)?;
         let capacity = CAPACITY.max(links);
         let (slots, config) = (Slots::new(2 * capacity), config.clone());
-        let mut this =
-            Self { library, ep, mq: null_mut(), id, peers: Vec::new(), slots, capacity, config };
+        let (mq, spent, peers) = (null_mut(), null_mut(), Vec::new());
+        let mut this = Self { library, ep, mq, id, peers, slots, spent, capacity, config };
         // SAFETY: the endpoint is open. The mask asks for order across all of a tag's bits.
         let code = unsafe { (calls.psm2_mq_init)(ep, u64::MAX, null(), 0, &mut this.mq) };
         this.library.check("psm2_mq_init", code)?;
@@ -229,16 +231,19 @@ impl MatchedQueue for Endpoint {
 
     #[inline(always)]
     fn poll(&mut self) -> Result<Option<u64>> {
-        let (calls, mut request) = (self.library.calls, null_mut());
+        let calls = self.library.calls;
+        if !self.spent.is_null() {
+            // SAFETY: the request was peeked, so it is complete; this frees it and clears the handle.
+            let code = unsafe { (calls.psm2_mq_test)(&mut self.spent, null_mut()) };
+            self.library.check("psm2_mq_test", code)?;
+        }
+        let (mut request, mut status) = (null_mut(), psm2_mq_status::default());
         // SAFETY: the queue is open. With nothing complete, this call makes progress.
-        match unsafe { (calls.psm2_mq_ipeek)(self.mq, &mut request, null_mut()) } {
+        match unsafe { (calls.psm2_mq_ipeek)(self.mq, &mut request, &mut status) } {
             psm2_error::PSM2_MQ_NO_COMPLETIONS => return Ok(None),
             code => self.library.check("psm2_mq_ipeek", code)?,
         }
-        let mut status = psm2_mq_status::default();
-        // SAFETY: the request was just peeked, so it is complete; this frees it.
-        let code = unsafe { (calls.psm2_mq_test)(&mut request, &mut status) };
-        self.library.check("psm2_mq_test", code)?;
+        self.spent = request;
         let id = self.slots.complete(status.context.addr(), status.msg_length as usize)?;
         self.library.check("a PSM2 transfer", status.error_code).map(|()| Some(id))
     }
