@@ -14,7 +14,6 @@ const INTERRUPTED: &str = "interrupted";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Fine = 0,
-    #[expect(dead_code, reason = "no command gives a verdict")]
     VerdictFailed = 1,
     BadInput = 2,
     Incomplete = 3,

@@ -8,6 +8,7 @@ mod control;
 mod crew;
 mod exit;
 mod fabric;
+mod history;
 mod meter;
 mod options;
 mod output;
@@ -34,6 +35,8 @@ enum Command {
     P2p(Box<p2p::Args>),
     /// Measure collective operations on many ranks
     Coll(Box<coll::Args>),
+    #[command(flatten)]
+    History(history::Command),
     /// Start one host's ranks; the launcher runs this
     #[command(hide = true)]
     Agent,
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
     match Cli::parse().command {
         Command::P2p(args) => exit::report(p2p::run(*args)),
         Command::Coll(args) => exit::report(coll::run(*args)),
+        Command::History(command) => exit::report(history::run(command)),
         Command::Agent => fabbench_launch::agent::serve(),
         Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
         Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),
