@@ -8,11 +8,23 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+/// Time in timed loops, and how much of it a rank was running.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct CpuUse {
+    pub running: Duration,
+    pub wall: Duration,
+}
+
+impl CpuUse {
+    pub fn share(self) -> f64 {
+        self.running.div_duration_f64(self.wall.max(Duration::from_nanos(1)))
+    }
+}
+
 /// One rank's costs in one round.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Costs {
-    /// CPU time over wall time.
-    pub cpu_share: f64,
+    pub cpu: CpuUse,
     /// `None` where the growth is unknown.
     pub counters: BTreeMap<String, Option<u64>>,
 }
@@ -20,7 +32,7 @@ pub struct Costs {
 impl Costs {
     /// Gives a round its busiest rank's CPU share, and the growth on all ports.
     pub fn add_to(&self, round: &mut Round) {
-        round.cpu_share = Some(round.cpu_share.unwrap_or(0.0).max(self.cpu_share));
+        round.cpu_share = Some(round.cpu_share.unwrap_or(0.0).max(self.cpu.share()));
         for (name, growth) in &self.counters {
             let total = round.counters.entry(name.clone()).or_insert(Some(0));
             *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
@@ -33,12 +45,12 @@ pub struct Meter {
     port: Option<(String, u8)>,
     /// The end of one round is the start of the next, since a reading can take milliseconds.
     last: Option<Counters>,
-    cpu_share: f64,
+    cpu: CpuUse,
 }
 
 impl Meter {
     pub fn new(link: &Description) -> Self {
-        Self { port: link.device.clone().zip(link.port), last: None, cpu_share: 0.0 }
+        Self { port: link.device.clone().zip(link.port), last: None, cpu: CpuUse::default() }
     }
 
     /// Call before a round's barrier, on the one rank for each port that reads its counters.
@@ -52,8 +64,8 @@ impl Meter {
     pub fn time<R>(&mut self, timed: impl FnOnce() -> R) -> R {
         let (started, cpu_before) = (Instant::now(), cpu_time());
         let result = timed();
-        let used = cpu_time().saturating_sub(cpu_before);
-        self.cpu_share = used.div_duration_f64(started.elapsed().max(Duration::from_nanos(1)));
+        self.cpu =
+            CpuUse { running: cpu_time().saturating_sub(cpu_before), wall: started.elapsed() };
         result
     }
 
@@ -65,10 +77,7 @@ impl Meter {
             .iter()
             .zip(&self.last)
             .flat_map(|(before, after)| Counters::growth(before, after));
-        Costs {
-            cpu_share: self.cpu_share,
-            counters: growth.map(|growth| (growth.name, growth.by)).collect(),
-        }
+        Costs { cpu: self.cpu, counters: growth.map(|growth| (growth.name, growth.by)).collect() }
     }
 
     fn read(&self) -> Option<Counters> {

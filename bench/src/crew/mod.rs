@@ -9,6 +9,7 @@ pub use record::Connected;
 use crate::control::{Phase, Seat, Session};
 use crate::exit::Failure;
 use crate::fabric::{Common, Fabric, Needs};
+use crate::meter::CpuUse;
 use crate::options::{Device, PerHost, Site, TransportName};
 use crate::output::Output;
 use fabbench_inventory::Inventory;
@@ -31,6 +32,8 @@ struct Member {
     seat: Seat,
     /// What it said when it last connected.
     connected: Option<Connected>,
+    /// In the current test.
+    cpu: CpuUse,
 }
 
 pub struct Crew {
@@ -71,6 +74,7 @@ impl Crew {
                 allowed_cpus: survey.allowed_cpus,
                 seat: Seat::default(),
                 connected: None,
+                cpu: CpuUse::default(),
             });
         }
         let (mut transport, mut notes) = (site.transport, Vec::new());

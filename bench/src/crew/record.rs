@@ -1,13 +1,21 @@
 //! What a run records about its hosts and links, and the reasons that these give to distrust it.
 
 use super::{Crew, Host};
+use crate::exit::Failure;
+use crate::meter::CpuUse;
 use crate::options::TransportName;
+use crate::output::Output;
 use crate::stopwatch::ClockFacts;
 use fabbench_fabric::Description;
 use fabbench_results::{RunInfo, Series, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::HashSet;
+use std::time::Duration;
+
+const LEAST_CPU_SHARE: f64 = 0.9;
+/// Less lost time than this is one tick of the scheduler in a very short run.
+const NOTICEABLE: Duration = Duration::from_millis(10);
 
 /// A rank's answer to a request to connect.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -150,6 +158,37 @@ impl Crew {
             ));
         }
         warnings
+    }
+
+    pub fn note_cpu_use(&mut self, rank: usize, used: CpuUse) {
+        let total = &mut self.members[rank].cpu;
+        (total.running, total.wall) = (total.running + used.running, total.wall + used.wall);
+    }
+
+    /// Warns of ranks that lost their CPU during `test`, which they never give up by themselves.
+    pub fn warn_of_interference(&mut self, test: &str, output: &mut Output) -> Result<(), Failure> {
+        let mut robbed = Vec::new();
+        for rank in 0..self.members.len() {
+            let cpu = std::mem::take(&mut self.members[rank].cpu);
+            // A software device does its work on the rank's CPU.
+            let spins = !self.members[rank].seat.crowded
+                && !self.site.verbs.events
+                && self.software_device(rank).is_none();
+            if spins
+                && cpu.share() < LEAST_CPU_SHARE
+                && cpu.wall.saturating_sub(cpu.running) > NOTICEABLE
+            {
+                robbed.push(rank);
+            }
+        }
+        if robbed.is_empty() {
+            return Ok(());
+        }
+        output.warn(format!(
+            "during {test}, other work took over a tenth of a rank's CPU on {}: means, tails and bandwidth \
+             suffered. Use an idle host, or choose other CPUs with --cpu",
+            self.labels(&robbed)
+        ))
     }
 
     fn software_device(&self, rank: usize) -> Option<&str> {

@@ -48,7 +48,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// Refuses a per-host setting for a host that is not in the job.
+    /// Refuses a per-host setting for a host that is not in the job, and options that cannot apply.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
         PerHost::check(&self.device, "--device", placement)?;
         PerHost::check(&self.cpu, "--cpu", placement)?;

@@ -26,7 +26,10 @@ impl<T> PerHost<T> {
 
     pub(super) fn check(uses: &[Self], flag: &str, placement: &Placement) -> Result<(), Failure> {
         let mut names = uses.iter().flat_map(|one| &one.0).filter_map(|(name, _)| name.as_ref());
-        match names.find(|name| !placement.hosts().any(|host| host.eq_ignore_ascii_case(name))) {
+        // Ranks that join by themselves name their hosts only then.
+        match names.find(|name| {
+            !placement.is_joined() && !placement.hosts().any(|host| host.eq_ignore_ascii_case(name))
+        }) {
             Some(name) => Err(Failure::bad_input(format_args!(
                 "{flag} names the host {name}, which is not in this job"
             ))),

@@ -53,6 +53,7 @@ pub fn run(
     output.begin(|| bout.crew.run_info(plan))?;
     let cases = bout.cases(&ranks, output.label());
     sweep(&mut bout, cases, plan.rounds, output)?;
+    bout.crew.warn_of_interference(planned.test.name, output)?;
     let farewells = ranks.iter().map(|&rank| (rank, None::<Step>));
     bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
 }
@@ -258,7 +259,11 @@ impl Bout<'_> {
             patience: dose.patience.max(Duration::from_secs_f64(filling)),
         };
         let first = requests[0].1.expect("just made");
-        Ok((first, self.crew.session.ask(&phase, requests)?))
+        let outcomes: Vec<Outcome> = self.crew.session.ask(&phase, requests.iter().copied())?;
+        for ((rank, _), outcome) in requests.iter().zip(&outcomes) {
+            self.crew.note_cpu_use(*rank, outcome.costs.cpu);
+        }
+        Ok((first, outcomes))
     }
 }
 

@@ -146,7 +146,8 @@ fn a_device_that_costs_nothing_runs_unverified_writes_only() {
 
 #[test]
 fn failures_name_their_first_cause_and_keep_the_sizes_that_worked() {
-    with_fault(Fault::RefuseTransition(Stage::ReadyToReceive), "").assert_failed(3, &["connecting", "RTR"]);
+    with_fault(Fault::RefuseTransition(Stage::ReadyToReceive), "")
+        .assert_failed(3, &["connecting", "RTR"]);
     with_fault(Fault::RetryExceeded { after: 20 }, "")
         .assert_failed(3, &["RETRY_EXC", "between a and b"]);
     with_fault(Fault::PortDown { after: 20 }, "").assert_failed(3, &["PORT_ERR"]);

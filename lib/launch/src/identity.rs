@@ -1,6 +1,7 @@
 //! Tells hosts apart by what they are, not by what they are called.
 
 use std::fs;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,7 @@ impl Identity {
         let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
         Self {
             boot_id: boot_id.trim().to_owned(),
-            host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            host_name: made_up_name().unwrap_or_else(own_name),
             network_namespace: namespace.to_string_lossy().into_owned(),
         }
     }
@@ -42,4 +43,14 @@ impl Identity {
         let short = self.host_name.split('.').next().unwrap_or_default();
         ["localhost", &self.host_name, short].iter().any(|name| name.eq_ignore_ascii_case(label))
     }
+}
+
+fn own_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A host that is read from under `FABBENCH_ROOT` goes by the name that it has there.
+fn made_up_name() -> Option<String> {
+    let root = PathBuf::from(std::env::var_os("FABBENCH_ROOT")?);
+    Some(fs::read_to_string(root.join("proc/sys/kernel/hostname")).ok()?.trim().to_owned())
 }
