@@ -6,6 +6,7 @@
 mod coll;
 mod control;
 mod crew;
+mod doctor;
 mod exit;
 mod fabric;
 mod history;
@@ -37,6 +38,11 @@ enum Command {
     Coll(Box<coll::Args>),
     #[command(flatten)]
     History(history::Command),
+    /// Say why a fabric does not work, and how to mend it
+    Doctor(Box<doctor::Args>),
+    /// Call one fabric library; doctor runs this
+    #[command(hide = true)]
+    Probe { task: String },
     /// Start one host's ranks; the launcher runs this
     #[command(hide = true)]
     Agent,
@@ -47,6 +53,7 @@ enum Command {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Role {
+    Doctor,
     P2p,
     Coll,
 }
@@ -56,6 +63,9 @@ fn main() -> ExitCode {
         Command::P2p(args) => exit::report(p2p::run(*args)),
         Command::Coll(args) => exit::report(coll::run(*args)),
         Command::History(command) => exit::report(history::run(command)),
+        Command::Doctor(args) => exit::report(doctor::run(*args)),
+        Command::Probe { task } => doctor::probe::serve(&task),
+        Command::Rank { role: Role::Doctor } => doctor::rank::serve(),
         Command::Agent => fabbench_launch::agent::serve(),
         Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
         Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),

@@ -3,6 +3,7 @@
 mod choice;
 mod pinning;
 mod record;
+mod trouble;
 
 pub use record::Connected;
 
@@ -90,6 +91,7 @@ impl Crew {
         let mut crew =
             Self { session, transport, hosts, notes, members, site: site.clone(), common };
         crew.check_named_cpus()?;
+        crew.check_contexts()?;
         for rank in 0..crew.members.len() {
             let info = &crew.session.ranks()[rank];
             let environment = crew.fabric(rank, Needs::default()).environment(
@@ -164,7 +166,8 @@ impl Crew {
             doing: format!("connecting by {}", self.transport),
             patience: self.site.timeout.mul_f64(1.25),
         };
-        let replies = self.session.ask(&phase, requests)?;
+        let replies =
+            self.session.ask(&phase, requests).map_err(|failure| self.diagnosed(failure))?;
         for (&rank, connected) in ranks.iter().zip(replies) {
             self.members[rank].connected = Some(connected);
         }

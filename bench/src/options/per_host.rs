@@ -24,7 +24,7 @@ impl<T> PerHost<T> {
         uses.iter().flat_map(|one| &one.0).map(|(_, value)| value)
     }
 
-    pub(super) fn check(uses: &[Self], flag: &str, placement: &Placement) -> Result<(), Failure> {
+    pub fn check(uses: &[Self], flag: &str, placement: &Placement) -> Result<(), Failure> {
         let mut names = uses.iter().flat_map(|one| &one.0).filter_map(|(name, _)| name.as_ref());
         // Ranks that join by themselves name their hosts only then.
         match names.find(|name| {

@@ -79,7 +79,7 @@ pub struct Wants {
     /// The port of that device that must work.
     pub port: Option<u8>,
     /// The GID index that must exist.
-    pub gid_index: Option<u16>,
+    pub gid_index: Option<u8>,
     /// The partition that hosts must be in.
     pub pkey: Option<u16>,
     /// Bytes that each rank registers, if known; else they are estimated from the number of ranks.
@@ -106,12 +106,17 @@ pub fn diagnose(hosts: &[Host]) -> Vec<Check> {
     each.chain(cluster::check(hosts)).collect()
 }
 
-/// The findings that can keep a job from starting, failures first. Those that only slow it are left out.
+/// The findings that can keep a benchmark from starting, failures first. Those that only slow it, or
+/// that concern other programs, are left out.
 pub fn obstacles(hosts: &[Host]) -> Vec<Check> {
-    const ONLY_SLOW: [&str; 6] = ["pcie", "port-rate", "numa", "counters", "firmware", "discovery"];
+    const HARMLESS: &str = "pcie port-rate numa counters firmware discovery odd-host";
+    let on_verbs = hosts.iter().all(|host| host.wants.interface == Some(Interface::Verbs));
     let mut checks = diagnose(hosts);
-    checks.retain(|check| check.is_finding() && !ONLY_SLOW.contains(&&*check.id));
-    checks.retain(|check| check.status == Status::Fail || check.id != "odd-host");
+    checks.retain(|check| match &*check.id {
+        "hardware" => check.status == Status::Fail,
+        "environment" | "device-name" if on_verbs => false,
+        id => check.is_finding() && !HARMLESS.split(' ').any(|harmless| harmless == id),
+    });
     checks.sort_by_key(|check| std::cmp::Reverse(check.status));
     checks
 }

@@ -19,7 +19,7 @@ pub struct Transfer {
     /// The N of `/dev/hfi1_N`, by which PSM2 knows the device.
     pub unit: Option<u8>,
     /// The GID index that the user asked for.
-    pub gid_index: Option<u16>,
+    pub gid_index: Option<u8>,
     /// The partition that the user asked for.
     pub pkey: Option<u16>,
 }

@@ -1,6 +1,6 @@
 //! The installed libraries, and how their discovery behaved when it was tried.
 
-use fabbench_inventory::{Kind, Stack};
+use fabbench_inventory::{Interface, Kind, Stack};
 use itertools::Itertools;
 
 use super::Exam;
@@ -59,6 +59,13 @@ impl<'a> Exam<'a> {
         let present = or_none(present.iter().map(with_version).join(", "));
         let absent = or_none(absent.iter().join(", "));
         self.pass("library", format!("installed: {present}; not installed: {absent}"));
+        let wanted = self.wants.interface.map(Interface::stack);
+        if let Some(stack) = wanted.filter(|stack| !software.libraries.contains_key(stack))
+            && !self.has_failed(&["hardware", "library"])
+        {
+            let message = format!("the transport needs {stack}, which is not installed");
+            self.fail("library", message, &format!("Run {}", stack.install_hint()));
+        }
     }
 
     /// Without a live probe, only the version can tell of the wait.

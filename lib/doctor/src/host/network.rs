@@ -12,7 +12,9 @@ use crate::addresses::{FULL_MEMBER, GidClass, data_pkeys, gid_table, pkey_table}
 
 impl<'a> Exam<'a> {
     pub(super) fn addresses(&mut self, port: &Active) {
-        if let Some(index) = self.wants.gid_index.filter(|i| !port.port.gids.contains_key(i)) {
+        if let Some(index) =
+            self.wants.gid_index.map(u16::from).filter(|i| !port.port.gids.contains_key(i))
+        {
             let table = gid_table(port.port);
             let message = format!("{port} has no GID at index {index}; its valid ones are {table}");
             self.fail("gid", message, "Name one of those, or leave the choice to fabbench");

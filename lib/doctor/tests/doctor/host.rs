@@ -220,3 +220,11 @@ fn link_errors_are_reported_and_a_full_counter_is_not_clean() {
     only(&errors, Warn, "counters", &["symbol_error 12"]);
     only(&after(ib(), |h| h.port("counters/link_downed", 255)), Warn, "counters", &["unknown"]);
 }
+
+#[test]
+fn a_transport_that_is_asked_for_needs_its_library() {
+    let (host, ofi) = (ib(), Wants { interface: Some(Interface::Ofi), ..Wants::default() });
+    assert_eq!(findings_for(&host, ofi.clone()), []);
+    host.remove("usr/lib64/libfabric.so.1");
+    only(&findings_for(&host, ofi), Fail, "library", &["libfabric1"]);
+}

@@ -1,0 +1,121 @@
+//! Runs one probe in a child process, and ends it if it stalls.
+
+use super::probe::{ANSWER_MARK, Task};
+use super::transfer::PEER_GONE;
+use fabbench_doctor::{Outcome, Probe, ProbeResult};
+use fabbench_launch::Cause;
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+/// Discovery that has slept this long is waiting for something that will not come. Time spent on
+/// a CPU, in its queue or on a disk does not count, so a loaded host is not accused.
+const MOST_SLEEP: Duration = Duration::from_secs(2);
+const GLANCE: Duration = Duration::from_millis(5);
+const OUTPUT_TAIL_BYTES: u64 = 64 << 10;
+const QUOTED_CHARACTERS: usize = 200;
+
+/// Runs a task. `letters` joins the two ends of a transfer.
+pub fn run(task: &Task, letters: Option<UnixStream>) -> ProbeResult {
+    supervise(task, letters).unwrap_or_else(|error| {
+        ProbeResult::not_run(
+            task.probe.clone(),
+            format_args!("cannot run a child process: {error}"),
+        )
+    })
+}
+
+fn supervise(task: &Task, letters: Option<UnixStream>) -> io::Result<ProbeResult> {
+    let output = File::from(memfd_create("probe", MemfdFlags::CLOEXEC)?);
+    let started = Instant::now();
+    let mut child = spawn(task, letters, &output)?;
+    let (status, asleep) = watch(&mut child, task)?;
+    let seconds = started.elapsed().as_secs_f64();
+    let (answer, printed) = read_output(&output)?;
+    let outcome = answer.unwrap_or_else(|| match status {
+        Some(status) => Outcome::Crashed(format!("its process {}", Cause::from(status))),
+        None => Outcome::Stalled,
+    });
+    Ok(ProbeResult {
+        probe: task.probe.clone(),
+        outcome,
+        seconds,
+        asleep_seconds: asleep.as_secs_f64(),
+        printed,
+    })
+}
+
+fn spawn(task: &Task, letters: Option<UnixStream>, output: &File) -> io::Result<Child> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["probe", &serde_json::to_string(task)?]);
+    // Otherwise PSM catches signals and leaves backtrace files.
+    command.env("IPATH_NO_BACKTRACE", "1").env_remove("HFI_BACKTRACE");
+    if task.probe == Probe::AllProviders {
+        command.env_remove("FI_PROVIDER");
+    }
+    command.stdin(letters.map_or(Stdio::null(), |socket| OwnedFd::from(socket).into()));
+    command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()
+}
+
+/// Waits for the child, and returns its status (`None` if it had to be ended) and how long it slept.
+fn watch(child: &mut Child, task: &Task) -> io::Result<(Option<ExitStatus>, Duration)> {
+    // The end of a transfer sleeps, rightly, while it waits for the other.
+    let most_sleep =
+        if matches!(task.probe, Probe::Loopback(_)) { task.timeout } else { MOST_SLEEP };
+    let (started, mut asleep) = (Instant::now(), Duration::ZERO);
+    while started.elapsed() < task.timeout && asleep < most_sleep {
+        let glance = Instant::now();
+        std::thread::sleep(GLANCE);
+        if let Some(status) = child.try_wait()? {
+            return Ok((Some(status), asleep));
+        }
+        if is_asleep(child) {
+            // A long gap means that this process was held up, and says little about the child.
+            asleep += glance.elapsed().min(10 * GLANCE);
+        }
+    }
+    child.kill()?;
+    // A process stuck inside a driver outlives even this, so the wait is short.
+    let killed = Instant::now();
+    while child.try_wait()?.is_none() && killed.elapsed() < 40 * GLANCE {
+        std::thread::sleep(GLANCE);
+    }
+    Ok((None, asleep))
+}
+
+fn is_asleep(child: &Child) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap_or_default();
+    stat.rsplit_once(") ").is_none_or(|(_, state)| state.starts_with('S'))
+}
+
+/// The probe's answer, and the last line that the library printed.
+fn read_output(output: &File) -> io::Result<(Option<Outcome>, Option<String>)> {
+    let size = output.metadata()?.len();
+    let mut tail = vec![0; size.min(OUTPUT_TAIL_BYTES) as usize];
+    output.read_exact_at(&mut tail, size.saturating_sub(OUTPUT_TAIL_BYTES))?;
+    let text = String::from_utf8_lossy(&tail);
+    let answer =
+        text.lines().find_map(|line| serde_json::from_str(line.strip_prefix(ANSWER_MARK)?).ok());
+    let printed = text
+        .lines()
+        .map(str::trim)
+        .rfind(|line| !line.is_empty() && !line.starts_with(ANSWER_MARK));
+    Ok((answer, printed.map(|line| line.chars().take(QUOTED_CHARACTERS).collect())))
+}
+
+/// Of the two ends of a transfer, the one whose result explains the other's.
+pub fn first_cause([first, second]: [ProbeResult; 2]) -> ProbeResult {
+    let order = |end: &ProbeResult| match &end.outcome {
+        Outcome::Answered(_) => (4, None),
+        Outcome::Refused(refusal) if refusal.message.contains(PEER_GONE) => (3, None),
+        Outcome::Refused(refusal) => (2, refusal.failed_bytes),
+        Outcome::Stalled => (1, None),
+        Outcome::Crashed(_) | Outcome::Unloadable(_) | Outcome::NotRun(_) => (0, None),
+    };
+    if order(&second) < order(&first) { second } else { first }
+}

@@ -1,0 +1,51 @@
+//! Faults planted in real kernels, on soft-RoCE.
+
+use crate::{FABBENCH, Report};
+use fabbench_doctor::Status::{Pass, Warn};
+use fabbench_lab::{Guests, Kernel};
+use fabbench_testkit::require;
+use std::time::Duration;
+
+const DEADLINE: Duration = Duration::from_secs(300);
+
+#[test]
+fn healthy_guests_pass_and_memlock_mtu_and_gid_faults_are_named() {
+    require!(Guests::available(), Guests::NEEDS);
+    let guests = Guests::boot(&Kernel::ALL).unwrap();
+    let on_b = |command: &str| drop(guests.run("b", command, DEADLINE).unwrap().checked().unwrap());
+    let doctor = |prefix: &str, arguments: &str| {
+        let command = format!("{prefix} {FABBENCH} doctor --format json --timeout 30s {arguments}");
+        let output = guests.run("a", &command, DEADLINE).unwrap();
+        Report::parse(output.code, &output.stdout, &output.stderr)
+    };
+    let both = || doctor("", "--hosts a,b");
+
+    let healthy = both();
+    healthy.passes().has(Pass, "reach", &["MTU 4096"]);
+    healthy.has(Warn, "odd-host", &["kernel is 6.12."]);
+    assert!(
+        healthy.checks.iter().all(|check| !check.is_finding() || check.id == "odd-host"),
+        "{healthy:#?}"
+    );
+
+    let user = |bytes: u64| {
+        format!("prlimit --memlock={bytes} setpriv --reuid=65534 --regid=65534 --clear-groups")
+    };
+    doctor(&user(64 << 20), "").passes().has(Pass, "loopback", &["rxe0"]);
+    doctor(&user(65536), "").fails_only("memlock", &["allows 65536 bytes"]);
+
+    // A shaper drops frames larger than its burst, as a switch with a small MTU does.
+    on_b("tc qdisc add dev eth0 root tbf rate 1gbit burst 2000 limit 100000");
+    both().fails_only("mtu", &["1 B arrives", "first size that fails is 4096 B"]);
+
+    on_b("tc qdisc del dev eth0 root && ip link set eth0 mtu 1500");
+    let mixed = both();
+    mixed.passes().has(Warn, "mtu", &["b: ", "1024 here, but 4096"]);
+    mixed.has(Pass, "reach", &["MTU 1024"]);
+
+    on_b("ip -4 address flush dev eth0");
+    let local = both();
+    local.has(Warn, "gid", &["b: ", "only link-local"]);
+    local.has(Warn, "gid", &["match only as link-local"]);
+    doctor("", "--gid-index 9").fails_only("gid", &["index 9", "192.0.2.1"]);
+}
