@@ -31,7 +31,7 @@ fn a_refused_transition_is_named_with_errno_attributes_and_kernel() {
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     report.fails_only(
         "loopback",
-        &["ibv_modify_qp", "RTR", "22", "dlid", kernel.trim(), "--against"],
+        &["ibv_modify_qp", "RTR", "22", "LID 1", kernel.trim(), "--against"],
     );
 }
 

@@ -8,8 +8,8 @@ use serde::Serialize;
 use crate::{Check, Status};
 
 /// Without these, nothing shows that the fabric works.
-const ESSENTIAL: [&str; 8] =
-    ["hardware", "port-state", "library", "memlock", "discovery", "loopback", "reach", "explain"];
+const ESSENTIAL: [&str; 7] =
+    ["hardware", "port-state", "memlock", "discovery", "loopback", "reach", "explain"];
 /// More variants of one passed check than this are shown as one.
 const MOST_VARIANTS: usize = 8;
 
@@ -89,9 +89,11 @@ impl Report {
 
     /// The report of hosts that have no RDMA hardware and no other finding is that sentence alone.
     fn only_lacks_hardware(&self) -> Option<&Check> {
-        let mut notable = self.checks.iter().filter(|check| check.status != Status::Pass);
+        let mut notable = self.checks.iter().filter(|check| check.is_finding());
         let lacks = |check: &Check| check.id == "hardware" && check.status == Status::Warn;
-        notable.clone().all(lacks).then(|| notable.next()).flatten()
+        (self.verdict == Verdict::Pass && notable.clone().all(lacks))
+            .then(|| notable.next())
+            .flatten()
     }
 }
 

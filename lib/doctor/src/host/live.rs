@@ -54,7 +54,12 @@ impl Exam<'_> {
                     Outcome::Refused(refusal) => remedy(interface, refusal),
                     _ => DRIVER_REMEDY,
                 };
-                self.fail("loopback", format!("{trouble} (kernel {kernel})"), remedy);
+                let on = if trouble.contains(kernel) {
+                    "".into()
+                } else {
+                    format!(" (kernel {kernel})")
+                };
+                self.fail("loopback", trouble + &on, remedy);
             }
         }
     }
