@@ -9,6 +9,7 @@ mod crew;
 mod doctor;
 mod exit;
 mod fabric;
+mod group;
 mod history;
 mod meter;
 mod options;

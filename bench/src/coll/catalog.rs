@@ -3,7 +3,6 @@
 use crate::sweep::Effort;
 use fabbench_fabric::collective::{Algorithm, Collective, Spread};
 use fabbench_results::text;
-use serde::{Serialize, Serializer};
 use std::str::FromStr;
 
 /// Whose counts, default sizes and block lengths a test uses.
@@ -56,12 +55,6 @@ impl Test {
         } else {
             Spread::Even
         }
-    }
-}
-
-impl Serialize for Test {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.name().serialize(serializer)
     }
 }
 

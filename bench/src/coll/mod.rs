@@ -1,17 +1,13 @@
 //! `fabbench coll`: collective operations, each timed on its slowest rank.
 
-mod bout;
 mod catalog;
+mod operation;
 mod plan;
-mod protocol;
-mod rank;
-mod tally;
-mod timing;
 
-pub use rank::serve;
-
+use crate::control::Rank;
 use crate::crew::Crew;
 use crate::exit::{Failure, Status};
+use crate::group;
 use crate::options::{Amount, Saving, Site};
 use crate::output::Output;
 use catalog::Selection;
@@ -19,6 +15,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabbench_fabric::collective::{Algorithm, Datatype, Operator};
 use fabbench_launch::DefaultRanks;
 use fabbench_results::write_out;
+use operation::Operation;
 use plan::{Choice, Plan};
 
 #[derive(Debug, clap::Args)]
@@ -85,6 +82,12 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     Output::runs(&args.saving, |output| {
         let mut crew = Crew::start(&args.site, &placement, "coll", false)?;
         crew.notes.extend(plan.notes.iter().cloned());
-        plan.tests.iter().try_for_each(|planned| bout::run(&mut crew, &plan, planned, output))
+        plan.tests.iter().try_for_each(|test| group::run(&mut crew, &plan, test, output))
     })
+}
+
+/// Serves one test as a rank.
+pub fn serve(rank: &mut Rank) -> fabbench_fabric::Result<()> {
+    let operations: Vec<Operation> = rank.request()?;
+    group::serve(rank, &operations)
 }

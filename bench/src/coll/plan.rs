@@ -2,9 +2,10 @@
 
 use super::Args;
 use super::catalog::{self, Test};
-use super::protocol::Work;
+use super::operation::Operation;
 use crate::exit::Failure;
-use crate::options::{Sizes, TransportName, Verify};
+use crate::group;
+use crate::options::{Sizes, TransportName};
 use crate::sweep::Effort;
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Reduction};
 use serde::Serialize;
@@ -36,21 +37,11 @@ impl Choice {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Plan {
-    pub tests: Vec<Planned>,
-    pub rounds: u64,
-    pub verify: Verify,
+    pub tests: Vec<group::Test<Operation>>,
     #[serde(skip)]
     pub notes: Vec<String>,
-}
-
-/// One test, with every default filled in.
-#[derive(Debug, Serialize)]
-pub struct Planned {
-    pub test: Test,
-    /// Smallest size first. Never empty.
-    pub cases: Vec<(Work, Effort)>,
 }
 
 impl Plan {
@@ -60,14 +51,9 @@ impl Plan {
                 "collectives need a reliable transport; use rc in place of ud",
             ));
         }
-        let mut plan = Self {
-            tests: Vec::new(),
-            rounds: args.amount.rounds,
-            verify: args.amount.verify,
-            notes: Vec::new(),
-        };
+        let mut plan = Self::default();
         for &test in args.test.iter().flat_map(|selection| &selection.0) {
-            if plan.tests.iter().all(|planned| planned.test != test) {
+            if plan.tests.iter().all(|planned| planned.name != test.name()) {
                 plan.add(test, args, ranks)?;
             }
         }
@@ -88,7 +74,7 @@ impl Plan {
             spread: test.spread(),
             ..Call::new(test.collective, ranks, 0)
         };
-        let mut cases = Vec::new();
+        let (mut cases, verify) = (Vec::new(), args.amount.verify);
         for size in self.sizes(test, &call, args.amount.sizes.as_ref()) {
             let call = Call { size, ..call };
             call.validate().map_err(Failure::bad_input)?;
@@ -97,7 +83,7 @@ impl Plan {
                 args.algorithm
                     .algorithms(&call)
                     .into_iter()
-                    .map(|algorithm| (Work { call, algorithm }, effort)),
+                    .map(|algorithm| (Operation { call, algorithm, verify }, effort)),
             );
         }
         if cases.is_empty() {
@@ -107,7 +93,12 @@ impl Plan {
                 "{test} has no {asked} algorithm, only {known}. Choose one of those, or another --test"
             )));
         }
-        self.tests.push(Planned { test, cases });
+        self.tests.push(group::Test {
+            name: test.name(),
+            rounds: args.amount.rounds,
+            verify,
+            cases,
+        });
         Ok(())
     }
 
@@ -134,7 +125,7 @@ impl Plan {
         given: bool,
         applies: fn(Collective) -> bool,
     ) -> Result<(), Failure> {
-        if !given || self.tests.iter().any(|planned| applies(planned.test.collective)) {
+        if !given || self.tests.iter().any(|planned| applies(planned.cases[0].0.call.collective)) {
             return Ok(());
         }
         let users: Vec<_> = Collective::ALL

@@ -16,6 +16,7 @@ pub fn groups(test: &Test, crew: &Crew) -> Vec<Parts> {
             crew.hosts[1..].iter().map(|host| pairs(test.pattern, &[(0, host.ranks[0])])).collect()
         }
         Shape::AllPairs => vec![pairs(test.pattern, &halves(ranks))],
+        Shape::Everyone(_) => Vec::new(),
         Shape::Incast => vec![incast(ranks)],
         Shape::Loaded => vec![loaded(&halves(ranks))],
     }

@@ -1,5 +1,6 @@
 //! The point-to-point tests, under their own names and those of OSU, IMB and perftest.
 
+use super::everyone::Route;
 use super::protocol::{Op, Pattern};
 use crate::sweep::Effort;
 use serde::Serialize;
@@ -19,6 +20,8 @@ pub enum Shape {
     Incast,
     /// The first pair measures while the others stream.
     Loaded,
+    /// All ranks, each sending and receiving at once.
+    Everyone(Route),
 }
 
 /// Whose window, counts and default sizes a test uses.
@@ -57,6 +60,13 @@ const fn perftest(name: &'static str, pattern: Pattern, op: Op, about: &'static 
     Test { op: Some(op), ..test(name, pattern, Shape::Pair, Style::Perftest, about) }
 }
 
+const fn everyone(name: &'static str, route: Route, about: &'static str) -> Test {
+    Test {
+        op: Some(Op::Send),
+        ..test(name, Pattern::PingPing, Shape::Everyone(route), Style::Imb, about)
+    }
+}
+
 #[rustfmt::skip]
 pub const TESTS: &[Test] = {
     use {Pattern::*, Shape::*, Style::*};
@@ -79,6 +89,14 @@ pub const TESTS: &[Test] = {
         test("PingPing", PingPing, Pair, Imb, "Both ranks send at once; the whole time"),
         test("Uniband", Stream, AllPairs, Imb, "multi-bw with IMB's counts, one window of 256 at a time"),
         test("Biband", TwoWay, AllPairs, Imb, "multi-bibw likewise"),
+        everyone("Sendrecv", Route::Sendrecv, "A ring of all ranks, each sending to the next"),
+        everyone("Exchange", Route::Exchange, "A ring of all ranks, each sending to both neighbours"),
+        everyone("SendRecv_Replace", Route::Replace, "Sendrecv in one buffer; from here to Stencil3D, buffers are touched"),
+        everyone("Unirandom", Route::Unirandom, "One-way messages between random pairs"),
+        everyone("Birandom", Route::Birandom, "Two-way messages between random pairs"),
+        everyone("Corandom", Route::Corandom, "A ring that is shuffled for each iteration"),
+        everyone("Stencil2D", Route::Stencil2d, "Four neighbours in a grid; from 4 ranks"),
+        everyone("Stencil3D", Route::Stencil3d, "Six neighbours in a grid; from 8 ranks"),
         perftest("ib_send_lat", PingPong, Op::Send, "latency with perftest's size and count"),
         perftest("ib_write_lat", PingPong, Op::Write, "The same with --op write"),
         perftest("ib_read_lat", PingPong, Op::Read, "The same with --op read"),
@@ -100,8 +118,20 @@ impl Test {
             .ok_or_else(|| "no such test; `fabbench p2p --list` shows them all".to_owned())
     }
 
+    /// Who talks to whom, in a test that is not made of pairs.
+    pub fn route(&self) -> Option<Route> {
+        match self.shape {
+            Shape::Everyone(route) => Some(route),
+            _ => None,
+        }
+    }
+
     pub fn least_ranks(&self) -> usize {
-        if self.shape == Shape::Loaded { 4 } else { 2 }
+        match self.shape {
+            Shape::Loaded => 4,
+            Shape::Everyone(route) => route.least_ranks(),
+            _ => 2,
+        }
     }
 
     /// The first and last of the default sizes.
@@ -139,6 +169,9 @@ impl Test {
             Style::Own => None,
             Style::Osu if self.pattern.is_stream() => Some(Effort::osu(size, (100, 10), (20, 2))),
             Style::Osu => Some(Effort::osu(size, (10_000, 100), (1000, 10))),
+            Style::Imb if self.route().is_some_and(Route::counts_whole_job) => {
+                Some(Effort::imb(size, 100_000, 800 << 20))
+            }
             Style::Imb => Some(Effort::imb(size, 1000, 40 << 20)),
             Style::Perftest => {
                 let messages: u64 =

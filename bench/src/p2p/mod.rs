@@ -3,6 +3,7 @@
 mod bout;
 mod cast;
 mod catalog;
+mod everyone;
 mod figures;
 mod layout;
 mod plan;
@@ -68,6 +69,9 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     Output::runs(&args.saving, |output| {
         let mut crew = Crew::start(&args.site, &placement, "p2p", plan.is_one_sided())?;
         for planned in &plan.tests {
+            if let Some(route) = planned.test.route() {
+                everyone::run(&mut crew, &plan, planned, route, output)?;
+            }
             for parts in cast::groups(&planned.test, &crew) {
                 bout::run(&mut crew, &plan, planned, &parts, output)?;
             }

@@ -92,6 +92,14 @@ impl Plan {
                 ranks < least,
                 format_args!("{name} needs at least {least} ranks, not {ranks}"),
             )?;
+            let flat = test.route().is_some_and(|route| route.grid(ranks).contains(&1));
+            refuse_if(
+                flat,
+                format_args!(
+                    "{name} cannot make a grid of {ranks} ranks; give --ranks a multiple of {}",
+                    least / 2
+                ),
+            )?;
             let paired = matches!(test.shape, Shape::AllPairs | Shape::Loaded);
             refuse_if(
                 paired && ranks % 2 == 1,

@@ -14,20 +14,33 @@ mod tests;
 
 pub use datagram::MOST_IN_A_WINDOW as MOST_DATAGRAMS_IN_A_WINDOW;
 
+use super::everyone::Traffic;
 use super::protocol::{Op, Outcome, Part, Setup, Step};
 use crate::control::Rank;
 use crate::crew::Connected;
 use crate::fabric::Task;
+use crate::group;
 use crate::meter::Meter;
 use crate::stopwatch::Stopwatch;
 use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_letter};
 use quanta::Clock;
 use reliable::Reliable;
+use serde::Deserialize;
+
+/// The first request of a test.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Opening {
+    Everyone(Vec<Traffic>),
+    Pairs(Box<Setup>),
+}
 
 /// Serves one test.
 pub fn serve(rank: &mut Rank) -> Result<()> {
-    let setup: Setup = rank.request()?;
-    setup.fabric.run(rank, &setup)
+    match rank.request()? {
+        Opening::Everyone(traffic) => group::serve(rank, &traffic),
+        Opening::Pairs(setup) => setup.fabric.run(rank, &*setup),
+    }
 }
 
 /// What a connected rank has, whatever its transport.

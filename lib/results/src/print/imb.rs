@@ -49,7 +49,9 @@ fn fields(row: &Row, test: &str) -> Vec<Field> {
         (_, Some(SampleKind::Window)) => vec![bandwidth, rate],
         ("sendrecv" | "exchange", _) => [over_ranks, vec![bandwidth]].concat(),
         ("unirandom" | "birandom" | "corandom", _)
-        | ("stencil2d" | "stencil3d" | "sendrecv-replace", _) => vec![time, bandwidth, rate],
+        | ("stencil2d" | "stencil3d" | "sendrecv-replace", _) => {
+            vec![("t[usec]", row.rank_avg_us.or(row.mean_us), 2), bandwidth, rate]
+        }
         (_, Some(SampleKind::Operation)) => over_ranks,
         _ => {
             let size_over_time = row.mean_us.map(|micros| row.size_bytes as f64 / micros);

@@ -1,0 +1,174 @@
+//! The launcher's side of a test: connect, sweep the sizes, disconnect.
+
+use super::Work;
+use super::protocol::{Demand, Figures, Setup, Step, Timing};
+use crate::control::Phase;
+use crate::crew::Crew;
+use crate::exit::Failure;
+use crate::fabric::Needs;
+use crate::meter::Costs;
+use crate::options::{TransportName, Verify, name_of};
+use crate::output::Output;
+use crate::sweep::{Benchmark, Case, Dose, Effort, FILL_RATE, sweep};
+use fabbench_fabric::collective::credited;
+use fabbench_results::{Round, SampleKind, Series, text};
+use serde::Serialize;
+use std::collections::HashSet;
+use std::time::Duration;
+
+/// One test, with every default filled in.
+#[derive(Debug, Serialize)]
+pub struct Test<W> {
+    pub name: String,
+    pub rounds: u64,
+    pub verify: Verify,
+    /// Smallest size first. Never empty.
+    pub cases: Vec<(W, Effort)>,
+}
+
+struct Bout<'a, W> {
+    crew: &'a mut Crew,
+    test: &'a Test<W>,
+    ranks: Vec<usize>,
+    counter_readers: HashSet<usize>,
+    steps: u64,
+    wall_time: Duration,
+}
+
+/// Runs `test`, which is part of `plan`.
+pub fn run<W: Work>(
+    crew: &mut Crew,
+    plan: &impl Serialize,
+    test: &Test<W>,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let ranks = (0..crew.session.ranks().len()).collect();
+    let mut bout = Bout {
+        crew,
+        test,
+        ranks,
+        counter_readers: HashSet::new(),
+        steps: 0,
+        wall_time: Duration::ZERO,
+    };
+    bout.connect(output)?;
+    output.begin(|| bout.crew.run_info(plan))?;
+    let cases = bout.cases(output.label());
+    sweep(&mut bout, cases, test.rounds, output)?;
+    let farewells = bout.ranks.iter().map(|&rank| (rank, None::<Step<W>>));
+    bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
+}
+
+impl<W: Work> Bout<'_, W> {
+    fn connect(&mut self, output: &mut Output) -> Result<(), Failure> {
+        let works: Vec<W> = self.test.cases.iter().map(|(work, _)| *work).collect();
+        let requests = self.ranks.iter().map(|&rank| (rank, &works));
+        let demands: Vec<Demand> = self.crew.session.ask(&Phase::new("planning"), requests)?;
+        self.crew
+            .check_memory(demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate())?;
+        let setups = demands
+            .iter()
+            .enumerate()
+            .map(|(rank, demand)| (rank, self.setup(rank, demand)))
+            .collect();
+        self.crew.connect(setups, output)?;
+        self.counter_readers = self.crew.counter_readers(&self.ranks);
+        self.check_limit(demands.iter().map(|demand| demand.largest_message).max().unwrap_or(0))?;
+        if self.has_neighbours() && !W::MIXES_SHM {
+            output.warn(format!(
+                "in {}, traffic between ranks on one host crosses no link",
+                self.test.name
+            ))?;
+        }
+        Ok(())
+    }
+
+    fn check_limit(&self, largest: usize) -> Result<(), Failure> {
+        let limit = self.crew.max_message(&self.ranks);
+        if largest <= limit {
+            return Ok(());
+        }
+        let (test, transport) = (&self.test.name, self.crew.transport);
+        let [largest, limit] = [largest, limit].map(|bytes| text::size(bytes as u64));
+        Err(Failure::bad_input(format_args!(
+            "{test} would send {largest} in a message, and {transport} carries at most {limit} on these hosts. Give smaller --sizes"
+        )))
+    }
+
+    /// Whether there are several hosts, and several ranks on one of them.
+    fn has_neighbours(&self) -> bool {
+        (2..self.ranks.len()).contains(&self.crew.hosts.len())
+    }
+
+    /// On one host the named transport carries everything, or it would not be measured at all.
+    fn mixes_shm(&self) -> bool {
+        W::MIXES_SHM && self.has_neighbours()
+    }
+
+    fn setup(&self, rank: usize, demand: &Demand) -> Setup {
+        let needs = Needs { buffer_bytes: demand.buffer_bytes, in_flight: credited::SLOTS };
+        let on_host = self.crew.host_of(rank).ranks.iter().copied();
+        let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm()).collect();
+        Setup { fabric: self.crew.fabric(rank, needs), neighbours, shm: needs.shm() }
+    }
+
+    fn cases(&self, label: &str) -> Vec<Case> {
+        let mixed =
+            self.mixes_shm().then(|| format!("shm within each of {} hosts", self.crew.hosts.len()));
+        let by_shm = mixed.is_some() || self.crew.transport == TransportName::Shm;
+        let common = Series {
+            test: self.test.name.clone(),
+            sample: SampleKind::Operation,
+            method: mixed.unwrap_or_default(),
+            verify: name_of(&self.test.verify),
+            ..self.crew.series(&self.ranks, label)
+        };
+        let case = |&(work, effort): &(W, Effort)| {
+            let mut series = common.clone();
+            work.describe(&mut series, by_shm);
+            Case { series, effort, bytes_per_sample: work.volume() as u64 }
+        };
+        self.test.cases.iter().map(case).collect()
+    }
+
+    fn phase(&self, work: &W, series: &Series, dose: Dose) -> Phase {
+        let most_on_a_host = self.crew.hosts.iter().map(|host| host.ranks.len()).max().unwrap_or(1);
+        let filling =
+            work.volume().max(work.spare_bytes()) as f64 * most_on_a_host as f64 / FILL_RATE;
+        let (what, size) =
+            (text::join([&series.test, &series.algorithm], " by "), text::size(series.size_bytes));
+        Phase {
+            doing: format!("measuring {what} at size {size} on {} ranks", self.ranks.len()),
+            patience: dose.patience.max(Duration::from_secs_f64(filling)),
+        }
+    }
+}
+
+impl<W: Work> Benchmark for Bout<'_, W> {
+    fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure> {
+        self.steps += 1;
+        let work = self.test.cases[case].0.shrunk(dose.shrink as usize);
+        let (Dose { warm_up, samples, .. }, seed) = (dose, self.steps);
+        let request = |&rank: &usize| {
+            let read_counters = self.counter_readers.contains(&rank);
+            (rank, Some(Step { work, warm_up, samples, seed, read_counters }))
+        };
+        let phase = self.phase(&work, series, dose);
+        let replies: Vec<(Timing, Costs)> =
+            self.crew.session.ask(&phase, self.ranks.iter().map(request))?;
+        let (timings, costs): (Vec<_>, Vec<_>) = replies.into_iter().unzip();
+        self.wall_time = Duration::from_nanos(timings[0].wall_nanos);
+        let figures =
+            Figures::of(timings).ok_or_else(|| Failure::incomplete("rank 0 sent no figures"))?;
+        let mut round = work.round(figures);
+        round.started -= self.wall_time;
+        costs.iter().for_each(|costs| costs.add_to(&mut round));
+        // A rank that waits for a CPU is late through no fault of its own.
+        round.late_rank.take_if(|_| self.crew.is_crowded());
+        Ok(round)
+    }
+
+    fn wall_time(&self, _: &Round) -> Duration {
+        self.wall_time
+    }
+}
