@@ -5,7 +5,7 @@ use super::protocol::{Demand, Figures, Setup, Step, Timing};
 use crate::control::Phase;
 use crate::crew::Crew;
 use crate::exit::Failure;
-use crate::fabric::Needs;
+use crate::fabric::{Fabric, Needs};
 use crate::meter::Costs;
 use crate::options::{TransportName, Verify, name_of};
 use crate::output::Output;
@@ -55,6 +55,7 @@ pub fn run<W: Work>(
     output.begin(|| bout.crew.run_info(plan))?;
     let cases = bout.cases(output.label());
     sweep(&mut bout, cases, test.rounds, output)?;
+    bout.crew.warn_of_interference(&test.name, output)?;
     let farewells = bout.ranks.iter().map(|&rank| (rank, None::<Step<W>>));
     bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
 }
@@ -66,11 +67,8 @@ impl<W: Work> Bout<'_, W> {
         let demands: Vec<Demand> = self.crew.session.ask(&Phase::new("planning"), requests)?;
         self.crew
             .check_memory(demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate())?;
-        let setups = demands
-            .iter()
-            .enumerate()
-            .map(|(rank, demand)| (rank, self.setup(rank, demand)))
-            .collect();
+        let setup = |(rank, demand)| Ok((rank, self.setup(rank, demand)?));
+        let setups = demands.iter().enumerate().map(setup).collect::<Result<_, Failure>>()?;
         self.crew.connect(setups, output)?;
         self.counter_readers = self.crew.counter_readers(&self.ranks);
         self.check_limit(demands.iter().map(|demand| demand.largest_message).max().unwrap_or(0))?;
@@ -105,11 +103,22 @@ impl<W: Work> Bout<'_, W> {
         W::MIXES_SHM && self.has_neighbours()
     }
 
-    fn setup(&self, rank: usize, demand: &Demand) -> Setup {
+    fn setup(&self, rank: usize, demand: &Demand) -> Result<Setup, Failure> {
         let needs = Needs { buffer_bytes: demand.buffer_bytes, in_flight: credited::SLOTS };
         let on_host = self.crew.host_of(rank).ranks.iter().copied();
         let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm()).collect();
-        Setup { fabric: self.crew.fabric(rank, needs), neighbours, shm: needs.shm() }
+        let mut fabric = self.crew.fabric(rank, needs);
+        // No more are ever counted on, and deeper queues on hundreds of links would cost memory.
+        let slots = credited::SLOTS as usize;
+        if let Fabric::Rc(config) = &mut fabric
+            && *config.receive_depth.get_or_insert(slots) < slots
+        {
+            return Err(Failure::bad_input(format_args!(
+                "{} needs an --rx-depth of at least {slots}",
+                self.test.name
+            )));
+        }
+        Ok(Setup { fabric, neighbours, shm: needs.shm() })
     }
 
     fn cases(&self, label: &str) -> Vec<Case> {
@@ -162,7 +171,10 @@ impl<W: Work> Benchmark for Bout<'_, W> {
             Figures::of(timings).ok_or_else(|| Failure::incomplete("rank 0 sent no figures"))?;
         let mut round = work.round(figures);
         round.started -= self.wall_time;
-        costs.iter().for_each(|costs| costs.add_to(&mut round));
+        for (rank, costs) in costs.iter().enumerate() {
+            costs.add_to(&mut round);
+            self.crew.note_cpu_use(rank, costs.cpu);
+        }
         // A rank that waits for a CPU is late through no fault of its own.
         round.late_rank.take_if(|_| self.crew.is_crowded());
         Ok(round)

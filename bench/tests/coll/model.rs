@@ -1,0 +1,64 @@
+//! RC on the adapter model, which counts every message that finds no receive.
+
+use crate::support::{Ended, fabbench, run};
+use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
+use fabbench_model::{Fabric, Fault, Host};
+use fabbench_results::Row;
+
+fn on_three_hosts(arguments: &str, fault: Option<Fault>) -> (Ended, Fabric) {
+    let mut fabric = Fabric::new();
+    for name in ["a", "b", "c"] {
+        fabric.add(fault.into_iter().fold(Host::new(name), Host::fault));
+    }
+    (run(fabbench(arguments).args(["--hosts", "a,b,c", "--ssh"]).arg(fabric.ssh())), fabric)
+}
+
+#[track_caller]
+fn clean(arguments: &str) -> Vec<Row> {
+    let (ended, fabric) = on_three_hosts(arguments, None);
+    let rows = ended.rows();
+    fabric.report().assert_clean();
+    rows
+}
+
+#[test]
+fn all_pass_with_no_receiver_not_ready() {
+    assert_all_collectives(&clean(COLLECTIVES), "rc", 3);
+    assert_checked(&clean(PATTERNS), "rc", 3);
+}
+
+#[test]
+fn ranks_on_one_host_talk_through_shm() {
+    let rows = clean(&format!("{COLLECTIVES} --ranks 5"));
+    assert_all_collectives(&rows, "rc", 5);
+    assert!(rows[0].method.contains("shm within each of 3 hosts"), "{rows:?}");
+}
+
+#[test]
+fn credits_hold_when_senders_run_ahead_and_with_any_verbs_option() {
+    for options in ["", "--qps 3", "--srq", "--tx-depth 2 --batch 1 --inline 0"] {
+        let rows = clean(&format!(
+            "p2p --test unirandom --sizes 512,513 --iters 100 --rounds 1 {options}"
+        ));
+        assert_eq!(rows[0].samples, Some(100));
+    }
+    on_three_hosts("coll --rx-depth 4", None).0.assert_failed(2, &["--rx-depth of at least 16"]);
+}
+
+#[test]
+fn a_damaged_result_ends_the_run_and_is_not_saved() {
+    let fault = Fault::FlipByte { every: 1, min_bytes: 4000 };
+    let (ended, _) = on_three_hosts("coll --test allgather --sizes 8,4000 --iters 4", Some(fault));
+    ended.assert_failed(
+        3,
+        &["verification failed", "result of allgather is wrong", "block from rank"],
+    );
+    assert!(ended.saved().rows.iter().all(|row| row.size_bytes == 8));
+}
+
+#[test]
+fn a_port_that_goes_down_ends_the_run() {
+    let fault = Fault::PortDown { after: 200 };
+    let (ended, _) = on_three_hosts("coll --test allreduce --sizes 8 --iters 100000", Some(fault));
+    ended.assert_failed(3, &["while measuring allreduce by recursive-doubling at size 8"]);
+}
