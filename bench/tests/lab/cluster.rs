@@ -10,10 +10,10 @@ fn p2p(cluster: &Cluster, arguments: &str) -> Command {
     command
 }
 
-fn assert_no_process_stays(cluster: &Cluster) {
+fn assert_no_process_stays(cluster: &Cluster, hosts: usize) {
     let ours =
         |&process: &u32| status(process, "Name").is_some_and(|name| name.starts_with("fabbench"));
-    for host in cluster.hosts() {
+    for host in &cluster.hosts()[..hosts] {
         eventually("every process to end", || {
             (!cluster.processes(host).unwrap().iter().any(ours)).then_some(())
         });
@@ -78,9 +78,9 @@ fn a_dead_link_and_a_dead_host_are_told_apart() {
     let _alone = alone();
     let dead_link: fn(&Cluster) = |cluster| cluster.cut_pair("node02", "node03").unwrap();
     let dead_host: fn(&Cluster) = |cluster| cluster.kill("node03").unwrap();
-    for (strike, phrases) in [
-        (dead_link, ["no progress", "node02 and node03"]),
-        (dead_host, ["rank 1 on node03", "cut off"]),
+    for (strike, survivors, phrases) in [
+        (dead_link, 3, ["no progress", "node02 and node03"]),
+        (dead_host, 2, ["rank 1 on node03", "cut off"]),
     ] {
         let cluster = Cluster::start(3).unwrap();
         let mut running =
@@ -88,6 +88,6 @@ fn a_dead_link_and_a_dead_host_are_told_apart() {
         running.await_output("Transport: tcp");
         strike(&cluster);
         running.wait().assert_failed(3, &phrases);
-        assert_no_process_stays(&cluster);
+        assert_no_process_stays(&cluster, survivors);
     }
 }
