@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
-use std::net::Ipv6Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 use crate::{BadInput, MAX_RANKS};
@@ -52,7 +52,7 @@ fn expand_item(item: &str, room: usize) -> Result<Vec<String>, String> {
         }
         let numbers = expand_ranges(&rest[open + 1..close]).ok_or_else(bad_range)?;
         let text = &rest[..open];
-        check_name(&format!("{}{text}{}", names[0], numbers.first().ok_or_else(bad_range)?))?;
+        check_characters(&format!("{}{text}{}", names[0], numbers.first().ok_or_else(bad_range)?))?;
         names = names
             .iter()
             .flat_map(|name| numbers.iter().map(move |n| format!("{name}{text}{n}")))
@@ -87,8 +87,18 @@ fn range_size(ranges: &str) -> Option<usize> {
     })
 }
 
-/// Admits only what neither a shell nor ssh could take for anything but a host.
 pub fn check_name(name: &str) -> Result<(), String> {
+    // The resolver would take a stray number such as 2.0 for an address.
+    if name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+        && name.parse::<Ipv4Addr>().is_err()
+    {
+        return Err(format!("{} is neither a host nor a whole number after one", quoted(name)));
+    }
+    check_characters(name)
+}
+
+/// Admits only what neither a shell nor ssh could take for anything but a host.
+fn check_characters(name: &str) -> Result<(), String> {
     let plain = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
@@ -188,7 +198,9 @@ fn parse_line(line: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
 /// Several names between blanks are hosts only if they are numbered as hosts are.
 fn is_prose(line: &str, named: &[Slots]) -> bool {
     let unnumbered = |slots: &Slots| !slots.host.contains(|c: char| c.is_ascii_digit());
-    named.len() > 1 && !line.contains([',', ';']) && named.iter().any(unnumbered)
+    let separators = [',', ';'];
+    let is_list = line.trim().trim_matches(separators).contains(separators);
+    named.len() > 1 && !is_list && named.iter().any(unnumbered)
 }
 
 /// The number of slots that a word after a host gives, if it is about slots.

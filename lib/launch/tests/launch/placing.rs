@@ -83,6 +83,8 @@ fn a_doubtful_host_file_is_refused_by_line() {
         ("# nothing\n", "names no host"),
         ("a\r\nb slots=x", "line 2: \"x\" is not a number of slots"),
         ("a:0", "line 1"),
+        ("a,2.0", "line 1: \"2.0\" is neither"),
+        ("Rack report,\na,2", "may be a title"),
         ("a slts=4", "line 1: unknown setting"),
         ("Nodes of rack four\na\nb", "line 1"),
         ("a\n-oProxyCommand", "line 2"),
