@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
 use std::path::Path;
 
 use crate::{BadInput, MAX_RANKS};
@@ -45,12 +46,15 @@ fn expand_item(item: &str, room: usize) -> Result<Vec<String>, String> {
     let (mut names, mut rest) = (vec![String::new()], item);
     while let Some(open) = rest.find('[') {
         let close = open + rest[open..].find(']').ok_or_else(bad_range)?;
-        // The library expands eagerly, so the size is checked first.
-        let count = range_size(&rest[open + 1..close]).ok_or_else(bad_range)?;
+        let ranges = rest[open + 1..close].split(',').map(parse_range);
+        let ranges = ranges.collect::<Option<Vec<_>>>().ok_or_else(bad_range)?;
+        let count: usize = ranges.iter().map(|(numbers, _)| numbers.len()).sum();
         if count.saturating_mul(names.len()) > room {
             return Err(too_many());
         }
-        let numbers = expand_ranges(&rest[open + 1..close]).ok_or_else(bad_range)?;
+        let padded =
+            |(numbers, width): (Range<u32>, usize)| numbers.map(move |n| format!("{n:0width$}"));
+        let numbers: Vec<_> = ranges.into_iter().flat_map(padded).collect();
         let text = &rest[..open];
         check_characters(&format!("{}{text}{}", names[0], numbers.first().ok_or_else(bad_range)?))?;
         names = names
@@ -65,26 +69,16 @@ fn expand_item(item: &str, room: usize) -> Result<Vec<String>, String> {
     names.into_iter().map(|name| name + rest).map(|name| check_name(&name).map(|()| name)).collect()
 }
 
-/// One range at a time, or the library would pad 1 and 2 in `[1-2,08-09]`. It wants a prefix.
-fn expand_ranges(ranges: &str) -> Option<Vec<String>> {
-    let expand = |range: &str| hostlist::expand(&format!("n[{}]", range.replace(' ', ""))).ok();
-    let names = ranges.split(',').map(expand).collect::<Option<Vec<_>>>()?;
-    names.iter().flatten().map(|name| name.strip_prefix('n').map(String::from)).collect()
-}
-
-fn range_size(ranges: &str) -> Option<usize> {
-    let number = |text: &str| {
-        let digits = text.trim_matches(' ');
+/// The numbers in `8` or `08-16`, and the width to which they are padded. The host-list crates
+/// tried either lose the padding of `098-101` or rest on a parser that Rust is retiring.
+fn parse_range(range: &str) -> Option<(Range<u32>, usize)> {
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let number = |digits: &str| {
         let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
         digits.parse::<u32>().ok().filter(|_| plain)
     };
-    ranges.split(',').try_fold(0usize, |size, range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(
-            size.saturating_add(number(last)?.checked_sub(number(first)?)? as usize)
-                .saturating_add(1),
-        )
-    })
+    let numbers = number(first.trim())?..number(last.trim())? + 1;
+    (!numbers.is_empty()).then_some((numbers, first.trim().len()))
 }
 
 pub fn check_name(name: &str) -> Result<(), String> {
