@@ -6,6 +6,7 @@ mod seating;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::join::Knock;
@@ -28,7 +29,12 @@ pub fn start(
     timeout: Duration,
     tolerant: bool,
 ) -> Result<(Job, Vec<HostFailure>), LaunchError> {
+    static FOLLOWERS_SPENT: AtomicBool = AtomicBool::new(false);
     placement.follow(timeout);
+    if placement.is_joined() && FOLLOWERS_SPENT.swap(true, Ordering::Relaxed) {
+        let why = "ranks started by srun, mpirun or --join serve a single run; repeat the whole command instead";
+        return Err(io::Error::other(why).into());
+    }
     process::make_room_for(placement.agents.len());
     let mut muster = Muster::new(placement, timeout)?;
     let gathered = muster.gather(tolerant);

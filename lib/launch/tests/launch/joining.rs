@@ -100,3 +100,11 @@ fn followers_end_with_a_killed_leader() {
     leader.end();
     follower.end().assert_failed(3, &["lost contact with the launcher"]);
 }
+
+#[test]
+fn a_second_job_is_refused_only_where_the_ranks_joined() {
+    assert_eq!(run(&mut launch("--again")).status, Some(0));
+    let address = address();
+    let _follower = Running::start(&mut rank(&address, 1, "--ranks 2"));
+    run(&mut rank(&address, 0, "--ranks 2 --again")).assert_failed(3, &["serve a single run"]);
+}

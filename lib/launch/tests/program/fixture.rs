@@ -33,6 +33,9 @@ struct Launch {
     /// Stay until a rank is lost or a signal comes.
     #[arg(long)]
     hold: bool,
+    /// Start a second job after the first.
+    #[arg(long)]
+    again: bool,
     /// Time this many round trips with all ranks.
     #[arg(long)]
     rounds: Option<u32>,
@@ -138,6 +141,9 @@ impl Launch {
             }
         }
         job.finish();
+        if self.again {
+            Job::start(&placement, "test", timeout).map_err(failed)?.finish();
+        }
         Ok(())
     }
 }
