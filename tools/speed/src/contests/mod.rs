@@ -1,0 +1,86 @@
+//! Who meets whom, at what.
+
+mod host;
+mod libraries;
+mod shaped;
+mod verbs;
+
+use crate::contest::{Contest, Figure};
+use crate::stage::Stage;
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use fabbench_results::Row;
+use std::fmt;
+use std::time::Instant;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Name {
+    /// perftest, on a verbs device that costs nothing
+    Null,
+    /// perftest, on soft-RoCE between two guests
+    Rxe,
+    /// OSU's point-to-point tests on shared memory
+    Osu,
+    /// IMB-P2P and the floor, with buffers touched
+    Touched,
+    /// ucx_perftest and the floor, at 8 bytes
+    Small,
+    /// OSU's collectives on shared memory
+    Collectives,
+    /// Open MPI and bare sockets, on loopback
+    Tcp,
+    /// mpirun, from start to finish
+    Start,
+    /// A bare libpsm2 loop, and fi_pingpong
+    Libraries,
+    /// Whether OSU- and IMB-named tests agree with the real ones on a shaped link (needs root)
+    Shaped,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
+
+pub fn build(name: Name, stage: &Stage) -> Result<Contest<'_>> {
+    match name {
+        Name::Null => Ok(verbs::null(stage)),
+        Name::Rxe => verbs::rxe(stage),
+        Name::Osu => host::osu(stage),
+        Name::Touched => host::touched(stage),
+        Name::Small => host::small(stage),
+        Name::Collectives => host::collectives(stage),
+        Name::Tcp => host::tcp(stage),
+        Name::Start => host::start(stage),
+        Name::Libraries => libraries::contest(stage),
+        Name::Shaped => shaped::contest(stage),
+    }
+}
+
+/// Takes from each row the column that the measure's unit calls for.
+fn figures(measure: &str, rows: &[Row]) -> Result<Vec<Figure>> {
+    let figure = |row: &Row| {
+        let value = match measure.rsplit(' ').next() {
+            Some("MB/s") => row.bandwidth_mb_s,
+            Some("M/s") => row.messages_per_s.map(|rate| rate / 1e6),
+            Some("k/s") => row.messages_per_s.map(|rate| rate / 1e3),
+            _ if measure.contains("median") => row.p50_us,
+            // OSU's figure for a collective is the mean over ranks.
+            _ => row.rank_avg_us.or(row.mean_us),
+        };
+        Ok((
+            measure.to_owned(),
+            row.size_bytes,
+            value.with_context(|| format!("no {measure} in {row:?}"))?,
+        ))
+    };
+    rows.iter().map(figure).collect()
+}
+
+/// The wall time of `run`, under a measure in milliseconds.
+fn wall_time(measure: &str, run: impl FnOnce() -> Result<String>) -> Result<Vec<Figure>> {
+    let start = Instant::now();
+    run()?;
+    Ok(vec![(measure.to_owned(), 0, start.elapsed().as_secs_f64() * 1e3)])
+}

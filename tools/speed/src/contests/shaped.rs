@@ -1,0 +1,59 @@
+//! A link of known rate, on which tests of the same definition must give the same figure.
+
+use super::figures;
+use crate::contest::Contest;
+use crate::stage::Stage;
+use crate::verdict::{Claim, FABBENCH, Target};
+use anyhow::Result;
+use fabbench_lab::{Cluster, Rate};
+use std::rc::Rc;
+use std::time::Duration;
+
+const DEADLINE: Duration = Duration::from_secs(300);
+const HOSTS: &str = "node01,node02";
+/// `--bind-to core` would put both hosts' ranks on the first core of the one machine.
+const OVER_THE_LINK: &str = "--bind-to none --mca pml ob1 --mca btl tcp,self";
+
+pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
+    let cluster = Rc::new(Cluster::start(2)?);
+    cluster.hosts().iter().try_for_each(|host| cluster.shape_sending(host, Rate::mbit(1000)))?;
+    let mut contest = Contest::default();
+    let osu = ["osu_bw", "osu_bibw", "osu_mbw_mr"]
+        .map(|test| (test, 3, format!("{test} -m 65536:262144 -i 3 -x 1")));
+    let imb = [
+        ("PingPong", 100),
+        ("PingPing", 100),
+        ("Sendrecv", 100),
+        ("Exchange", 50),
+        ("Uniband", 2),
+        ("Biband", 2),
+    ];
+    let imb = imb.map(|(test, count)| {
+        (test, count, format!("IMB-MPI1 {test} -msglog 16:18 -iter {count} -iter_policy off"))
+    });
+    for (test, count, theirs) in osu.into_iter().chain(imb) {
+        let (measure, mpi) = (
+            format!("{test} MB/s"),
+            stage.mpis_with(theirs.split(' ').next().unwrap_or_default())?[0],
+        );
+        let ours = stage.fabbench(&format!(
+            "p2p --hosts {HOSTS} --test {test} --sizes 64K:256K --iters {count} --rounds 1"
+        ));
+        let theirs = mpi.run(&format!("--host {HOSTS} {OVER_THE_LINK}"), &theirs).replacen(
+            "--bind-to core",
+            "",
+            1,
+        );
+        contest.claims.push(
+            Claim::new(format!("`{test}` on 1 Gb/s, 64 to 256 KiB"), &measure, Target::Agree(0.02))
+                .at(1..=u64::MAX),
+        );
+        for (contestant, line) in [(FABBENCH, ours), (&mpi.name, theirs)] {
+            let (cluster, measure) = (Rc::clone(&cluster), measure.clone());
+            contest.enter(contestant, move || {
+                figures(&measure, &stage.rows(&cluster.run("node01", &line, DEADLINE)?.checked()?)?)
+            });
+        }
+    }
+    Ok(contest)
+}

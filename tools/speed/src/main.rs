@@ -1,0 +1,89 @@
+//! Alternates fabbench with its peers and the floor, and prints ratios with their spread.
+#![forbid(unsafe_code)]
+
+mod contest;
+mod contests;
+mod stage;
+mod verdict;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use contests::Name;
+use fabbench_lab::workspace_root;
+use stage::Stage;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+/// Times fabbench side by side with its peers, on CPUs 0 and 1. Run nothing else meanwhile.
+#[derive(Parser)]
+#[command(bin_name = "cargo speed")]
+struct Args {
+    /// Contests to run [default: all]
+    contests: Vec<Name>,
+    /// A folder with one MPI's mpirun and its OSU and IMB programs, and perhaps ucx_perftest; repeatable
+    #[arg(long, value_name = "FOLDER")]
+    mpi: Vec<PathBuf>,
+    /// Turns for each contestant
+    #[arg(long, default_value_t = 9)]
+    turns: usize,
+    /// Save each contest's medians in results/speed
+    #[arg(long)]
+    record: bool,
+    /// The program to time, in place of a fresh release build
+    #[arg(long, value_name = "FILE")]
+    fabbench: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    isolated: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    if !args.isolated {
+        return isolate(&args);
+    }
+    stage::output(Command::new("ip").args(["link", "set", "lo", "up"]))?;
+    let fabbench =
+        args.fabbench.unwrap_or_else(|| workspace_root().join("target/release/fabbench"));
+    let stage = Stage::new(std::path::absolute(fabbench)?, &args.mpi)?;
+    let names = if args.contests.is_empty() {
+        clap::ValueEnum::value_variants()
+    } else {
+        &args.contests[..]
+    };
+    println!("{}", verdict::HEADING);
+    for &name in names {
+        let contest =
+            contests::build(name, &stage).with_context(|| format!("cannot set up {name}"))?;
+        let observations = contest.hold(&stage, args.turns)?;
+        contest
+            .claims
+            .iter()
+            .flat_map(|claim| claim.verdicts(&observations))
+            .for_each(|line| println!("{line}"));
+        if args.record {
+            verdict::record(
+                &observations,
+                &workspace_root().join(format!("results/speed/{name}.csv")),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Builds, then starts again with loopback as the only network: the peers listen on every interface.
+fn isolate(args: &Args) -> Result<()> {
+    if args.fabbench.is_none() {
+        let mut build = Command::new("cargo");
+        build.args(["build", "--release", "--package", "fabbench"]).current_dir(workspace_root());
+        ensure!(build.status()?.success(), "the build failed");
+    }
+    let mut unshare = Command::new("unshare");
+    unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user")).arg("--net");
+    let error = unshare
+        .arg(std::env::current_exe()?)
+        .args(std::env::args_os().skip(1))
+        .arg("--isolated")
+        .exec();
+    Err(error).context("cannot run unshare")
+}

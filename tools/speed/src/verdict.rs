@@ -1,0 +1,240 @@
+//! From observations to ratios.
+
+use crate::contest::{Observation, Placement};
+use anyhow::Result;
+use fabbench_results::text::{figure, size};
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+pub const FABBENCH: &str = "fabbench";
+pub const FLOOR: &str = "floor";
+pub const HEADING: &str = "\
+| Measure | CPUs | fabbench | Other | Lead | Quartiles | Worst size | Target | Met |
+|---|---|---|---|---|---|---|---|---|";
+/// Fewer turns than this in one placement say too little.
+const LEAST_TURNS: usize = 3;
+
+/// What a lead must reach. A lead is the other's time over fabbench's, or fabbench's rate over the other's.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// The geometric mean over the sizes, with no size behind.
+    Mean(f64),
+    EverySize(f64),
+    /// At every size, no further from 1 than this.
+    Agree(f64),
+}
+
+pub struct Claim {
+    pub title: String,
+    /// Ends in its unit. Units with `/s` are rates.
+    pub measure: String,
+    pub sizes: RangeInclusive<u64>,
+    /// Whether the other is the floor, or else the best peer at each size.
+    pub against_floor: bool,
+    pub target: Target,
+}
+
+impl Claim {
+    pub fn new(title: impl Into<String>, measure: impl Into<String>, target: Target) -> Self {
+        Self {
+            title: title.into(),
+            measure: measure.into(),
+            sizes: 0..=u64::MAX,
+            against_floor: false,
+            target,
+        }
+    }
+
+    pub fn at(self, sizes: RangeInclusive<u64>) -> Self {
+        Self { sizes, ..self }
+    }
+
+    pub fn against_floor(self) -> Self {
+        Self { against_floor: true, ..self }
+    }
+
+    /// A row of the table for each placement that was seen often enough.
+    pub fn verdicts(&self, observations: &[Observation]) -> Vec<String> {
+        let placements = [Placement::Any, Placement::Near, Placement::Far];
+        let rows: Vec<_> = placements
+            .into_iter()
+            .filter_map(|placement| self.verdict(observations, placement))
+            .collect();
+        if rows.is_empty() {
+            vec![format!("| {} | too few turns in one placement | | | | | | | |", self.title)]
+        } else {
+            rows
+        }
+    }
+
+    fn verdict(&self, observations: &[Observation], placement: Placement) -> Option<String> {
+        let relevant = observations
+            .iter()
+            .filter(|seen| seen.placement == placement && seen.figure.0 == self.measure);
+        let series = group(relevant.filter(|seen| self.sizes.contains(&seen.figure.1)), |seen| {
+            (seen.figure.1, &*seen.contestant)
+        });
+        let is_rate = self.measure.contains("/s");
+        let lead = |ours: f64, theirs: f64| if is_rate { ours / theirs } else { theirs / ours };
+        let is_other = |name: &str| name != FABBENCH && (name == FLOOR) == self.against_floor;
+        let mut pairs = Vec::new();
+        for (&(size, _), ours) in series.iter().filter(|((_, name), _)| *name == FABBENCH) {
+            let others = series.iter().filter(|((other, name), values)| {
+                *other == size && is_other(name) && values.len() >= LEAST_TURNS
+            });
+            let best = others
+                .map(|(_, values)| quantile(values, 0.5))
+                .min_by(|a, b| lead(1.0, *a).total_cmp(&lead(1.0, *b)));
+            pairs.extend(
+                best.filter(|_| ours.len() >= LEAST_TURNS).map(|theirs| (size, ours, theirs)),
+            );
+        }
+        let leads = |share| {
+            pairs
+                .iter()
+                .map(move |(size, ours, theirs)| (*size, lead(quantile(ours, share), *theirs)))
+        };
+        let mean_lead = |share| geometric_mean(leads(share).map(|(_, lead)| lead));
+        let badness = |lead: f64| {
+            if matches!(self.target, Target::Agree(_)) { (lead - 1.0).abs() } else { -lead }
+        };
+        let (worst_size, worst) =
+            leads(0.5).max_by(|a, b| badness(a.1).total_cmp(&badness(b.1)))?;
+        let (target, met) = match self.target {
+            Target::Mean(least) => {
+                (format!("{least:.2}; each 1"), mean_lead(0.5) >= least && worst >= 1.0)
+            }
+            Target::EverySize(least) => (format!("{least:.2}"), worst >= least),
+            Target::Agree(within) => (format!("1 ± {within}"), badness(worst) <= within),
+        };
+        let (one, other) = (mean_lead(0.25), mean_lead(0.75));
+        let unit = self.measure.rsplit(' ').next().unwrap_or_default();
+        let cells = [
+            self.title.clone(),
+            placement.label().to_owned(),
+            format!(
+                "{} {unit}",
+                figure(geometric_mean(pairs.iter().map(|(_, ours, _)| quantile(ours, 0.5))))
+            ),
+            format!(
+                "{} {unit}",
+                figure(geometric_mean(pairs.iter().map(|(_, _, theirs)| *theirs)))
+            ),
+            format!("{:.2}", mean_lead(0.5)),
+            format!("{:.2} to {:.2}", one.min(other), one.max(other)),
+            if pairs.len() > 1 {
+                format!("{worst:.3} at {}", size(worst_size))
+            } else {
+                String::new()
+            },
+            target,
+            if met { "yes" } else { "no" }.to_owned(),
+        ];
+        Some(format!("| {} |", cells.join(" | ")))
+    }
+}
+
+impl Placement {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Any => "",
+            Self::Near => "near",
+            Self::Far => "far",
+        }
+    }
+}
+
+/// Writes each contestant's quartiles.
+pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    let mut file = csv::Writer::from_path(path)?;
+    file.write_record([
+        "measure",
+        "size_bytes",
+        "cpus",
+        "contestant",
+        "turns",
+        "p25",
+        "median",
+        "p75",
+    ])?;
+    let series = group(observations.iter(), |seen| {
+        (&*seen.figure.0, seen.figure.1, seen.placement, &*seen.contestant)
+    });
+    for ((measure, size, placement, contestant), values) in
+        series.iter().filter(|(_, values)| values.len() >= LEAST_TURNS)
+    {
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| figure(quantile(values, share)));
+        file.write_record([
+            *measure,
+            &size.to_string(),
+            placement.label(),
+            contestant,
+            &values.len().to_string(),
+            &low,
+            &median,
+            &high,
+        ])?;
+    }
+    Ok(file.flush()?)
+}
+
+/// The sorted values under each key.
+fn group<'a, K: Ord>(
+    observations: impl Iterator<Item = &'a Observation>,
+    key: impl Fn(&'a Observation) -> K,
+) -> BTreeMap<K, Vec<f64>> {
+    let mut groups = BTreeMap::<K, Vec<f64>>::new();
+    observations.for_each(|seen| groups.entry(key(seen)).or_default().push(seen.figure.2));
+    groups.values_mut().for_each(|values| values.sort_by(f64::total_cmp));
+    groups
+}
+
+fn quantile(sorted: &[f64], share: f64) -> f64 {
+    let place = share * (sorted.len() - 1) as f64;
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    below + (above - below) * place.fract()
+}
+
+fn geometric_mean(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) =
+        values.fold((0.0, 0.0), |(sum, count), value| (sum + value.ln(), count + 1.0));
+    (sum / count).exp()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn observed(measure: &str, rows: &[(&str, u64, f64)]) -> Vec<Observation> {
+        let observe = |&(name, size, value): &(&str, u64, f64)| Observation {
+            contestant: name.to_owned(),
+            placement: Placement::Any,
+            figure: (measure.to_owned(), size, value),
+        };
+        rows.iter().cycle().take(3 * rows.len()).map(observe).collect()
+    }
+
+    #[test]
+    fn the_best_peer_at_each_size_counts_and_one_slow_size_fails_a_good_mean() {
+        let rows = [
+            (FABBENCH, 1, 1.0),
+            ("a", 1, 18.0),
+            ("b", 1, 20.0),
+            (FLOOR, 1, 0.5),
+            (FABBENCH, 2, 2.0),
+            ("a", 2, 9.0),
+            ("b", 2, 1.0),
+        ];
+        let times = Claim::new("t", "x us", Target::Mean(2.0)).verdicts(&observed("x us", &rows));
+        assert!(
+            times[0].ends_with("| 3.00 | 3.00 to 3.00 | 0.500 at 2 | 2.00; each 1 | no |"),
+            "{times:?}"
+        );
+        let rates = Claim::new("t", "x MB/s", Target::EverySize(0.05))
+            .at(1..=1)
+            .verdicts(&observed("x MB/s", &rows));
+        assert!(rates[0].ends_with("| 0.05 | 0.05 to 0.05 |  | 0.05 | yes |"), "{rates:?}");
+    }
+}
