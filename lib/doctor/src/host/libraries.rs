@@ -96,6 +96,14 @@ impl<'a> Exam<'a> {
                     "libfabric did not answer either, as it calls the PSM libraries",
                 );
             }
+            Outcome::Stalled if result.asleep_seconds < SLOW_SECONDS => self.warn(
+                "discovery",
+                format!(
+                    "{stack} was still working after {:.0} s, without an answer",
+                    result.seconds
+                ),
+                "If this host is overloaded, raise --timeout; if not, the library spins: update it",
+            ),
             Outcome::Stalled => {
                 let message =
                     format!("{stack} {}; every job that loads it will too", result.trouble());
