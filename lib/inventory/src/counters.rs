@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
+use heck::ToSnakeCase;
 use serde::{Deserialize, Serialize};
 
 use crate::tree::Tree;
@@ -36,24 +37,26 @@ const STANDARD_ERRORS: [(&str, u32); 12] = [
     ("VL15_dropped", 16),
 ];
 
-/// Drivers name their own counters freely, so these go by parts of the name; the first match wins.
-const NAME_PARTS: [(CounterClass, &str); 3] = [
+/// Drivers name their own counters freely, so these go by how a word of the name starts. The first
+/// match wins.
+const WORD_STARTS: [(CounterClass, &str); 3] = [
     (
         CounterClass::Retry,
-        "retry retrans resend rnr duplicate dupreq seq_err out_of_seq seqnak timeout out_of_buffer",
+        "retry retrans resend rnr dup seq_err seq_nak out_of_seq out_of_buffer timeout time_out",
     ),
-    (CounterClass::Congestion, "xmit_wait txwait cnp ecn slow_restart"),
-    (CounterClass::Error, "err drop discard link_downed"),
+    (CounterClass::Congestion, "xmit_wait tx_wait cnp ecn fecn becn slow_restart"),
+    (CounterClass::Error, "err drop discard icrc link_down"),
 ];
 
 fn class_of(name: &str) -> Option<CounterClass> {
-    let name = name.to_ascii_lowercase();
+    let words = format!("_{}", name.to_snake_case());
     // Flushes follow from closing a queue pair that has receives posted, as every run does.
-    if name.contains("flush") || name.ends_with("_cqe_error") {
+    if words.contains("_flush") || words.ends_with("_cqe_error") {
         return None;
     }
-    let matches = |parts: &str| parts.split(' ').any(|part| name.contains(part));
-    NAME_PARTS.iter().find(|(_, parts)| matches(parts)).map(|(class, _)| *class)
+    let has_word =
+        |start: &str| words.match_indices(start).any(|(at, _)| words[..at].ends_with('_'));
+    WORD_STARTS.iter().find(|(_, starts)| starts.split(' ').any(has_word)).map(|(class, _)| *class)
 }
 
 fn is_saturated(name: &str, value: u64) -> bool {
@@ -116,5 +119,33 @@ impl Counters {
                 Some(Growth { name: name.clone(), class: class_of(name)?, by })
             });
         counted.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CounterClass::{Congestion, Error, Retry};
+    use super::*;
+
+    #[test]
+    fn drivers_counters_are_classed_by_their_words() {
+        let traffic = "ack_deferred sent_pkts rdma_sends lifespan rx_write_requests port_rcv_data \
+                       resp_cqe_error req_cqe_flush_error iwInRdmaReads keep_alive_rcvd TxWords";
+        let retries = "duplicate_request rcvd_rnr_err completer_retry_err out_of_sequence dup_req \
+                       local_ack_timeout_err roce_adp_retrans tcpRetransSegs RcTimeOut RcSeqNak";
+        let congestion = "port_xmit_wait np_ecn_marked_roce_packets cnpSent RxECNMrkd TxWaitVL0";
+        let errors =
+            "send_err rx_icrc_encapsulated ip4InDiscards rx_roce_discards rx_drops PktDrop";
+        for (names, class) in [
+            (traffic, None),
+            (retries, Some(Retry)),
+            (congestion, Some(Congestion)),
+            (errors, Some(Error)),
+        ] {
+            names.split(' ').for_each(|name| assert_eq!(class_of(name), class, "{name}"));
+        }
+        STANDARD_ERRORS
+            .iter()
+            .for_each(|(name, _)| assert_eq!(class_of(name), Some(Error), "{name}"));
     }
 }
