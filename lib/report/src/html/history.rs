@@ -1,5 +1,7 @@
 //! Figures night by night, with their change points.
 
+use std::collections::HashSet;
+
 use fabbench_results::history::Metric;
 use fabbench_results::trend::{Track, Trend};
 use indexmap::{IndexMap, IndexSet};
@@ -9,7 +11,14 @@ use super::chart::{Chart, Line, Scale};
 /// The figures that moved most in each change, latest first, then one figure of each test.
 pub(super) fn charts(trend: &Trend) -> Vec<Chart> {
     const PER_EVENT: usize = 2;
-    let moved = trend.events.iter().rev().flat_map(|event| event.steps.iter().take(PER_EVENT));
+    let moved = trend.events.iter().rev().flat_map(|event| {
+        let mut series = HashSet::new();
+        event
+            .steps
+            .iter()
+            .filter(move |step| series.insert(&trend.tracks[step.track].id))
+            .take(PER_EVENT)
+    });
     let mut chosen: IndexSet<usize> = moved.map(|step| step.track).collect();
     let mut of_test = IndexMap::new();
     for (index, track) in trend.tracks.iter().enumerate().filter(|(_, track)| track.current) {

@@ -117,11 +117,14 @@ fn repeats(comparison: &Comparison) -> Option<String> {
             ));
         }
     };
-    let most = if half < all { format!(", and {half} half of them") } else { String::new() };
-    Some(format!(
-        "about {all} {unit} a side would settle the {} inconclusive series{most}",
-        needed.len()
-    ))
+    let count = needed.len();
+    Some(if half < all {
+        format!(
+            "about {half} {unit} a side would settle half of the {count} inconclusive series, and {all} the rest"
+        )
+    } else {
+        format!("about {all} {unit} a side would settle the {count} inconclusive series")
+    })
 }
 
 pub(super) fn contents(history: &History) -> String {

@@ -42,8 +42,8 @@ impl SeriesId {
         Self {
             tool: if row.tool.is_empty() { "fabbench" } else { &row.tool }.into(),
             test: row.test.trim().into(),
-            transport: row.transport.trim().into(),
-            op: row.op.trim().into(),
+            transport: row.transport.trim().to_lowercase(),
+            op: row.op.trim().to_lowercase(),
             algorithm: row.algorithm.trim().into(),
             ranks: row.ranks,
             src: row.src.trim().into(),
@@ -67,7 +67,7 @@ impl SeriesId {
 
     /// The series in words, with its size.
     pub fn name(&self) -> String {
-        format!("{} {}", self.title(), size(self.size_bytes))
+        format!("{}, size {}", self.title(), size(self.size_bytes))
     }
 
     /// fabbench's name for the test, whichever tool ran it.

@@ -108,12 +108,15 @@ pub fn differences(before: &[&Entry], after: &[&Entry]) -> Vec<Difference> {
     let shared: HashSet<Scope> = &scopes(&before) & &scopes(&after);
 
     let mut hosts_by_change = BTreeMap::<Change, Vec<String>>::new();
+    let mut options = HashSet::new();
     for key in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
         let (scope, path) = key;
         if before.get(key) != after.get(key) && shared.contains(scope) {
             let text = |side: &Values| side.get(key).map(|values| some_of(values.iter().rev(), 3));
-            let path =
-                if *scope == Scope::Plan { format!("option {path}") } else { (*path).into() };
+            let path = if *scope == Scope::Plan { option_name(path) } else { (*path).into() };
+            if *scope == Scope::Plan && !options.insert(path.clone()) {
+                continue;
+            }
             let change = Change { path, before: text(&before), after: text(&after) };
             let hosts = hosts_by_change.entry(change).or_default();
             if let Scope::Host(name) = scope {
@@ -122,6 +125,12 @@ pub fn differences(before: &[&Entry], after: &[&Entry]) -> Vec<Difference> {
         }
     }
     hosts_by_change.into_iter().map(|(change, hosts)| Difference { hosts, change }).collect()
+}
+
+/// A plan repeats an option for every test and size; without the positions, it is listed once.
+fn option_name(path: &str) -> String {
+    let words = path.split('.').filter(|word| word.parse::<usize>().is_err());
+    format!("option {}", crate::text::join(words, "."))
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]

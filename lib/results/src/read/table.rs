@@ -75,9 +75,15 @@ fn setters(header: &StringRecord) -> Result<Vec<Option<Setter>>, String> {
     header.iter().map(column_name).map(setter).collect()
 }
 
-/// False for blank rows, and for the header of a second file pasted below the first.
+/// False for blank rows, a spreadsheet's totals, and the header of a second file pasted below.
 fn holds_data(record: &StringRecord, header: &StringRecord) -> bool {
-    record.iter().any(|cell| !cell.trim().is_empty()) && record != header
+    let is_total = |cell: &str| {
+        ["total", "grand total", "sum", "average"]
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(cell))
+    };
+    let first = record.iter().map(str::trim).find(|cell| !cell.is_empty());
+    first.is_some_and(|cell| !is_total(cell)) && record != header
 }
 
 /// A file has decimal commas if its figures hold commas, unless those could group thousands.

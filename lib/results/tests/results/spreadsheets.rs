@@ -16,7 +16,8 @@ fn a_csv_saved_again_reads_the_same() {
         format!("\u{feff}{}", clean.replace('\n', "\r\n")).into(),
         format!("sep=;\n{}", clean.replace(',', ";").replace('.', ",")).into(),
         each_cell(|cell| format!("\"{}\"", cell.replace('.', ","))).into(),
-        format!("Nightly results,,\n\n{}\n,,,\n{body}\n\n", header.to_uppercase()).into(),
+        format!("Nightly results,,\n\n{}\n,,,\n{body}\nTotal,,,,10\n", header.to_uppercase())
+            .into(),
         clean.trim_end().into(),
         clean.replace('\n', ",,\r").into(),
         clean.replace("1000000", "1.00E+06").into(),
