@@ -1,6 +1,7 @@
 //! Arguments, exit statuses and copies of hosts.
 
-use crate::{FABBENCH, Report, doctor};
+use crate::support::{fabbench, run};
+use crate::{Report, doctor};
 use fabbench_doctor::Status::{Fail, Pass, Skip, Warn};
 use fabbench_inventory::Inventory;
 use fabbench_mockhost::{Card, MockHost};
@@ -36,10 +37,7 @@ fn an_empty_root_proves_nothing_and_bad_input_is_refused() {
     let empty = tempfile::tempdir().unwrap();
     assert_eq!(Report::of(doctor().arg("--root").arg(empty.path())).code, 3);
     for flag in ["--root", "--explain", "--against"] {
-        let output =
-            Command::new(FABBENCH).args(["doctor", flag, "/no/such/thing"]).output().unwrap();
-        assert_eq!(output.status.code(), Some(2), "{flag}");
-        assert!(String::from_utf8_lossy(&output.stderr).contains("/no/such/thing"), "{flag}");
+        run(&mut fabbench(&format!("doctor {flag} /no/such"))).assert_failed(2, &["/no/such"]);
     }
 }
 
@@ -75,23 +73,17 @@ fn changes_since_a_good_run_are_listed() {
 
 #[test]
 fn a_job_that_cannot_start_prints_the_finding() {
-    let start = |host: &MockHost, arguments: &str| {
-        let mut command = Command::new(FABBENCH);
-        command
-            .args(["p2p", "--no-save"])
-            .args(arguments.split(' '))
-            .env("FABBENCH_ROOT", host.root());
-        let output = command.output().unwrap();
-        assert_eq!(output.status.code(), Some(3), "{output:?}");
-        String::from_utf8(output.stderr).unwrap()
-    };
+    let start =
+        |host: &MockHost, arguments| run(fabbench(arguments).env("FABBENCH_ROOT", host.root()));
     let busy = MockHost::omni_path(1);
     busy.device("nfreectxts", 0);
-    let refusal = start(&busy, "--transport psm2 --device hfi1_0");
-    assert!(refusal.contains("2 hardware contexts, but 0 of 16 are free"), "{refusal}");
+    start(&busy, "p2p --transport psm2 --device hfi1_0")
+        .assert_failed(3, &["2 hardware contexts, but 0 of 16 are free"]);
 
     let container = MockHost::bare(1).with("made_up0", &Card::INFINIBAND);
     container.remove("dev");
-    let failure = start(&container, "--transport rc --device made_up0");
-    assert!(failure.contains("/dev/infiniband/uverbs0 is missing"), "{failure}");
+    for command in ["p2p --transport rc --device made_up0", "coll --transport rc --device made_up0"]
+    {
+        start(&container, command).assert_failed(3, &["/dev/infiniband/uverbs0 is missing"]);
+    }
 }

@@ -4,17 +4,16 @@ mod command;
 mod lab;
 mod libraries;
 mod model;
+#[path = "../support/mod.rs"]
+pub mod support;
 
 use fabbench_doctor::{Check, Status};
 use std::process::Command;
-
-const FABBENCH: &str = env!("CARGO_BIN_EXE_fabbench");
+use support::{FABBENCH, fabbench};
 
 fn doctor() -> Command {
-    let mut command = Command::new(FABBENCH);
-    // Long, so that a loaded machine fails no probe.
-    command.args(["doctor", "--format", "json", "--timeout", "60s"]);
-    command
+    // A long timeout, so that a loaded machine fails no probe.
+    fabbench("doctor --format json --timeout 60s")
 }
 
 #[derive(Debug)]
