@@ -25,7 +25,7 @@ const ACK_TIMEOUT: u8 = 14;
 /// The most there can be. For a missing receive it means without end.
 pub(super) const RETRIES: u8 = 7;
 /// 0.64 ms until a sender that found no receive tries again.
-const RNR_TIMER: u8 = 12;
+pub(super) const RNR_TIMER: u8 = 12;
 
 /// What a peer needs to know of a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

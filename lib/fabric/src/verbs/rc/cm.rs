@@ -10,7 +10,7 @@ use crate::verbs::device::text;
 use crate::verbs::handle::{Handle, invalid, readable, status, unsupported};
 use crate::verbs::outbox::Lane;
 use crate::verbs::path::mtu_bytes;
-use crate::verbs::queue_pair::RETRIES;
+use crate::verbs::queue_pair::{RETRIES, RNR_TIMER};
 use crate::verbs::state::Reliable;
 use crate::{Error, ErrorKind, Mailbox, Result, exchange};
 use fabbench_sys::rdmacm::{rdma_cm_event_type as Kind, *};
@@ -325,6 +325,7 @@ impl Session<'_> {
             // SAFETY: the caller's promise, and both results are written through valid pointers.
             check("rdma_init_qp_attr", unsafe { fetch(id, &mut attributes, &mut mask) })?;
             let mask = Mask(mask as u32);
+            let Some(mut attributes) = adopt(attributes, mask) else { continue };
             attributes.qp_state = qp_state;
             attributes.qp_access_flags = self.adapter.domain.remote_access().0;
             attributes.max_dest_rd_atomic = pair.endpoint().reads;
@@ -335,15 +336,34 @@ impl Session<'_> {
                 let recorded = &mut self.adapter.description.mtu;
                 *recorded = (*recorded).min(Some(mtu_bytes(attributes.path_mtu)));
             }
-            // iWARP's connection manager takes the last step itself.
-            if mask != Mask(0) {
-                pair.modify(attributes, mask, format_args!("rdma_cm's route to rank {rank}"))?;
-            }
+            pair.modify(attributes, mask, format_args!("rdma_cm's route to rank {rank}"))?;
         }
         Ok(())
     }
 }
 
+/// The connection manager's attributes for a step, unless the step is not this end's to take.
+///
+/// On iWARP the driver enters RTS itself once it has a socket, and refuses to before; the kernel
+/// then names the port but no state. Elsewhere it offers the longest RNR wait, 655 ms.
+fn adopt(offered: ibv_qp_attr, mask: Mask) -> Option<ibv_qp_attr> {
+    (mask & Mask::IBV_QP_STATE != Mask(0))
+        .then_some(ibv_qp_attr { min_rnr_timer: RNR_TIMER, ..offered })
+}
+
 fn too_old() -> Error {
     unsupported("rdma_cm needs librdmacm from rdma-core 23 or later")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn iwarp_is_left_its_last_step_and_a_missing_receive_costs_the_usual_wait() {
+        let offered = ibv_qp_attr { port_num: 1, min_rnr_timer: 0, ..Default::default() };
+        assert!(adopt(offered, Mask::IBV_QP_PORT).is_none());
+        let taken = adopt(offered, Mask::IBV_QP_STATE | Mask::IBV_QP_MIN_RNR_TIMER).unwrap();
+        assert_eq!((taken.port_num, taken.min_rnr_timer), (1, RNR_TIMER));
+    }
 }
