@@ -1,6 +1,6 @@
 //! Adapters: finding, opening and querying them.
 
-use super::handle::{Handle, listed, readable, status};
+use super::handle::{Handle, listed, readable, status, unsupported};
 use super::path::mtu_bytes;
 use super::port::{PARTITION, line_rate};
 use super::{Event, Gid, Network, Port, PortState};
@@ -25,7 +25,7 @@ struct Context {
     handle: Handle<ibv_context>,
     name: String,
     sysfs: String,
-    iwarp: bool,
+    transport: ibv_transport_type,
     attributes: ibv_device_attr,
 }
 
@@ -40,7 +40,8 @@ macro_rules! extended_verb {
 }
 pub(super) use extended_verb;
 
-/// Every port of every adapter that can be opened. It takes milliseconds and locks no memory.
+/// Every port of every InfiniBand, RoCE or iWARP adapter that can be opened. It takes milliseconds
+/// and locks no memory.
 ///
 /// [`Port::choose`] says which one a transport would take.
 pub fn ports() -> Result<Vec<Port>> {
@@ -79,6 +80,18 @@ fn with_devices<R>(
     }
 }
 
+/// EFA and usNIC are listed too, and would pass for InfiniBand or RoCE by their link layers.
+fn network(device: &str, transport: ibv_transport_type, link_layer: u8) -> Result<Network> {
+    let ethernet = u32::from(link_layer) == IBV_LINK_LAYER_ETHERNET.0;
+    match transport {
+        ibv_transport_type::IBV_TRANSPORT_IWARP => Ok(Network::Iwarp),
+        ibv_transport_type::IBV_TRANSPORT_IB if ethernet => Ok(Network::Roce),
+        ibv_transport_type::IBV_TRANSPORT_IB => Ok(Network::InfiniBand),
+        _ => Err(unsupported(format_args!("{device} is not InfiniBand, RoCE or iWARP"))
+            .advise("Reach it through libfabric, with `--transport ofi`")),
+    }
+}
+
 pub(super) fn text(field: &[c_char]) -> String {
     let bytes: Vec<u8> = field.iter().map(|byte| byte.to_ne_bytes()[0]).chain([0]).collect();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
@@ -110,9 +123,9 @@ impl Device {
                         .map_err(|error| failed("ibv_open_device", error))?;
                 status((verbs.ibv_query_device)(handle.raw(), &mut attributes))
                     .map_err(|error| failed("ibv_query_device", error))?;
-                let iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
+                let transport = (*device).transport_type;
                 let (name, sysfs) = (name.to_owned(), text(&(*device).ibdev_path));
-                Ok(Self(Rc::new(Context { verbs, handle, name, sysfs, iwarp, attributes })))
+                Ok(Self(Rc::new(Context { verbs, handle, name, sysfs, transport, attributes })))
             }
         })
     }
@@ -140,11 +153,7 @@ impl Device {
     /// The port of that number, from 1.
     pub fn port(&self, number: u8) -> Result<Port> {
         let (port, speed) = self.query_port(number)?;
-        let network = match u32::from(port.link_layer) {
-            _ if self.0.iwarp => Network::Iwarp,
-            layer if layer == IBV_LINK_LAYER_ETHERNET.0 => Network::Roce,
-            _ => Network::InfiniBand,
-        };
+        let network = network(self.name(), self.0.transport, port.link_layer)?;
         let state = match port.state {
             ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => {
                 PortState::Active
@@ -259,7 +268,7 @@ impl Device {
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        self.0.iwarp
+        self.0.transport == ibv_transport_type::IBV_TRANSPORT_IWARP
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
@@ -282,7 +291,7 @@ impl Device {
     ) -> Result<F> {
         // SAFETY: the context is open, and its table never changes.
         pick(unsafe { (*self.raw()).ops })
-            .ok_or_else(|| super::handle::unsupported(format_args!("{} lacks {name}", self.name())))
+            .ok_or_else(|| unsupported(format_args!("{} lacks {name}", self.name())))
     }
 
     /// The table that precedes an extended context, if it reaches back to `offset`.
@@ -295,5 +304,18 @@ impl Device {
                 && (*table).sz >= size_of::<verbs_context>() - offset)
                 .then_some(table)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn efa_is_not_taken_for_infiniband() {
+        let on = |transport| network("efa_0", transport, 0);
+        assert_eq!(on(ibv_transport_type::IBV_TRANSPORT_IB).unwrap(), Network::InfiniBand);
+        let refusal = on(ibv_transport_type::IBV_TRANSPORT_UNSPECIFIED).unwrap_err();
+        assert!(refusal.to_string().contains("--transport ofi"), "{refusal}");
     }
 }
