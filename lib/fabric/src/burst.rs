@@ -103,7 +103,7 @@ impl Backlog {
         burst.check(buffer.len())?;
         if burst.count > 0 {
             self.bursts.push_back(Cursor { buffer: buffer.hold(), rest: burst });
-            self.posted += burst.count;
+            self.posted = self.posted.saturating_add(burst.count);
         }
         Ok(self.posted)
     }

@@ -72,7 +72,8 @@ pub trait Transport: Sized {
         Buffer::new(len)
     }
 
-    /// Makes a buffer from elsewhere fit for posting here too.
+    /// Makes a buffer from elsewhere fit for posting here too. Of several transports of one kind,
+    /// only the last to register it can post it.
     fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
 
     /// Moves every link along, without blocking.
@@ -81,7 +82,8 @@ pub trait Transport: Sized {
     /// Whether the posts up to `sent` are complete, so that their buffers are free. If not yet,
     /// moves every link along first.
     ///
-    /// A complete send may still be on its way. A complete one-sided operation has reached the peer.
+    /// A complete send may still be on its way. A complete one-sided operation has reached the peer,
+    /// except that on iWARP only a later read or reply on the same queue pair proves that of a write.
     fn poll_sent(&mut self, sent: Sent) -> Result<bool>;
 
     /// Polls until `sent` is complete.

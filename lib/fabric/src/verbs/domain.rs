@@ -43,6 +43,9 @@ impl ProtectionDomain {
     }
 
     /// Makes `buffer` fit for posting on this domain's queue pairs, for as long as it lives.
+    ///
+    /// A buffer has one key, so the adapter refuses it on any domain that registered it earlier.
+    /// On iWARP reads need the key to be valid for remote writes, so connect only to trusted peers.
     pub fn register(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<()> {
         // On iWARP a read's response is a remote write. Its key goes only to the peer's adapter.
         let access = if self.device.is_iwarp() { Flags::IBV_ACCESS_REMOTE_WRITE } else { Flags(0) };
