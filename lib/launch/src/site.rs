@@ -38,11 +38,17 @@ pub fn membership() -> Option<Membership> {
     let step = || values(&["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     let open_mpi = || values(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
     // A batch script has SLURM_PROCID too, and `srun --pty bash` has a whole step's variables.
-    let interactive = variable("SLURM_PTY_PORT").is_some();
+    let interactive = variable("SLURM_PTY_PORT").is_some() && !task_lacks_terminal();
     member("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi)
         .or_else(|| variable("MPI_LOCALNRANKS").and(member("PMI_RANK", "PMI_SIZE", hydra_job)))
         .or_else(|| member("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", step).filter(|_| !interactive))
         .filter(|membership| membership.size > 1)
+}
+
+/// A step that is started from an interactive one inherits `SLURM_PTY_PORT`, but not the terminal.
+fn task_lacks_terminal() -> bool {
+    let input = |task| fs::read_link(format!("/proc/{task}/fd/0")).ok();
+    variable("SLURM_TASK_PID").and_then(input).is_some_and(|input| !input.starts_with("/dev/pts"))
 }
 
 /// Hydra (MPICH, Intel MPI) exports no job id, but tells each proxy where `mpiexec` listens.

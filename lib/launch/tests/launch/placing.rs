@@ -1,4 +1,5 @@
 use std::fs;
+use std::process::{Command, Stdio};
 
 use fabbench_launch::DefaultRanks::{self, AtLeastTwo, EverySlot, OnePerHost};
 use fabbench_launch::Where;
@@ -140,6 +141,15 @@ fn an_allocation_is_the_default() {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, "a\na\nb\nb\n").unwrap();
     assert_eq!(planned(&[("PBS_NODEFILE", file.path().to_str().unwrap())]), "a a b b\n");
+}
+
+#[test]
+fn a_step_started_from_an_interactive_one_is_joined() {
+    let mut task = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    let step = [("SLURM_PROCID", "0"), ("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_PTY_PORT", "1")];
+    run(launch("--plan --ppn 1").envs(step).env("SLURM_TASK_PID", task.id().to_string()))
+        .assert_failed(2, &["one of 2 processes"]);
+    task.wait().unwrap();
 }
 
 proptest! {
