@@ -8,7 +8,8 @@ use super::Arrival;
 use crate::wire::{Orders, Seat};
 use crate::{Identity, Job, Placement, RankInfo};
 
-const FORWARDED_PREFIXES: [&str; 6] = ["FI_", "PSM2_", "HFI_", "UCX_", "RDMAV_", "IBV_"];
+const FORWARDED_PREFIXES: [&str; 8] =
+    ["FI_", "PSM2_", "PSM3_", "HFI_", "UCX_", "RDMAV_", "IBV_", "MLX5_"];
 const FORWARDED_NAMES: [&str; 2] = ["I_MPI_FABRICS", "FABBENCH_ROOT"];
 
 pub fn seat(
