@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 
 /// A rank's death often shows first as an error in its peer. This is how long the news may lag.
 const FIRST_CAUSE_LAG: Duration = Duration::from_millis(150);
+/// How long agents get to say what their stalled ranks have printed.
+const QUOTING: Duration = Duration::from_millis(250);
 const PINGS_PER_TIMEOUT: u32 = 10;
 
 /// What the ranks are doing, for messages, and how long it may go without progress.
@@ -146,7 +148,7 @@ impl Session {
                 Event::Interrupted => return Err(Failure::interrupted(&phase.doing)),
                 Event::TimedOut => {
                     watch.excuse(next_ping.elapsed());
-                    self.check_deadlines(&watch)?;
+                    self.check_deadlines(&watch).map_err(|stall| self.quote(&watch, stall))?;
                     self.ping()?;
                     next_ping = Instant::now() + interval;
                 }
@@ -189,6 +191,20 @@ impl Session {
         )))
     }
 
+    /// Adds what the first stalled rank to have printed anything said: a library often tells why.
+    fn quote(&mut self, watch: &Watch, mut stall: Failure) -> Failure {
+        let deadline = Instant::now() + QUOTING;
+        for &rank in watch.pending.keys() {
+            let words = self.job.last_words(rank, deadline);
+            if !words.trim().is_empty() {
+                let (name, words) = (self.name(rank), explained(words.trim()));
+                stall.message += &format!(". The last words of {name}:\n{words}");
+                break;
+            }
+        }
+        stall
+    }
+
     /// A rank that has missed several pings, and so explains its peers' troubles.
     fn gone_quiet(&self, watch: &Watch) -> Option<usize> {
         watch.find(|pending| pending.heard.elapsed() > self.timeout / 2)
@@ -207,13 +223,7 @@ impl Session {
     fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
         let next_step = match output.trim() {
             "" => "Look in that host's logs (`dmesg`) for a crash or a lack of memory".to_owned(),
-            words => {
-                let meaning = explain_last_words(words);
-                format!(
-                    "Its last words:\n{}",
-                    text::join([words, meaning.unwrap_or_default()], "\n")
-                )
-            }
+            words => format!("Its last words:\n{}", explained(words)),
         };
         Failure::incomplete(format_args!(
             "{} {cause} while {}. {next_step}",
@@ -291,6 +301,10 @@ impl<'a> Watch<'a> {
             pending.moved += delay;
         }
     }
+}
+
+fn explained(words: &str) -> String {
+    text::join([words, explain_last_words(words).unwrap_or_default()], "\n")
 }
 
 fn rounded(time: Duration) -> impl std::fmt::Display {

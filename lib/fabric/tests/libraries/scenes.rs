@@ -25,6 +25,7 @@ pub fn for_a_pair<T: Messaging>(config: &T::Config, rank: &mut Rank) {
     assert!(!conformance::messaging::<T>(config, rank).unwrap().is_empty());
     wrong_lengths::<T>(config, rank);
     endless_receives::<T>(config, rank);
+    without_allocating::<T>(config, rank);
 }
 
 fn wrong_lengths<T: Messaging>(config: &T::Config, rank: &mut Rank) {
@@ -60,6 +61,22 @@ fn endless_receives<T: Messaging>(config: &T::Config, rank: &mut Rank) {
     assert!(sink.borrow_back().is_err());
     drop(transport);
     assert!(sink.reclaim().is_ok());
+}
+
+fn without_allocating<T: Messaging>(config: &T::Config, rank: &mut Rank) {
+    let peer = [1 - rank.rank()];
+    let mut transport = T::connect(config, rank, &peer).unwrap();
+    let [source, sink] = [(); 2].map(|()| transport.allocate(20_000).unwrap().lend());
+    let counted = allocation_counter::measure(|| {
+        for burst in [Burst::of(8), Burst::of(20_000), Burst::of(100).times(300)] {
+            let received = transport.recv(0, &sink, burst).unwrap();
+            let sent = transport.send(0, &source, burst).unwrap();
+            transport.wait_received(received, deadline()).unwrap();
+            transport.wait_sent(sent, deadline()).unwrap();
+        }
+    });
+    assert_eq!(counted.count_total, 0);
+    meet(&mut transport, rank, &peer);
 }
 
 /// Every rank sends its number to every other, from memory that the shm transport allocated.
