@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 pub const PEER_GONE: &str = "the other end gave up";
 /// For transports that state none: the largest that any fabric has, which is Omni-Path's.
 const LARGEST_MTU: usize = 10 << 10;
+/// A longer `--timeout` is for slow hosts: no message of one packet or two is under way this long.
+const LONGEST_FLIGHT: Duration = Duration::from_secs(10);
 
 pub fn run(port: &Transfer, task: &Task) -> Result<Answer, Refusal> {
     let plain = |error| refusal(&error);
@@ -99,7 +101,7 @@ fn swap<T: Messaging>(config: &T::Config, letters: &mut Letters) -> Result<Answe
     for bytes in [1, mtu, mtu + 1] {
         let swap = Swap::prepare(transport, bytes, side).map_err(plain)?;
         letters.meet(transport).map_err(plain)?;
-        let outcome = swap.complete(transport, side, letters.timeout / 3);
+        let outcome = swap.complete(transport, side, LONGEST_FLIGHT.min(letters.timeout / 3));
         outcome.map_err(|error| Refusal { failed_bytes: Some(bytes), ..refusal(&error) })?;
     }
     letters.meet(transport).map_err(plain)?;

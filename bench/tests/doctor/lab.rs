@@ -14,7 +14,8 @@ fn healthy_guests_pass_and_memlock_mtu_and_gid_faults_are_named() {
     let guests = Guests::boot(&Kernel::ALL).unwrap();
     let on_b = |command: &str| drop(guests.run("b", command, DEADLINE).unwrap().checked().unwrap());
     let doctor = |prefix: &str, arguments: &str| {
-        let command = format!("{prefix} {FABBENCH} doctor --format json --timeout 30s {arguments}");
+        let command =
+            format!("{prefix} {FABBENCH} doctor --format json --timeout 120s {arguments}");
         let output = guests.run("a", &command, DEADLINE).unwrap();
         Report::parse(output.code, &output.stdout, &output.stderr)
     };

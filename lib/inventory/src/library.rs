@@ -230,6 +230,7 @@ fn add_package_versions(root: &Tree, libraries: &mut BTreeMap<Stack, Library>) {
         return;
     }
     let dpkg = root.bytes("var/lib/dpkg/status", 32 << 20).unwrap_or_default();
+    let dpkg = dpkg_entries(&dpkg);
     let rpms = root.head("installed-rpms", 4 << 20).unwrap_or_default();
     for (stack, library) in &mut packaged {
         let [_, _, rhel, debian] = stack.names();
@@ -237,12 +238,20 @@ fn add_package_versions(root: &Tree, libraries: &mut BTreeMap<Stack, Library>) {
     }
 }
 
-fn dpkg_version(status: &[u8], package: &str) -> Option<String> {
-    // Debian 13 and Ubuntu 24.04 add `t64` to some names.
-    let start = ["", "t64"].into_iter().find_map(|suffix| {
-        memchr::memmem::find(status, format!("Package: {package}{suffix}\n").as_bytes())
-    })?;
-    let entry = &status[start..];
+/// Where each package's entry starts in dpkg's database, by name. One pass, as it can be megabytes.
+fn dpkg_entries(status: &[u8]) -> Vec<(&[u8], &[u8])> {
+    const START: &[u8] = b"Package: ";
+    let entry = |at: usize| {
+        let entry = &status[at + START.len()..];
+        let name = &entry[..memchr::memchr(b'\n', entry)?];
+        // Debian 13 and Ubuntu 24.04 add `t64` to some names.
+        Some((name.strip_suffix(b"t64").unwrap_or(name), entry))
+    };
+    memchr::memmem::find_iter(status, START).filter_map(entry).collect()
+}
+
+fn dpkg_version(entries: &[(&[u8], &[u8])], package: &str) -> Option<String> {
+    let (_, entry) = entries.iter().find(|(name, _)| *name == package.as_bytes())?;
     let entry = &entry[..memchr::memmem::find(entry, b"\n\n").unwrap_or(entry.len())];
     field(str::from_utf8(entry).ok()?, "Version", ':').map(str::to_owned)
 }
