@@ -62,7 +62,7 @@ fn on_the_verbs_provider(kernels: &[Kernel], place: &str, tests: &[&str]) {
 
 #[test]
 fn the_verbs_provider_delivers_every_byte_in_a_guest() {
-    on_the_verbs_provider(&[Kernel::V6_12], "", &["latency"]);
+    on_the_verbs_provider(&[Kernel::V6_12], "", &["bw"]);
 }
 
 #[test]
