@@ -25,6 +25,8 @@ pub const SLOTS: u64 = 16;
 pub const EAGER_BYTES: usize = 512;
 
 /// A transport whose messages never arrive before their receives. It takes the settings of `T`.
+///
+/// It uses a slot as soon as `T` reports its post complete, so `T` must never report that early.
 pub struct Credited<T> {
     inner: T,
     links: Vec<Link>,
