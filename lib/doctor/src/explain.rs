@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use fabbench_inventory::Interface;
 use itertools::Itertools;
-use memchr::{memchr, memmem, memrchr};
+use memchr::{memchr2, memmem, memrchr2};
 use serde::Deserialize;
 
 use crate::{Check, Status};
@@ -57,19 +57,19 @@ pub struct Recognised {
 pub fn recognise(mut output: Vec<u8>) -> Vec<Recognised> {
     // This also turns the ASCII in a UTF-16 file into plain ASCII.
     output.retain(|&byte| byte != 0);
+    // Text pasted from a ticket or a web page has no-break spaces.
+    let output = String::from_utf8_lossy(&output).replace('\u{a0}', " ").into_bytes();
     let lower = output.to_ascii_lowercase();
     let found = known_messages().iter().filter_map(|known| {
         let places = known.texts.iter().map(|text| text.to_ascii_lowercase());
         Some((places.filter_map(|text| memmem::find(&lower, text.as_bytes())).min()?, known))
     });
     let quote = |at: usize| {
-        let start = memrchr(b'\n', &output[..at]).map_or(0, |newline| newline + 1);
+        let start = memrchr2(b'\n', b'\r', &output[..at]).map_or(0, |end| end + 1);
         let line = &output[start.max(at.saturating_sub(QUOTE_BYTES / 2))..];
-        let end = memchr(b'\n', line).unwrap_or(line.len()).min(QUOTE_BYTES);
-        let text = String::from_utf8_lossy(&line[..end]);
-        text.replace(|c: char| c.is_control() || ['\u{feff}', '\u{fffd}'].contains(&c), "")
-            .trim()
-            .to_owned()
+        let end = memchr2(b'\n', b'\r', line).unwrap_or(line.len()).min(QUOTE_BYTES);
+        let text = anstream::adapter::strip_str(&String::from_utf8_lossy(&line[..end])).to_string();
+        text.replace(['\u{feff}', '\u{fffd}'], "").trim().to_owned()
     };
     let line = |at: usize| memchr::memchr_iter(b'\n', &output[..at]).count() + 1;
     (found.sorted_by_key(|(at, _)| *at))

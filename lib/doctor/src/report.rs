@@ -122,7 +122,9 @@ impl fmt::Display for Report {
             let check = Check { host: host_list(&hosts), ..check.clone() };
             return writeln!(f, "{}", printable(&check.to_string()));
         }
-        writeln!(f, "Checked {}\n", printable(&host_list(&hosts)))?;
+        if !hosts.is_empty() {
+            writeln!(f, "Checked {}\n", printable(&host_list(&hosts)))?;
+        }
         for (check, on) in self.groups() {
             let status = ["pass", "skip", "WARN", "FAIL"][check.status as usize];
             let place = match on.len() {

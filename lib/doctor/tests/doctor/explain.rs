@@ -20,6 +20,7 @@ fn the_well_known_failures_are_recognised() {
         ("n1.5PSM2 no hfi units are available (err=23)", "psm2-no-unit"),
     ] {
         assert_eq!(names(format!("starting\r\n{line}\r\n{line}\n")), [name]);
+        assert_eq!(names(line.replace(' ', "\u{a0}")), [name]);
         assert_eq!(names(line.to_uppercase()), [name]);
         assert_eq!(names(Vec::from_iter(line.encode_utf16().flat_map(u16::to_le_bytes))), [name]);
     }
@@ -42,7 +43,7 @@ fn a_message_is_confirmed_only_by_a_failing_check() {
     host.memlock(65536);
     let confirmed = explained();
     assert_eq!(confirmed.status, Status::Fail);
-    assert!(confirmed.message.starts_with("line 3, \"Couldn't allocate MR[2J\""), "{confirmed}");
+    assert!(confirmed.message.starts_with("line 3, \"Couldn't allocate MR\""), "{confirmed}");
     assert!(confirmed.message.ends_with("Confirmed by: memlock"), "{confirmed}");
 }
 
