@@ -57,6 +57,21 @@ pub struct Rate {
 }
 
 impl Rate {
+    /// Gb/s without the 8b/10b coding that InfiniBand's nominal rates include up to QDR.
+    pub fn data_gbps(&self, kind: Kind) -> f64 {
+        let coded = matches!(self.speed.as_deref(), Some("SDR" | "DDR" | "QDR"));
+        self.gbps * if coded && kind.has_subnet_manager() { 0.8 } else { 1.0 }
+    }
+
+    /// The fewest lanes of a sound link. From HDR on, two are a product (HDR100, NDR200).
+    pub fn full_lanes(&self) -> u8 {
+        match self.speed.as_deref() {
+            Some("SDR" | "DDR" | "QDR" | "FDR10" | "FDR" | "EDR") => 4,
+            Some("HDR" | "NDR") => 2,
+            _ => 1,
+        }
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let mut words = text.split([' ', '(', ')']).filter(|word| !word.is_empty());
         let gbps = words.next()?.parse().ok().filter(|gbps| (0.001..1e6).contains(gbps))?;

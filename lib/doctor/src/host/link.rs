@@ -1,6 +1,6 @@
 //! An active port's rate, the PCIe links behind it, and its error counters.
 
-use fabbench_inventory::{Kind, PciDevice, Rate};
+use fabbench_inventory::PciDevice;
 use itertools::Itertools;
 
 use super::{Active, Exam};
@@ -15,12 +15,6 @@ const LINK_ERRORS: [(&str, u64); 6] = [
     ("excessive_buffer_overrun_errors", 0),
     ("link_downed", 4),
 ];
-
-/// Up to QDR, InfiniBand's nominal rate includes its 8b/10b coding.
-fn data_gbps(kind: Kind, rate: &Rate) -> f64 {
-    let coded = matches!(rate.speed.as_deref(), Some("SDR" | "DDR" | "QDR"));
-    rate.gbps * if coded && kind.has_subnet_manager() { 0.8 } else { 1.0 }
-}
 
 impl Exam<'_> {
     pub(super) fn link(&mut self, port: &Active) {
@@ -38,16 +32,10 @@ impl Exam<'_> {
         let Some(rate) = &port.port.rate else {
             return self.skip("port-rate", format!("the rate of {port} is unknown"));
         };
-        // From HDR on, two lanes are a product (HDR100, NDR200) and not a fault.
-        let full_width = match rate.speed.as_deref() {
-            Some("SDR" | "DDR" | "QDR" | "FDR10" | "FDR" | "EDR") => 4,
-            Some("HDR" | "NDR") => 2,
-            _ => 1,
-        };
         let remedy = "Reseat or replace the cable, and check the switch port's width and speed";
         let managed = port.port.kind.has_subnet_manager();
         let driver = self.inventory.devices[port.device].driver.as_deref();
-        if let Some(lanes) = rate.lanes.filter(|&lanes| managed && lanes < full_width) {
+        if let Some(lanes) = rate.lanes.filter(|&lanes| managed && lanes < rate.full_lanes()) {
             let message = format!("{port} trained to {lanes} of 4 lanes in width: {rate}");
             self.fail("port-rate", message, remedy);
         } else if managed && rate.speed.as_deref() == Some("SDR") && driver == Some("mlx5_core") {
@@ -69,7 +57,7 @@ impl Exam<'_> {
         let capable =
             better.map(|best| format!(", though the card can do {best}")).unwrap_or_default();
         let found = format!("{whose} runs at {link} ({:.0} Gb/s){capable}", link.gbps());
-        let needed = port.port.rate.as_ref().map(|rate| data_gbps(port.port.kind, rate));
+        let needed = port.port.rate.as_ref().map(|rate| rate.data_gbps(port.port.kind));
         let remedy = "Reseat the card or move it to a slot with enough lanes and speed, and check \
                       the slot's BIOS settings; `lspci -vv` shows LnkCap and LnkSta";
         match needed.filter(|&needed| link.gbps() < needed) {
