@@ -3,6 +3,7 @@
 //! Data flows one way: arguments, a plan, a crew of ranks, rounds of samples, rows, and a saved run.
 #![forbid(unsafe_code)]
 
+mod accept;
 mod coll;
 mod control;
 mod crew;
@@ -37,6 +38,8 @@ enum Command {
     P2p(Box<p2p::Args>),
     /// Measure collective operations on many ranks
     Coll(Box<coll::Args>),
+    /// Test every link of a cluster, and name the part at fault
+    Accept(Box<accept::Args>),
     #[command(flatten)]
     History(history::Command),
     /// Say why a fabric does not work, and how to mend it
@@ -57,12 +60,14 @@ enum Role {
     Doctor,
     P2p,
     Coll,
+    Accept,
 }
 
 fn main() -> ExitCode {
     match Cli::parse().command {
         Command::P2p(args) => exit::report(p2p::run(*args)),
         Command::Coll(args) => exit::report(coll::run(*args)),
+        Command::Accept(args) => exit::report(accept::run(*args)),
         Command::History(command) => exit::report(history::run(command)),
         Command::Doctor(args) => exit::report(doctor::run(*args)),
         Command::Probe { task } => doctor::probe::serve(&task),
@@ -70,5 +75,6 @@ fn main() -> ExitCode {
         Command::Agent => fabbench_launch::agent::serve(),
         Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
         Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),
+        Command::Rank { role: Role::Accept } => Rank::serve(accept::serve),
     }
 }

@@ -124,9 +124,12 @@ impl Payload {
     }
 }
 
+/// How the message of a failed check begins.
+pub const VERIFICATION_FAILED: &str = "verification failed";
+
 #[cold]
 pub fn verification_failed(what: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Transfer, format_args!("verification failed: {what}"))
+    Error::new(ErrorKind::Transfer, format_args!("{VERIFICATION_FAILED}: {what}"))
         .advise("Do not trust this link: check the adapters, their firmware and the hosts' memory")
 }
 

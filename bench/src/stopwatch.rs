@@ -136,7 +136,7 @@ impl Stopwatch {
         while !ready()? {
             spins -= 1;
             if spins == 0 {
-                spins = self.linger(&mut since);
+                spins = self.linger(&mut since)?;
             }
         }
         Ok(())
@@ -153,16 +153,17 @@ impl Stopwatch {
 
     /// Yields if that could help, and returns the polls until the next call.
     #[cold]
-    fn linger(&self, since: &mut Option<u64>) -> u32 {
+    fn linger(&self, since: &mut Option<u64>) -> Result<u32> {
+        self.pulse.heed()?;
         if self.crowded {
             std::thread::yield_now();
-            return 1;
+            return Ok(1);
         }
         let now = self.now();
         if self.clock.delta(*since.get_or_insert(now), now) > YIELD_AFTER {
             std::thread::yield_now();
         }
-        SPINS
+        Ok(SPINS)
     }
 
     pub fn clock_facts(&self) -> ClockFacts {

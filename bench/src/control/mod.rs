@@ -2,16 +2,19 @@
 //!
 //! All of it travels on the launcher's own links, never on the fabric under test.
 
+mod groups;
 mod rank;
 mod session;
 
+pub use groups::Mishap;
 pub use rank::{Rank, Survey};
 pub use session::{Phase, Session};
 
 use fabbench_fabric::psm2::Environment;
+use fabbench_fabric::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 /// How often idle ranks hear that the launcher is still there.
@@ -33,6 +36,8 @@ enum Order {
         letter: String,
     },
     Ping,
+    /// Drop the current test, its links and its mail. Answered with [`Report::CalledOff`].
+    CallOff,
 }
 
 /// From a rank to the launcher.
@@ -50,6 +55,8 @@ enum Report {
     },
     /// The rank's [`Pulse`], or nothing if it is waiting for another rank's mail.
     Pong(Option<u64>),
+    /// Nothing more of the test that was called off will follow.
+    CalledOff,
 }
 
 /// Where a rank runs.
@@ -65,19 +72,32 @@ pub struct Seat {
 /// Timed loops look at no deadline. They only store here, and the launcher judges.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct Pulse(AtomicU64);
+pub struct Pulse {
+    count: AtomicU64,
+    called_off: AtomicBool,
+}
 
 impl Pulse {
     #[inline]
     pub fn set(&self, value: u64) {
-        self.0.store(value, Ordering::Relaxed);
+        self.count.store(value, Ordering::Relaxed);
     }
 
     pub fn beat(&self) {
         self.set(self.get().wrapping_add(1));
     }
 
-    fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+    /// Fails once the launcher has called the test off. A long wait looks here.
+    pub fn heed(&self) -> Result<()> {
+        if self.called_off.load(Ordering::Relaxed) { Err(called_off()) } else { Ok(()) }
     }
+
+    fn get(&self) -> u64 {
+        self.count.load(Ordering::Relaxed)
+    }
+}
+
+#[cold]
+fn called_off() -> Error {
+    Error::new(ErrorKind::Transfer, "the test was called off")
 }

@@ -1,6 +1,6 @@
 //! A rank's side of control. The main thread works; a second one, asleep otherwise, takes orders.
 
-use super::{KEEP_ALIVE, Order, Pulse, Report, Seat};
+use super::{KEEP_ALIVE, Order, Pulse, Report, Seat, called_off};
 use crate::exit::{Status, tell};
 use fabbench_fabric::psm2::set_environment;
 use fabbench_fabric::{Error, ErrorKind, Mailbox, Result};
@@ -48,6 +48,8 @@ pub struct Rank {
     orders: mpsc::Receiver<Order>,
     letters: HashMap<usize, VecDeque<String>>,
     vitals: Arc<Vitals>,
+    /// Whether the error on its way up comes from [`Order::CallOff`].
+    released: bool,
 }
 
 impl Rank {
@@ -63,6 +65,10 @@ impl Rank {
         };
         loop {
             let Err(error) = role(&mut rank) else { continue };
+            if std::mem::take(&mut rank.released) {
+                rank.start_afresh();
+                continue;
+            }
             if !rank.vitals.busy.swap(false, Relaxed) {
                 return ExitCode::SUCCESS;
             }
@@ -106,7 +112,22 @@ impl Rank {
             orders,
             letters: HashMap::new(),
             vitals,
+            released: false,
         })
+    }
+
+    /// Stays busy while the test unwinds, so that pings are answered.
+    fn release(&mut self) -> Error {
+        self.released = true;
+        self.vitals.busy.store(true, Relaxed);
+        called_off()
+    }
+
+    fn start_afresh(&mut self) {
+        self.letters.clear();
+        self.vitals.pulse.called_off.store(false, Relaxed);
+        self.vitals.busy.store(false, Relaxed);
+        let _ = self.sender.send(&Report::CalledOff);
     }
 
     /// Sleeps until the launcher's next request, which must then get one reply.
@@ -120,6 +141,7 @@ impl Rank {
                     self.pin()?;
                     return serde_json::from_value(body).map_err(out_of_step);
                 }
+                Order::CallOff => return Err(self.release()),
                 Order::Begin { .. } | Order::Equip(_) | Order::Ping => {}
             }
         }
@@ -214,6 +236,7 @@ impl Mailbox for Rank {
             self.vitals.awaiting_mail.store(false, Relaxed);
             match order {
                 Ok(Order::Mail { from, letter }) => self.file(from, letter),
+                Ok(Order::CallOff) => return Err(self.release()),
                 Ok(_) => return Err(out_of_step("an order came in the middle of a request")),
                 Err(mpsc::RecvTimeoutError::Timeout) => return Ok(None),
                 Err(mpsc::RecvTimeoutError::Disconnected) => {
@@ -239,6 +262,10 @@ impl Listener {
         loop {
             match self.receiver.recv(Instant::now() + at_work) {
                 Ok(Order::Ping) => self.answer_ping(),
+                Ok(Order::CallOff) => {
+                    self.vitals.pulse.called_off.store(true, Relaxed);
+                    drop(self.forward.send(Order::CallOff));
+                }
                 Ok(order) => drop(self.forward.send(order)),
                 Err(LinkError::TimedOut) if !self.busy() && heard.elapsed() < 10 * KEEP_ALIVE => {
                     continue;

@@ -4,7 +4,7 @@ use super::{KEEP_ALIVE, Order, Report, Seat, Survey};
 use crate::exit::{Failure, Status};
 use fabbench_fabric::ofi::explain_last_words;
 use fabbench_fabric::psm2::Environment;
-use fabbench_launch::{Cause, Event, Job, Placement, RankInfo};
+use fabbench_launch::{Cause, Event, Job, RankInfo};
 use fabbench_results::text;
 use humantime::format_duration;
 use serde::Serialize;
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 const FIRST_CAUSE_LAG: Duration = Duration::from_millis(150);
 /// How long agents get to say what their stalled ranks have printed.
 const QUOTING: Duration = Duration::from_millis(250);
-const PINGS_PER_TIMEOUT: u32 = 10;
+pub(super) const PINGS_PER_TIMEOUT: u32 = 10;
 
 /// What the ranks are doing, for messages, and how long it may go without progress.
 #[derive(Clone, Debug)]
@@ -36,40 +36,35 @@ impl Phase {
 
 /// A running job whose ranks serve requests.
 pub struct Session {
-    job: Job,
-    timeout: Duration,
-    kept_alive: Instant,
+    pub(super) job: Job,
+    pub(super) timeout: Duration,
+    pub(super) kept_alive: Instant,
+    /// The ranks that [`ask_groups`](Self::ask_groups) has gone on without, and why.
+    pub departed: BTreeMap<usize, String>,
 }
 
 /// What is known of a rank that has yet to reply.
-struct Pending {
-    heard: Instant,
+pub(super) struct Pending {
+    pub heard: Instant,
     pulse: Option<u64>,
     /// When its pulse last changed, or it was last seen waiting for mail.
     moved: Instant,
 }
 
 /// One request to some ranks, until all have replied.
-struct Watch<'a> {
-    phase: &'a Phase,
-    asked: Vec<usize>,
-    pending: BTreeMap<usize, Pending>,
+pub(super) struct Watch<'a> {
+    pub phase: &'a Phase,
+    pub asked: Vec<usize>,
+    pub pending: BTreeMap<usize, Pending>,
     /// When any rank last got something done.
-    moved: Instant,
+    pub moved: Instant,
 }
 
 impl Session {
-    /// Starts the ranks in `role`, and returns what each found.
-    pub fn start(
-        placement: &Placement,
-        role: &str,
-        timeout: Duration,
-    ) -> Result<(Self, Vec<Survey>), Failure> {
-        let mut session = Self {
-            job: Job::start(placement, role, timeout)?,
-            timeout,
-            kept_alive: Instant::now(),
-        };
+    /// Takes charge of a job that has just started, and returns what each rank found.
+    pub fn start(job: Job, timeout: Duration) -> Result<(Self, Vec<Survey>), Failure> {
+        let mut session =
+            Self { job, timeout, kept_alive: Instant::now(), departed: BTreeMap::new() };
         session.job.broadcast(&Order::Begin { timeout }).map_err(Failure::incomplete)?;
         let surveys =
             session.collect(&Phase::new("starting"), (0..session.ranks().len()).collect())?;
@@ -110,11 +105,11 @@ impl Session {
         self.collect(phase, asked)
     }
 
-    fn send(&mut self, rank: usize, order: &Order) -> Result<(), Failure> {
+    pub(super) fn send(&mut self, rank: usize, order: &Order) -> Result<(), Failure> {
         self.job.send(rank, order).map_err(Failure::incomplete)
     }
 
-    fn ping(&mut self) -> Result<(), Failure> {
+    pub(super) fn ping(&mut self) -> Result<(), Failure> {
         self.kept_alive = Instant::now();
         self.job.broadcast(&Order::Ping).map_err(Failure::incomplete)
     }
@@ -142,6 +137,7 @@ impl Session {
                 Event::Message(rank, Report::Failed { message, refused }) => {
                     return Err(self.first_cause(&watch, rank, &message, refused));
                 }
+                Event::Message(_, Report::CalledOff) => {}
                 Event::Lost { rank, cause, output } => {
                     return Err(self.lost(phase, rank, &cause, &output));
                 }
@@ -210,7 +206,7 @@ impl Session {
         watch.find(|pending| pending.heard.elapsed() > self.timeout / 2)
     }
 
-    fn silent(&self, watch: &Watch, rank: usize) -> Failure {
+    pub(super) fn silent(&self, watch: &Watch, rank: usize) -> Failure {
         Failure::incomplete(format_args!(
             "{} has not answered for {} while {}: it is stopped, or its host is down or cut off. \
              Check that host; if it is only overloaded, raise --timeout",
@@ -220,7 +216,7 @@ impl Session {
         ))
     }
 
-    fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
+    pub(super) fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
         let next_step = match output.trim() {
             "" => "Look in that host's logs (`dmesg`) for a crash or a lack of memory".to_owned(),
             words => format!("Its last words:\n{}", explained(words)),
@@ -259,7 +255,7 @@ impl Session {
 }
 
 impl<'a> Watch<'a> {
-    fn new(phase: &'a Phase, asked: Vec<usize>) -> Self {
+    pub fn new(phase: &'a Phase, asked: Vec<usize>) -> Self {
         let now = Instant::now();
         let pending = asked
             .iter()
@@ -272,17 +268,17 @@ impl<'a> Watch<'a> {
         self.pending.iter().find(|(_, pending)| wanted(pending)).map(|(&rank, _)| rank)
     }
 
-    fn finish(&mut self, rank: usize) {
+    pub fn finish(&mut self, rank: usize) {
         self.pending.remove(&rank);
         self.moved = Instant::now();
     }
 
-    fn note_mail(&mut self, rank: usize) {
+    pub fn note_mail(&mut self, rank: usize) {
         self.moved = Instant::now();
         self.note_pulse(rank, None);
     }
 
-    fn note_pulse(&mut self, rank: usize, pulse: Option<u64>) {
+    pub fn note_pulse(&mut self, rank: usize, pulse: Option<u64>) {
         let Some(pending) = self.pending.get_mut(&rank) else { return };
         pending.heard = Instant::now();
         if pulse.is_none() || pulse != pending.pulse {
@@ -294,7 +290,7 @@ impl<'a> Watch<'a> {
     }
 
     /// Time during which the launcher itself was held up counts against nobody.
-    fn excuse(&mut self, delay: Duration) {
+    pub fn excuse(&mut self, delay: Duration) {
         self.moved += delay;
         for pending in self.pending.values_mut() {
             pending.heard += delay;
@@ -307,7 +303,7 @@ fn explained(words: &str) -> String {
     text::join([words, explain_last_words(words).unwrap_or_default()], "\n")
 }
 
-fn rounded(time: Duration) -> impl std::fmt::Display {
+pub(super) fn rounded(time: Duration) -> impl std::fmt::Display {
     let unit = if time < Duration::from_secs(2) { 0.1 } else { 1.0 };
     format_duration(Duration::from_millis(
         ((time.as_secs_f64() / unit).round() * unit * 1e3).round() as u64,

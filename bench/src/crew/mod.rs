@@ -13,8 +13,8 @@ use crate::fabric::{Common, Fabric, Needs};
 use crate::meter::CpuUse;
 use crate::options::{Device, PerHost, Site, TransportName};
 use crate::output::Output;
-use fabbench_inventory::Inventory;
-use fabbench_launch::Placement;
+use fabbench_inventory::{Inventory, Readiness};
+use fabbench_launch::{Job, Placement};
 use fabbench_results::text;
 use serde::Serialize;
 use std::collections::HashMap;
@@ -31,6 +31,8 @@ struct Member {
     host: usize,
     allowed_cpus: Vec<usize>,
     seat: Seat,
+    /// Replaces `--device` for this rank.
+    device: Option<Device>,
     /// What it said when it last connected.
     connected: Option<Connected>,
     /// In the current test.
@@ -56,7 +58,13 @@ impl Crew {
         role: &str,
         one_sided: bool,
     ) -> Result<Self, Failure> {
-        let (session, surveys) = Session::start(placement, role, site.timeout)?;
+        Self::muster(site, Job::start(placement, role, site.timeout)?, one_sided, false)
+    }
+
+    /// The same for a job that has started. If `tolerant`, hosts without a usable port have no say
+    /// in the transport, as long as two others have one.
+    pub fn muster(site: &Site, job: Job, one_sided: bool, tolerant: bool) -> Result<Self, Failure> {
+        let (session, surveys) = Session::start(job, site.timeout)?;
         let (mut hosts, mut members, mut known) = (Vec::new(), Vec::new(), HashMap::new());
         for (rank, (info, survey)) in session.ranks().iter().zip(surveys).enumerate() {
             let host = *known.entry(&info.identity).or_insert(hosts.len());
@@ -74,14 +82,19 @@ impl Crew {
                 host,
                 allowed_cpus: survey.allowed_cpus,
                 seat: Seat::default(),
+                device: None,
                 connected: None,
                 cpu: CpuUse::default(),
             });
         }
         let (mut transport, mut notes) = (site.transport, Vec::new());
         if transport == TransportName::Auto {
-            let readiness: Vec<_> =
+            let mut readiness: Vec<_> =
                 hosts.iter().map(|host| (host.name.as_str(), host.inventory.readiness())).collect();
+            let usable = |(_, host): &(&str, Readiness)| matches!(host, Readiness::Usable(_));
+            if tolerant && readiness.iter().filter(|host| usable(host)).count() > 1 {
+                readiness.retain(usable);
+            }
             let implied = one_sided.then_some((TransportName::Rc, "a one-sided operation"));
             let choice = choice::choose(&readiness, implied.or(site.implied_transport()))?;
             transport = choice.transport;
@@ -128,7 +141,18 @@ impl Crew {
     }
 
     fn named_device(&self, rank: usize) -> Option<&Device> {
-        PerHost::get(&self.site.device, self.label(rank))
+        let own = self.members[rank].device.as_ref();
+        own.or_else(|| PerHost::get(&self.site.device, self.label(rank)))
+    }
+
+    /// Gives a rank a port of its own, whatever `--device` says.
+    pub fn assign(&mut self, rank: usize, device: Device) {
+        self.members[rank].device = Some(device);
+    }
+
+    /// Keeps a rank's answer to a request to connect.
+    pub fn note_connected(&mut self, rank: usize, connected: Connected) {
+        self.members[rank].connected = Some(connected);
     }
 
     /// Refuses buffers that a host cannot hold, given as (rank, bytes), before the kernel has to.
@@ -169,14 +193,15 @@ impl Crew {
         let replies =
             self.session.ask(&phase, requests).map_err(|failure| self.diagnosed(failure))?;
         for (&rank, connected) in ranks.iter().zip(replies) {
-            self.members[rank].connected = Some(connected);
+            self.note_connected(rank, connected);
         }
         // Only now is the adapter certain.
         self.seat(&ranks)?;
         self.warnings(&ranks).into_iter().try_for_each(|warning| output.warn(warning))
     }
 
-    fn seat(&mut self, ranks: &[usize]) -> Result<(), Failure> {
+    /// Gives each of the ranks that will work at once a CPU.
+    pub fn seat(&mut self, ranks: &[usize]) -> Result<(), Failure> {
         let core_maps: Vec<_> =
             self.hosts.iter().map(|host| |cpu| host.inventory.cpu.core_of(cpu)).collect();
         let claim = |&rank: &usize| pinning::Claim {

@@ -1,13 +1,13 @@
 //! `fabbench p2p`: latency and bandwidth between ranks.
 
 mod bout;
-mod cast;
-mod catalog;
+pub mod cast;
+pub mod catalog;
 mod everyone;
-mod figures;
-mod layout;
+pub mod figures;
+pub mod layout;
 mod plan;
-mod protocol;
+pub mod protocol;
 mod rank;
 
 pub use rank::serve;

@@ -1,0 +1,140 @@
+//! Real ssh and TCP, on links shaped to a known rate.
+
+use crate::support::{Ended, FABBENCH, Running, eventually, run, signal};
+use crate::{alone, assert_blames};
+use fabbench_lab::{Cluster, Rate};
+use fabbench_testkit::require;
+use std::fs;
+use std::process::Command;
+
+const FULL: Rate = Rate::mbit(100);
+const SLOW: Rate = Rate::mbit(70);
+
+fn shaped(hosts: usize) -> Cluster {
+    let cluster = Cluster::start(hosts).unwrap();
+    cluster.hosts().into_iter().for_each(|host| cluster.shape(host, FULL).unwrap());
+    cluster
+}
+
+fn accept(cluster: &Cluster) -> Command {
+    let mut command = cluster.command("node01", FABBENCH).unwrap();
+    command.args(["accept", "--transport", "tcp", "--format", "json", "--timeout", "4s"]);
+    command.arg("--hosts").arg(cluster.hosts().join(","));
+    command
+}
+
+/// Starts a run, and returns once it has measured for a round or two.
+fn midway(cluster: &Cluster, name: &str) -> Running {
+    let folder = cluster.out().join(name);
+    let running = Running::start(accept(cluster).arg("--out").arg(&folder));
+    eventually("some rounds", || {
+        let journal = fs::read_to_string(folder.join("accept.jsonl")).ok()?;
+        (journal.matches("one_way").count() > cluster.hosts().len()).then_some(())
+    });
+    running
+}
+
+fn healthy(hosts: usize) -> Ended {
+    let ended = run(&mut accept(&shaped(hosts)));
+    assert_blames(&ended.output, 0, &[]);
+    ended
+}
+
+fn slow_links(hosts: usize) {
+    let cluster = shaped(hosts);
+    cluster.shape("node02", SLOW).unwrap();
+    cluster.shape_sending("node04", SLOW).unwrap();
+    cluster.shape_pair("node03", "node05", SLOW).unwrap();
+    cluster.shape_pair("node05", "node03", SLOW).unwrap();
+    let expected = ["node02", "node04, sending", "between node03 and node05"];
+    assert_blames(&run(&mut accept(&cluster)).output, 1, &expected);
+}
+
+fn killed_host(hosts: usize) {
+    let cluster = shaped(hosts);
+    let running = midway(&cluster, "run");
+    cluster.kill("node03").unwrap();
+    assert_blames(&running.wait().output, 1, &["node03"]);
+    let rows = fabbench_results::Run::open(&cluster.out().join("run")).unwrap().rows;
+    let survivors = |row: &&fabbench_results::Row| row.src != "node03" && row.dst != "node03";
+    let one_way =
+        rows.iter().filter(survivors).filter(|row| row.test == "bw" && row.method == "in company");
+    assert_eq!(one_way.count(), (hosts - 1) * (hosts - 2));
+}
+
+#[test]
+fn a_healthy_cluster_passes_after_an_interruption() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), shaped(4));
+    let running = midway(&cluster, "first");
+    signal(running.child.id(), rustix::process::Signal::INT);
+    assert_blames(&running.wait().output, 3, &[]);
+
+    let ended = run(accept(&cluster).arg("--resume").arg(cluster.out().join("first")));
+    assert_blames(&ended.output, 0, &[]);
+    assert!(ended.output.stdout.contains("only the relative test"), "{}", ended.output);
+    let measured =
+        ended.rows().into_iter().filter(|row| row.test == "bw" && row.method == "in company");
+    assert!(measured.count() < 4 * 3);
+}
+
+#[test]
+fn a_slow_host_a_slow_direction_and_a_bad_pair_are_each_named() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let _alone = alone();
+    slow_links(6);
+}
+
+#[test]
+fn a_killed_host_is_named_and_the_others_finish() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let _alone = alone();
+    killed_host(4);
+}
+
+#[test]
+fn sockets_are_tested_only_when_asked_for() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), Cluster::start(2).unwrap());
+    let mut command = cluster.command("node01", FABBENCH).unwrap();
+    run(command.args(["accept", "--hosts", "node01,node02"]))
+        .assert_failed(3, &["--transport tcp"]);
+}
+
+/// Ten runs in a row, none of which may accuse anybody.
+mod sixteen_healthy_hosts_pass {
+    use super::*;
+
+    macro_rules! trials {
+        ($($name:ident)*) => {$(
+            #[test]
+            #[ignore = "long: 16 hosts"]
+            fn $name() {
+                require!(Cluster::available(), Cluster::NEEDS);
+                let _alone = alone();
+                let rows = healthy(16).rows();
+                let retests = rows.iter().filter(|row| row.method.starts_with("retest")).count();
+                println!("{} rows, of which {retests} are retests", rows.len());
+                assert!(rows.len() >= 5 * 120);
+            }
+        )*};
+    }
+
+    trials!(run_0 run_1 run_2 run_3 run_4 run_5 run_6 run_7 run_8 run_9);
+}
+
+#[test]
+#[ignore = "long: 16 hosts"]
+fn slow_links_among_sixteen_hosts_are_named() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let _alone = alone();
+    slow_links(16);
+}
+
+#[test]
+#[ignore = "long: 16 hosts"]
+fn a_killed_host_among_sixteen_is_named() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let _alone = alone();
+    killed_host(16);
+}

@@ -1,0 +1,110 @@
+//! Two rails on the adapter model.
+
+use crate::support::{Ended, fabbench, run};
+use crate::{alone, assert_blames};
+use fabbench_model::{Fabric, Fault, Host, Link, Port, Speed};
+use std::fs;
+
+const BYTES_PER_SECOND: u64 = 40_000_000;
+/// The model carries far less than its ports claim, and a busy machine moves its figures.
+const LENIENT: &str = "min_percent_of_expected = 0\nmax_percent_below_peers = 60\n";
+
+/// Runs on the hosts a, b and c, with `change` made to b's second port.
+fn accept(spec: &str, arguments: &str, change: impl Fn(&mut Port)) -> (Ended, Fabric) {
+    let _alone = alone();
+    let mut fabric = Fabric::new();
+    for name in ["a", "b", "c"] {
+        let mut host = Host::new(name).rails(2);
+        for port in host.ports_mut() {
+            (port.speed, port.bytes_per_second) = (Speed::Sdr, Some(BYTES_PER_SECOND));
+        }
+        fabric.add(if name == "b" { host.port(1, &change) } else { host });
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, spec).unwrap();
+    let mut command =
+        fabbench(&format!("accept --hosts a,b,c --format json --duration 20ms {arguments}"));
+    (run(command.arg("--spec").arg(file.path()).arg("--ssh").arg(fabric.ssh())), fabric)
+}
+
+#[test]
+fn healthy_rails_pass_a_soak_and_are_reported() {
+    let (ended, fabric) = accept(LENIENT, "--soak 1s", |_| {});
+    assert_blames(&ended.output, 0, &[]);
+    fabric.report().assert_clean();
+    let rows = ended.rows();
+    for (device, method) in [
+        ("model0:1", "in company"),
+        ("model1:1", "in company, all rails"),
+        ("model1:1", "bisection, all rails"),
+    ] {
+        assert!(
+            rows.iter().any(|row| row.device == device && row.method == method),
+            "{device} {method}"
+        );
+    }
+    assert!(ended.output.stdout.contains("its worst interval"), "{}", ended.output);
+    let read = |name| fs::read_to_string(ended.run_folder().join(name)).unwrap();
+    assert!(read("junit.xml").contains("name=\"c model1:1\""));
+    let page = read("report.html");
+    assert!(
+        ["Host by host", "limit by hardware", "adapter model", "1.0.0"]
+            .iter()
+            .all(|part| page.contains(part))
+    );
+}
+
+#[test]
+fn a_degraded_rail_fails_its_port() {
+    let (ended, _) =
+        accept(LENIENT, "", |port| port.bytes_per_second = Some(BYTES_PER_SECOND / 10));
+    assert_blames(&ended.output, 1, &["b model1:1"]);
+}
+
+#[test]
+fn a_flipped_byte_fails_its_port() {
+    let (ended, _) =
+        accept(LENIENT, "", |port| port.faults.push(Fault::FlipByte { every: 5, min_bytes: 1000 }));
+    assert_blames(&ended.output, 1, &["b model1:1, sending"]);
+    assert!(ended.output.stdout.contains("corrupted data"), "{}", ended.output);
+}
+
+#[test]
+fn a_growing_error_counter_fails_its_port() {
+    let (ended, _) =
+        accept(LENIENT, "", |port| port.faults.push(Fault::SymbolErrors { every: 100 }));
+    assert_blames(&ended.output, 1, &["b model1:1"]);
+    assert!(ended.output.stdout.contains("symbol_error +"), "{}", ended.output);
+}
+
+#[test]
+fn a_port_that_loses_large_messages_is_named_and_its_partners_go_on() {
+    let (ended, _) = accept(LENIENT, "", |port| port.faults.push(Fault::FailAbove { bytes: 4096 }));
+    assert!(ended.output.stdout.contains("no data gets through"), "{}", ended.output);
+    assert_blames(&ended.output, 1, &["b model1:1, sending"]);
+}
+
+#[test]
+fn a_port_that_is_down_fails_its_host() {
+    let (ended, _) = accept(LENIENT, "", |port| port.link = Link::Down);
+    assert_blames(&ended.output, 1, &["b"]);
+}
+
+#[test]
+fn ports_that_all_carry_less_than_they_claim_fail_together() {
+    let (ended, _) = accept("", "--device model0", |_| {});
+    assert_blames(&ended.output, 1, &["the fabric on model0:1"]);
+}
+
+#[test]
+fn bad_arguments_are_refused_before_any_host_is_reached() {
+    for (arguments, phrase) in [
+        ("", "at least two hosts"),
+        ("--transport ud", "reliable transport"),
+        ("--ppn 2", "leave out"),
+        ("--spec missing.toml", "missing.toml"),
+        ("--resume missing", "cannot continue"),
+    ] {
+        run(&mut fabbench(&format!("accept {arguments}"))).assert_failed(2, &[phrase]);
+    }
+}

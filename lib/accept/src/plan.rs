@@ -1,0 +1,151 @@
+//! What an acceptance run measures, and in which rounds.
+
+use std::time::Duration;
+
+use crate::{Layout, Link, Spec, Test};
+
+/// The most hosts in one run. Evidence and time grow with the square.
+pub const MOST_HOSTS: usize = 2048;
+
+const QUICK_ROUNDS: usize = 4;
+/// Enough partners to tell a host from a pair.
+const ALL_RAILS_ROUNDS: usize = 3;
+/// A guess at what connecting and probing add to each measurement.
+const OVERHEAD: Duration = Duration::from_millis(50);
+
+/// Everything that is settled before the first measurement.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The hosts and their ports.
+    pub layout: Layout,
+    /// The contract.
+    pub spec: Spec,
+    /// The transport's name.
+    pub transport: String,
+    /// Whether each host meets only a few partners.
+    pub quick: bool,
+    /// The time of one bandwidth measurement.
+    pub duration: Duration,
+    /// How long to keep the load on afterwards.
+    pub soak: Duration,
+    /// Whether ranks outnumber some machine's cores, so that latency means nothing.
+    pub crowded: bool,
+    /// Whether a retest can turn relaxed ordering on.
+    pub may_relax: bool,
+}
+
+/// Disjoint pairs that are measured at once.
+#[derive(Clone, Debug)]
+pub(crate) struct Round {
+    pub links: Vec<Link>,
+    /// Each test, and whether it runs from the pairs' second hosts.
+    pub tests: &'static [(Test, bool)],
+}
+
+const EVERY_TEST: &[(Test, bool)] = &[
+    (Test::Latency, false),
+    (Test::OneWay, false),
+    (Test::OneWay, true),
+    (Test::TwoWay, false),
+    (Test::Integrity, false),
+];
+
+impl Round {
+    pub fn steps(&self) -> impl Iterator<Item = (Test, Vec<Link>)> {
+        self.tests.iter().map(|&(test, back)| {
+            (
+                test,
+                self.links.iter().map(|&link| if back { link.reversed() } else { link }).collect(),
+            )
+        })
+    }
+}
+
+impl Plan {
+    /// The first pass: rail by rail, then all rails at once, then the bisection.
+    pub(crate) fn rounds(&self) -> Vec<Round> {
+        let mut rounds = Vec::new();
+        for rail in 0..self.layout.rails.len() {
+            let most = if self.quick { QUICK_ROUNDS } else { usize::MAX };
+            rounds
+                .extend(self.pairings(rail, most).map(|links| Round { links, tests: EVERY_TEST }));
+        }
+        let all = self.layout.all_rails();
+        if self.layout.main_rails().len() > 1 {
+            let tests = &[(Test::OneWay, false), (Test::OneWay, true)];
+            rounds.extend(self.pairings(all, ALL_RAILS_ROUNDS).map(|links| Round { links, tests }));
+        }
+        let members = self.layout.members(all);
+        let (near, far) = members.split_at(members.len().div_ceil(2));
+        let links = near.iter().zip(far).map(|(&from, &to)| Link { rail: all, from, to }).collect();
+        rounds.push(Round { links, tests: &[(Test::Bisection, false)] });
+        rounds
+    }
+
+    /// Up to `most` rounds of a rail's tournament, evenly spread over it.
+    fn pairings(&self, rail: usize, most: usize) -> impl Iterator<Item = Vec<Link>> {
+        let members = self.layout.members(rail);
+        let all = tournament_rounds(members.len());
+        let count = all.min(most);
+        (0..count).map(move |round| tournament(rail, &members, round * all / count))
+    }
+
+    /// How long one measurement of a test lasts.
+    pub(crate) fn time_of(&self, test: Test) -> Duration {
+        match test {
+            Test::OneWay | Test::TwoWay => self.duration,
+            Test::Bisection => self.duration * 4,
+            Test::Latency | Test::Tail if self.crowded => self.duration / 20,
+            Test::Latency | Test::Tail | Test::Integrity => self.duration / 4,
+        }
+    }
+
+    /// The rounds of the first pass, and about how long the run takes if nothing needs a retest.
+    pub fn estimate(&self) -> (usize, Duration) {
+        let rounds = self.rounds();
+        let tests = rounds.iter().flat_map(|round| round.tests);
+        let time: Duration =
+            tests.map(|&(test, _)| self.time_of(test).mul_f64(1.3) + OVERHEAD).sum();
+        (rounds.len(), time + self.soak)
+    }
+}
+
+/// With an odd number of hosts, one rests in each round.
+pub(crate) fn tournament_rounds(hosts: usize) -> usize {
+    if hosts < 2 { 0 } else { hosts.next_multiple_of(2) - 1 }
+}
+
+/// One round of the circle method: seats whose numbers add up to the round's meet, and the one
+/// that would meet itself meets the last host.
+pub(crate) fn tournament(rail: usize, members: &[usize], round: usize) -> Vec<Link> {
+    let seats = tournament_rounds(members.len());
+    let link = |seat: usize| {
+        let opposite = (round % seats + seats - seat) % seats;
+        let partner = if opposite == seat { seats } else { opposite };
+        let to = *members.get(partner).filter(|_| seat < partner)?;
+        Some(Link { rail, from: members[seat], to })
+    };
+    (0..seats).filter_map(link).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashSet;
+
+    #[test]
+    fn every_pair_meets_once_and_no_host_twice_in_a_round() {
+        for hosts in 0..40usize {
+            let (members, mut met) = (Vec::from_iter(0..hosts), HashSet::new());
+            assert!(tournament_rounds(hosts) <= hosts);
+            for round in 0..tournament_rounds(hosts) {
+                let mut busy = HashSet::new();
+                for link in tournament(0, &members, round) {
+                    assert!(busy.insert(link.from) && busy.insert(link.to));
+                    assert!(link.from < link.to && met.insert(link));
+                }
+            }
+            assert_eq!(met.len(), hosts * hosts.saturating_sub(1) / 2);
+        }
+    }
+}

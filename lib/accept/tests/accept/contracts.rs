@@ -1,0 +1,81 @@
+use std::path::Path;
+
+use fabbench_accept::{Plan, Spec};
+use fabbench_mockhost::MockHost;
+
+use crate::physics::cluster;
+use crate::simulation::{Simulation, plain};
+
+fn parse(bytes: impl AsRef<[u8]>) -> Result<Spec, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    Spec::open(file.path())
+}
+
+#[test]
+fn the_examples_are_valid() {
+    for name in ["infiniband", "roce", "omni-path"] {
+        let path =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../docs/specs/{name}.toml"));
+        assert!(Spec::open(&path).unwrap().min_bandwidth_gbps.is_some());
+    }
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_line() {
+    for (line, phrase) in [
+        ("min_bandwith_gbps = 90", "unknown field `min_bandwith_gbps`"),
+        ("rate_gbps = -1", "above zero"),
+        ("max_p99_us = nan", "above zero"),
+        ("firmware = 20.1", "in quotes"),
+        ("transport = \"ud\"", "psm2"),
+        ("min_percent_of_expected = 900", "0 to 100"),
+    ] {
+        let error = parse(format!("# ordered\n\n{line}\n")).unwrap_err();
+        assert!(error.contains("line 3") && error.contains(phrase), "{error}");
+    }
+    assert!(parse(vec![b'#'; 2 << 20]).unwrap_err().contains("1 MiB"));
+}
+
+#[test]
+fn a_file_from_windows_reads_the_same() {
+    let (clean, saved) = (
+        "transport = 'rc'\nrate_gbps = 200\n",
+        "\u{feff}transport = 'RC'\r\n\r\nrate_gbps = 200.0\r\n",
+    );
+    assert_eq!(parse(saved).unwrap(), parse(clean).unwrap());
+    assert_eq!(
+        parse(Vec::from_iter(saved.encode_utf16().flat_map(u16::to_le_bytes))),
+        parse(clean)
+    );
+}
+
+#[test]
+fn every_term_can_fail() {
+    let plan = cluster(MockHost::infiniband, |_, _| {});
+    let judge = |terms: &str| {
+        Simulation::new(1, |_| 1.0).judge(&Plan { spec: parse(terms).unwrap(), ..plan.clone() })
+    };
+    for (key, met, missed) in [
+        ("ports_per_host", "1", "2"),
+        ("rate_gbps", "100", "200"),
+        ("firmware", "['1', '16.35.2000']", "'16.35'"),
+        ("min_bandwidth_gbps", "90", "110"),
+        ("min_two_way_gbps", "180", "220"),
+        ("min_bisection_gbps", "360", "420"),
+        ("max_median_us", "1.2", "0.8"),
+        ("max_p99_us", "2.4", "1.6"),
+    ] {
+        assert_eq!(judge(&format!("{key} = {met}")).0, "pass", "{key}");
+        let (verdict, _, text) = judge(&format!("{key} = {missed}"));
+        assert!(verdict == "fail" && text.contains("spec"), "{key}: {text}");
+    }
+}
+
+#[test]
+fn a_term_that_cannot_be_checked_never_passes() {
+    for terms in ["max_p99_us = 5", "rate_gbps = 100", "firmware = '1'"] {
+        let plan = Plan { spec: parse(terms).unwrap(), crowded: true, ..plain(3) };
+        assert_eq!(Simulation::new(1, |_| 1.0).judge(&plan).0, "incomplete", "{terms}");
+    }
+}

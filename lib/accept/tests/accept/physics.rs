@@ -1,0 +1,114 @@
+use fabbench_accept::physics::{LEAST_PERCENT, pcie_gbps, wire_gbps};
+use fabbench_accept::{Layout, Plan};
+use fabbench_doctor::Wants;
+use fabbench_inventory::{Inventory, Kind, PcieLink, Rate};
+use fabbench_mockhost::{Card, MockHost};
+
+use crate::simulation::{Simulation, names, plan, touches};
+
+/// Four hosts, of which `change` may alter any by its number.
+pub fn cluster(make: impl Fn(u8) -> MockHost, change: impl Fn(u8, &MockHost)) -> Plan {
+    let read = |number| {
+        let host = make(number + 1);
+        change(number, &host);
+        Inventory::read(host.root())
+    };
+    let (inventories, names) = (Vec::from_iter((0..4).map(read)), names(4));
+    let known = |name: &str| {
+        Some((&inventories[names.iter().position(|known| known == name)?], Wants::default()))
+    };
+    plan(Layout::find(names.clone(), known, None, None))
+}
+
+#[test]
+fn published_healthy_figures_pass_and_fail_at_85_percent() {
+    // Each with the least PCIe link that such an adapter has, in GT/s on 16 lanes.
+    for (kind, gbps, speed, mtu, gt_per_s, figures) in [
+        (Kind::InfiniBand, 100.0, "EDR", 4096, 8.0, &[12.2 * 8.0, 12.3 * 8.0][..]),
+        (Kind::InfiniBand, 200.0, "HDR", 4096, 16.0, &[192.0, 197.0]),
+        (Kind::InfiniBand, 400.0, "NDR", 4096, 32.0, &[392.0]),
+        (Kind::Roce, 100.0, "EDR", 4096, 8.0, &[98.0]),
+        (Kind::Roce, 100.0, "EDR", 1024, 8.0, &[92.5]),
+        (Kind::OmniPath, 100.0, "EDR", 8192, 8.0, &[11.6 * 8.0]),
+    ] {
+        let rate = Rate { gbps, lanes: Some(4), speed: Some(speed.into()) };
+        let expected =
+            wire_gbps(kind, &rate, mtu).unwrap().min(pcie_gbps(PcieLink { gt_per_s, lanes: 16 }));
+        let limit = expected * LEAST_PERCENT / 100.0;
+        for &figure in figures {
+            println!(
+                "{kind} {gbps} at MTU {mtu}: expects {expected:.1}, limit {limit:.1}, real {figure:.1}"
+            );
+            assert!((limit..=expected).contains(&figure) && figure * 0.85 < limit);
+        }
+    }
+}
+
+#[test]
+fn a_uniformly_slow_cluster_fails_as_a_whole() {
+    let plan = cluster(MockHost::infiniband, |_, _| {});
+    assert_eq!(Simulation::new(1, |_| 1.0).judge(&plan).0, "pass");
+    let (_, blamed, text) = Simulation::new(1, |_| 0.85).judge(&plan);
+    assert_eq!(blamed, ["the fabric on mlx5_0:1"]);
+    assert!(text.contains("of the 99.27 Gb/s that the hardware allows"), "{text}");
+}
+
+#[test]
+fn a_link_that_trained_down_keeps_its_bar() {
+    let degrade = |number, host: &MockHost| {
+        host.device("hca_type", "MT4119");
+        match number {
+            0 => host.port("rate", "25 Gb/sec (1X EDR)"),
+            1 => host.port("rate", "56 Gb/sec (4X FDR)"),
+            2 => host.device("device/current_link_width", 4),
+            _ => host,
+        };
+    };
+    let expected = cluster(MockHost::infiniband, degrade).layout.expected_gbps(0).unwrap();
+    assert!(expected.iter().all(|&gbps| gbps > 96.0), "{expected:?}");
+}
+
+#[test]
+fn rails_are_judged_apart_and_then_together() {
+    let two_rails = |number| MockHost::infiniband(number).with("mlx5_1", &Card::INFINIBAND);
+    let plan = cluster(two_rails, |_, _| {});
+    // Both ports are functions of one card.
+    let card = plan.layout.port(0, 0).unwrap().pcie_gbps.unwrap();
+    assert_eq!(plan.layout.expected_gbps(2).unwrap()[0], card);
+    let mut one_rail =
+        Simulation::new(1, |at| if touches(at.link, 1) && at.link.rail == 1 { 0.6 } else { 1.0 });
+    assert_eq!(one_rail.judge(&plan).1, ["n1 mlx5_1:1"]);
+    let mut together =
+        Simulation::new(1, |at| if touches(at.link, 2) && at.order.all_rails { 0.4 } else { 1.0 });
+    assert_eq!(together.judge(&plan).1, ["n2"]);
+}
+
+#[test]
+fn a_port_that_is_down_does_not_shift_the_rails() {
+    let two_rails = |number| MockHost::infiniband(number).with("mlx5_1", &Card::INFINIBAND);
+    let plan = cluster(two_rails, |number, host| {
+        if number == 3 {
+            host.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN");
+        }
+    });
+    assert_eq!(plan.layout.port(3, 1).unwrap().device, "mlx5_1");
+    let (_, blamed, text) = Simulation::new(1, |_| 1.0).judge(&plan);
+    assert!(
+        blamed == ["n3"] && text.contains("no active port where other hosts have mlx5_0:1"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_growing_counter_fails_and_a_saturated_one_is_unknown() {
+    let plan = cluster(MockHost::infiniband, |_, _| {});
+    for (counts, expected) in [([7, 7], "pass"), ([7, 8], "fail"), ([65535, 65535], "incomplete")] {
+        let mut simulation = Simulation::new(1, |_| 1.0);
+        simulation.errors = ((2, 0), counts);
+        let (verdict, _, text) = simulation.judge(&plan);
+        assert!(
+            verdict == expected && text.contains("n2 mlx5_0:1") == (expected != "pass"),
+            "{text}"
+        );
+    }
+}

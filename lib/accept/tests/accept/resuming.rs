@@ -1,0 +1,45 @@
+use std::io::Write;
+
+use fabbench_accept::conduct;
+use fabbench_accept::journal::{Earlier, FILE, Journal};
+
+use crate::simulation::{Simulation, blamed, plain, touches, verdict};
+
+#[test]
+fn a_run_cut_short_anywhere_accuses_nobody_wrongly_and_resumes() {
+    let plan = plain(6);
+    let simulation = || {
+        let mut simulation = Simulation::new(1, |at| if touches(at.link, 4) { 0.7 } else { 1.0 });
+        simulation.noise = 0.0;
+        simulation
+    };
+    let mut whole = simulation();
+    whole.run(&plan);
+    for limit in 1..whole.measurements {
+        let [old, new] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let mut first = simulation();
+        (first.limit, first.journal) = (limit, Some(Journal::create(old.path(), &plan).unwrap()));
+        let partial = first.run(&plan);
+        let partial = verdict(&plan, &partial);
+        assert!(
+            partial.verdict != "pass"
+                && partial.findings.iter().all(|finding| finding.hosts == ["n4"])
+        );
+        let torn = std::fs::File::options().append(true).open(old.path().join(FILE));
+        torn.unwrap().write_all(b"{\"measu").unwrap();
+
+        let (mut second, mut journal) = (simulation(), Journal::create(new.path(), &plan).unwrap());
+        let mut evidence =
+            Earlier::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
+        conduct(&plan, &mut evidence, &mut second).unwrap();
+        assert_eq!(blamed(&verdict(&plan, &evidence)), ["n4"]);
+        assert!(limit - 1 + second.measurements <= whole.measurements);
+    }
+}
+
+#[test]
+fn a_journal_of_other_hosts_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    Journal::create(folder.path(), &plain(4)).unwrap().keep(&[]).unwrap();
+    assert!(Earlier::open(folder.path(), &plain(5)).unwrap_err().to_string().contains("hosts"));
+}
