@@ -8,6 +8,9 @@ use serde::Serialize;
 /// The default window shrinks so as to hold at most this, which still fills any link.
 const WINDOW_BYTES: usize = 2 << 20;
 const WINDOW: usize = 64;
+/// Tiny messages need a wider one to fill a link, and to outweigh the clock read after each window.
+const TINY_WINDOW: u64 = 256;
+const TINY_BYTES: usize = 64;
 
 /// Which ranks talk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -148,6 +151,7 @@ impl Test {
     pub fn window(&self, size: usize) -> u64 {
         match self.style {
             _ if !self.pattern.is_stream() => 1,
+            Style::Own if size <= TINY_BYTES => TINY_WINDOW,
             Style::Own => (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW) as u64,
             Style::Osu | Style::Perftest => 64,
             Style::Imb => 256,

@@ -36,7 +36,7 @@ pub struct Args {
     op: Option<Op>,
     #[command(flatten)]
     amount: Amount,
-    /// Messages in one bandwidth sample [default: 64, or what fits in 2M]
+    /// Messages in one bandwidth sample [default: 64; 256 up to 64 B; at most 2M in all]
     #[arg(long, value_name = "N", value_parser = count::<u64>(1 << 16))]
     window: Option<u64>,
     /// Write and read one byte in 64 of every message, as an application would

@@ -21,24 +21,28 @@ pub struct Burst {
 
 impl Burst {
     /// One message, from the start of its buffer.
+    #[inline]
     pub const fn of(len: usize) -> Self {
         Self { offset: 0, len, count: 1, stride: 0 }
     }
 
     /// The same, starting at `offset`.
     #[must_use]
+    #[inline]
     pub const fn at(self, offset: usize) -> Self {
         Self { offset, ..self }
     }
 
     /// The same, with `count` messages.
     #[must_use]
+    #[inline]
     pub const fn times(self, count: u64) -> Self {
         Self { count, ..self }
     }
 
     /// The same, with each message `stride` bytes after the last.
     #[must_use]
+    #[inline]
     pub const fn spaced(self, stride: usize) -> Self {
         Self { stride, ..self }
     }

@@ -82,6 +82,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn no_link(link: usize) -> Self {
+        Self::new(ErrorKind::InvalidInput, format_args!("there is no link {link}"))
+    }
+
+    #[cold]
     pub(crate) fn length_mismatch(expected: usize, arrived: usize) -> Self {
         Self::new(
             ErrorKind::Transfer,

@@ -83,7 +83,7 @@ pub trait Transport: Sized {
     /// moves every link along first.
     ///
     /// A complete send may still be on its way. A complete one-sided operation has reached the peer,
-    /// except that on iWARP only a later read or reply on the same queue pair proves that of a write.
+    /// but see [`Rma::complete_writes_have_arrived`].
     fn poll_sent(&mut self, sent: Sent) -> Result<bool>;
 
     /// Polls until `sent` is complete.
@@ -150,6 +150,10 @@ pub trait Rma: Messaging {
         burst: Burst,
         remote: &Remote,
     ) -> Result<Sent>;
+
+    /// Whether a write's completion proves that it has reached the peer. On iWARP it does not, and
+    /// only a reply to a later message does.
+    fn complete_writes_have_arrived(&self) -> bool;
 
     /// Whether a write that arrives on `link` shows its bytes in order, so that its last byte
     /// proves the rest.

@@ -90,7 +90,7 @@ int main(int count, char **arguments) {
     size_t size = strtoul(*argument, 0, 10);
     NEED(size <= LARGEST);
     memset(own->out, 1, size);
-    long exchanges = 20 + (sockets ? 5000 : 50000) / (1 + size / (sockets ? 8192 : 2048));
+    long exchanges = 20 + (sockets ? 5000 : 20000) / (1 + size / (sockets ? 8192 : 2048));
     double time = 0;
     for (long run = exchanges / 10; run <= exchanges; run += exchanges - exchanges / 10)
       time = sockets ? microseconds(leads, run, size, give_socket, take_socket) : microseconds(leads, run, size, give_line, take_line);

@@ -4,20 +4,15 @@ use crate::stage::Stage;
 use crate::verdict::Claim;
 use anyhow::{Context, Result};
 
-/// Cache-line crossings further apart than this factor belong to different placements of the CPUs.
-const SAME_PLACEMENT: f64 = 1.8;
+/// A gap of this factor among the sorted crossing times separates two placements of the CPUs.
+const GAP: f64 = 1.25;
 
 /// (measure, size, value).
 pub type Figure = (String, u64, f64);
 
-/// How far apart the two CPUs are. A hypervisor may move them within seconds, which changes every figure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Placement {
-    /// It never changed, or is not watched.
-    Any,
-    Near,
-    Far,
-}
+/// The nanoseconds that a cache line typically took to cross between the two CPUs, where that is
+/// watched. A hypervisor may move them within seconds, which changes every figure.
+pub type Placement = Option<u64>;
 
 #[derive(Clone, Debug)]
 pub struct Observation {
@@ -48,13 +43,7 @@ impl<'a> Contest<'a> {
 
     /// Runs everything `turns` times, in alternating order.
     pub fn hold(&self, stage: &Stage, turns: usize) -> Result<Vec<Observation>> {
-        let crossing = || {
-            if self.watches_placement {
-                stage.floor("line", &[8]).map(|floor| floor[0].1)
-            } else {
-                Ok(1.0)
-            }
-        };
+        let crossing = || self.watches_placement.then(|| crossing_nanos(stage)).transpose();
         let (mut runs, mut before) = (Vec::new(), crossing()?);
         for turn in 0..turns {
             for place in 0..self.turns.len() {
@@ -73,18 +62,35 @@ impl<'a> Contest<'a> {
     }
 }
 
-/// Labels each run by the crossings before and after it, and drops those that saw both placements.
-fn sort_by_placement(runs: Vec<(&str, [f64; 2], Vec<Figure>)>) -> Vec<Observation> {
-    let crossings = || runs.iter().flat_map(|(_, crossings, _)| *crossings);
-    let limit = crossings().fold(f64::INFINITY, f64::min) * SAME_PLACEMENT;
-    let near =
-        if crossings().all(|crossing| crossing < limit) { Placement::Any } else { Placement::Near };
+fn crossing_nanos(stage: &Stage) -> Result<u64> {
+    let mut times: Vec<u64> = stage
+        .floor("line", &[8; 3])?
+        .iter()
+        .map(|(_, micros)| (micros * 1e3).round() as u64)
+        .collect();
+    times.sort_unstable();
+    Ok(times[1])
+}
+
+/// Labels each run by the crossings before and after it, and drops those that saw two placements.
+fn sort_by_placement(runs: Vec<(&str, [Placement; 2], Vec<Figure>)>) -> Vec<Observation> {
+    let mut crossings: Vec<u64> =
+        runs.iter().flat_map(|(_, crossings, _)| *crossings).flatten().collect();
+    crossings.sort_unstable();
+    let groups: Vec<&[u64]> =
+        crossings.chunk_by(|&faster, &slower| slower as f64 <= faster as f64 * GAP).collect();
+    let typical = |crossing: u64| {
+        groups.iter().find(|group| group.contains(&crossing)).map(|group| group[group.len() / 2])
+    };
     let mut observations = Vec::new();
-    for (contestant, crossings, figures) in runs {
-        let [placement, after] =
-            crossings.map(|crossing| if crossing < limit { near } else { Placement::Far });
-        let observe = |figure| Observation { contestant: contestant.to_owned(), placement, figure };
-        observations.extend(figures.into_iter().filter(|_| placement == after).map(observe));
+    for (contestant, crossings, figures) in &runs {
+        let [placement, after] = crossings.map(|crossing| crossing.and_then(typical));
+        let observe = |figure: &Figure| Observation {
+            contestant: (*contestant).to_owned(),
+            placement,
+            figure: figure.clone(),
+        };
+        observations.extend(figures.iter().filter(|_| placement == after).map(observe));
     }
     observations
 }
@@ -95,13 +101,11 @@ mod tests {
 
     #[test]
     fn a_run_across_a_move_of_the_cpus_is_dropped() {
-        let run = |crossings| ("a", crossings, vec![(String::new(), 8, 1.0)]);
-        let placements =
-            |runs| sort_by_placement(runs).iter().map(|seen| seen.placement).collect::<Vec<_>>();
+        let run = |crossings: [u64; 2]| ("a", crossings.map(Some), vec![(String::new(), 8, 1.0)]);
+        let observations = sort_by_placement([[60, 62], [62, 260], [260, 250]].map(run).into());
         assert_eq!(
-            placements(vec![run([0.06, 0.07]), run([0.07, 0.26]), run([0.26, 0.25])]),
-            [Placement::Near, Placement::Far]
+            observations.iter().map(|seen| seen.placement).collect::<Vec<_>>(),
+            [Some(62), Some(260)]
         );
-        assert_eq!(placements(vec![run([0.26, 0.25])]), [Placement::Any]);
     }
 }

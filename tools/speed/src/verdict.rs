@@ -3,14 +3,14 @@
 use crate::contest::{Observation, Placement};
 use anyhow::Result;
 use fabbench_results::text::{figure, size};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 pub const FABBENCH: &str = "fabbench";
 pub const FLOOR: &str = "floor";
 pub const HEADING: &str = "\
-| Measure | CPUs | fabbench | Other | Lead | Quartiles | Worst size | Target | Met |
+| Measure | Crossing, ns | fabbench | Other | Lead | Quartiles | Worst size | Target | Met |
 |---|---|---|---|---|---|---|---|---|";
 /// Fewer turns than this in one placement say too little.
 const LEAST_TURNS: usize = 3;
@@ -56,7 +56,7 @@ impl Claim {
 
     /// A row of the table for each placement that was seen often enough.
     pub fn verdicts(&self, observations: &[Observation]) -> Vec<String> {
-        let placements = [Placement::Any, Placement::Near, Placement::Far];
+        let placements: BTreeSet<_> = observations.iter().map(|seen| seen.placement).collect();
         let rows: Vec<_> = placements
             .into_iter()
             .filter_map(|placement| self.verdict(observations, placement))
@@ -112,7 +112,7 @@ impl Claim {
         let unit = self.measure.rsplit(' ').next().unwrap_or_default();
         let cells = [
             self.title.clone(),
-            placement.label().to_owned(),
+            label(placement),
             format!(
                 "{} {unit}",
                 figure(geometric_mean(pairs.iter().map(|(_, ours, _)| quantile(ours, 0.5))))
@@ -135,14 +135,8 @@ impl Claim {
     }
 }
 
-impl Placement {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Any => "",
-            Self::Near => "near",
-            Self::Far => "far",
-        }
-    }
+fn label(placement: Placement) -> String {
+    placement.map(|nanos| nanos.to_string()).unwrap_or_default()
 }
 
 /// Writes each contestant's quartiles.
@@ -152,7 +146,7 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
     file.write_record([
         "measure",
         "size_bytes",
-        "cpus",
+        "crossing_ns",
         "contestant",
         "turns",
         "p25",
@@ -169,7 +163,7 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
         file.write_record([
             *measure,
             &size.to_string(),
-            placement.label(),
+            &label(*placement),
             contestant,
             &values.len().to_string(),
             &low,
@@ -210,7 +204,7 @@ mod tests {
     fn observed(measure: &str, rows: &[(&str, u64, f64)]) -> Vec<Observation> {
         let observe = |&(name, size, value): &(&str, u64, f64)| Observation {
             contestant: name.to_owned(),
-            placement: Placement::Any,
+            placement: None,
             figure: (measure.to_owned(), size, value),
         };
         rows.iter().cycle().take(3 * rows.len()).map(observe).collect()

@@ -43,7 +43,8 @@ impl Reliable {
             self.build_exposed(post, step)?;
         }
         let Setup { op, handling, part, .. } = post.setup;
-        let needs_arrivals = !part.pattern.is_stream();
+        let needs_arrivals =
+            !part.pattern.is_stream() || !post.transport.complete_writes_have_arrived();
         match (op, handling.hands_on()) {
             (Op::Write, false) if self.may_poll && step.size > 0 => {
                 self.run::<T, Polled, false>(post, step)

@@ -15,7 +15,7 @@ pub fn messaging<T: Messaging>(
         ("links are independent", independent_links),
         ("a buffer in flight cannot be reclaimed", no_early_reclaim),
         ("a sent buffer can be reused at once", reuse_after_completion),
-        ("a burst outside its buffer is refused", bounds),
+        ("a post outside its buffer or links is refused", bounds),
     ];
     run(config, mailbox, &checks)
 }
@@ -145,5 +145,9 @@ fn bounds<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
             && rig.transport.recv(0, &buffer, burst).is_err();
         ensure(refused, format_args!("{burst:?} was accepted for 64 bytes"))?;
     }
+    ensure(
+        rig.transport.send(2, &buffer, Burst::of(1)).is_err(),
+        "a third of two links took a send",
+    )?;
     buffer.borrow_back().map(drop)
 }

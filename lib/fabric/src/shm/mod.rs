@@ -40,6 +40,13 @@ pub struct Shm {
     arena: Arena,
 }
 
+impl Shm {
+    #[inline]
+    fn link(&mut self, link: usize) -> Result<&mut Link> {
+        self.links.get_mut(link).ok_or_else(|| Error::no_link(link))
+    }
+}
+
 impl Transport for Shm {
     type Config = Config;
 
@@ -75,33 +82,33 @@ impl Transport for Shm {
 
     #[inline]
     fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
-        if self.links[sent.link].sent() < sent.count {
-            self.links[sent.link].learn_what_was_taken();
+        if self.link(sent.link)?.sent() < sent.count {
+            self.link(sent.link)?.learn_what_was_taken();
             self.progress()?;
         }
-        Ok(self.links[sent.link].sent() >= sent.count)
+        Ok(self.link(sent.link)?.sent() >= sent.count)
     }
 }
 
 impl Messaging for Shm {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
-        Ok(Sent { link, count: self.links[link].send(buffer, burst)? })
+        Ok(Sent { link, count: self.link(link)?.send(buffer, burst)? })
     }
 
     #[inline]
     fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
-        Ok(Received { link, count: self.links[link].recv(buffer, burst)? })
+        Ok(Received { link, count: self.link(link)?.recv(buffer, burst)? })
     }
 
     #[inline]
     fn poll_received(&mut self, received: Received) -> Result<bool> {
-        let link = &mut self.links[received.link];
+        let link = self.link(received.link)?;
         link.take_arrivals()?;
         if link.received() >= received.count {
             return Ok(true);
         }
         self.progress()?;
-        Ok(self.links[received.link].received() >= received.count)
+        Ok(self.link(received.link)?.received() >= received.count)
     }
 }

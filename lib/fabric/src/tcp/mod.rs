@@ -7,7 +7,7 @@ mod connect;
 mod link;
 
 use crate::{
-    Buffer, Burst, Description, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
+    Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
 };
 use link::{Link, MOST_PER_CALL};
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,13 @@ pub struct Tcp {
     description: Description,
 }
 
+impl Tcp {
+    #[inline]
+    fn link(&mut self, link: usize) -> Result<&mut Link> {
+        self.links.get_mut(link).ok_or_else(|| Error::no_link(link))
+    }
+}
+
 impl Transport for Tcp {
     type Config = Config;
 
@@ -68,31 +75,31 @@ impl Transport for Tcp {
 
     #[inline]
     fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
-        if self.links[sent.link].outgoing.done < sent.count {
+        if self.link(sent.link)?.outgoing.done < sent.count {
             self.progress()?;
         }
-        Ok(self.links[sent.link].outgoing.done >= sent.count)
+        Ok(self.link(sent.link)?.outgoing.done >= sent.count)
     }
 }
 
 impl Messaging for Tcp {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
-        let count = self.links[link].outgoing.backlog.push(buffer, burst)?;
-        self.links[link].write()?;
+        let count = self.link(link)?.outgoing.backlog.push(buffer, burst)?;
+        self.link(link)?.write()?;
         Ok(Sent { link, count })
     }
 
     #[inline]
     fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
-        Ok(Received { link, count: self.links[link].incoming.backlog.push(buffer, burst)? })
+        Ok(Received { link, count: self.link(link)?.incoming.backlog.push(buffer, burst)? })
     }
 
     #[inline]
     fn poll_received(&mut self, received: Received) -> Result<bool> {
-        if self.links[received.link].incoming.done < received.count {
+        if self.link(received.link)?.incoming.done < received.count {
             self.progress()?;
         }
-        Ok(self.links[received.link].incoming.done >= received.count)
+        Ok(self.link(received.link)?.incoming.done >= received.count)
     }
 }

@@ -3,7 +3,6 @@
 use super::adapter::Adapter;
 use super::handle::unsupported;
 use super::outbox::{Lane, Outbox};
-use super::rc::no_link;
 use super::state::Unreliable;
 use super::{AddressHandle, Config, MemoryOptions, Network, Receipt};
 use crate::{
@@ -103,7 +102,7 @@ impl Link {
 impl UdTransport {
     #[inline]
     fn link(&mut self, link: usize) -> Result<&mut Link> {
-        self.links.get_mut(link).ok_or_else(|| no_link(link))
+        self.links.get_mut(link).ok_or_else(|| crate::Error::no_link(link))
     }
 
     #[inline]

@@ -5,12 +5,12 @@ mod connect;
 mod credits;
 mod inbox;
 
-use super::Config;
 use super::adapter::Adapter;
-use super::handle::{invalid, unsupported};
+use super::handle::unsupported;
 use super::outbox::{Lane, Outbox};
 use super::request::{Request, Verb};
 use super::state::Reliable;
+use super::{Config, Network};
 use crate::{
     Access, Buffer, Burst, Description, Error, Exposed, Lent, Mailbox, Messaging, Received, Remote,
     Result, Rma, Sent, Transport,
@@ -69,15 +69,10 @@ impl Link {
     }
 }
 
-#[cold]
-pub(super) fn no_link(link: usize) -> Error {
-    invalid(format_args!("there is no link {link}"))
-}
-
 impl RcTransport {
     #[inline]
     fn link(&mut self, link: usize) -> Result<&mut Link> {
-        self.links.get_mut(link).ok_or_else(|| no_link(link))
+        self.links.get_mut(link).ok_or_else(|| Error::no_link(link))
     }
 
     #[inline(never)]
@@ -224,6 +219,10 @@ impl Rma for RcTransport {
             }
             lanes[0].limits().access(access, buffer, burst, remote)
         })
+    }
+
+    fn complete_writes_have_arrived(&self) -> bool {
+        self.adapter.port.network != Network::Iwarp
     }
 
     fn writes_arrive_in_order(&self, link: usize) -> bool {
