@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, io};
 
-use fabbench_model_spec::{Device, Fault, Kind, Link, Port};
+use fabbench_model_spec::{CUT_FILE, Device, Fault, Kind, Link, Port};
 
 use crate::shared::{Shared, record};
 use crate::world::{now, record, world};
@@ -120,6 +120,7 @@ fn strikes(fault: Fault, nth: u64, length: u64, datagram: bool) -> bool {
     match fault {
         Fault::RefuseTransition(_) => false,
         Fault::RetryExceeded { after } => nth > after,
+        Fault::LostOnceCut => world().folder.join(CUT_FILE).exists(),
         Fault::PortDown { after } => nth - 1 == after,
         Fault::FailAbove { bytes } => length > bytes,
         Fault::LoseDatagrams { every } => datagram && nth.is_multiple_of(every),

@@ -20,6 +20,8 @@ pub enum Kind {
     ReceiverNotReady,
     /// A datagram found no receive posted.
     DatagramDropped,
+    /// Memory was opened to peers. The detail is its length in bytes.
+    Exposed,
     /// A [`Fault`](crate::Fault) took effect.
     FaultInjected,
 }

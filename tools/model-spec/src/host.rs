@@ -12,6 +12,8 @@ pub struct Host {
     pub devices: Vec<Device>,
     /// Completes send-queue work at once, checks nothing and moves no data. Receives never complete.
     pub costs_nothing: bool,
+    /// Refuses a region larger than the process's memlock limit, even to root.
+    pub honours_memlock: bool,
     /// The made-up file tree whose port state and counters the model keeps current.
     pub root: Option<PathBuf>,
 }
@@ -111,6 +113,8 @@ pub enum Fault {
     RetryExceeded { after: u64 },
     /// The port goes down, for every process, after `after` requests.
     PortDown { after: u64 },
+    /// Every request is lost once the fabric's folder holds [`CUT_FILE`](crate::CUT_FILE).
+    LostOnceCut,
     /// Every request longer than `bytes` is lost.
     FailAbove { bytes: u64 },
     /// Every `every`th request is lost, if it is a datagram.
@@ -129,6 +133,7 @@ impl Default for Host {
             name: "model".into(),
             devices: vec![Device::default()],
             costs_nothing: false,
+            honours_memlock: false,
             root: None,
         }
     }

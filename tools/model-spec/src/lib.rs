@@ -14,3 +14,5 @@ pub const FABRIC_VARIABLE: &str = "FABBENCH_MODEL_FABRIC";
 pub const HOST_VARIABLE: &str = "FABBENCH_MODEL_HOST";
 /// The file in the fabric's folder that holds one [`Event`] a line, as JSON.
 pub const EVENTS_FILE: &str = "events.jsonl";
+/// The file in the fabric's folder that sets off [`Fault::LostOnceCut`].
+pub const CUT_FILE: &str = "cut";

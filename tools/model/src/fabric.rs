@@ -2,7 +2,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use fabbench_model_spec::{EVENTS_FILE, FABRIC_VARIABLE, HOST_VARIABLE, Host};
+use fabbench_model_spec::{CUT_FILE, EVENTS_FILE, FABRIC_VARIABLE, HOST_VARIABLE, Host};
 use tempfile::TempDir;
 
 use crate::{Report, tree};
@@ -87,6 +87,11 @@ impl Fabric {
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))
             .expect("an executable script");
         path
+    }
+
+    /// Sets off [`Fault::LostOnceCut`](crate::Fault::LostOnceCut) on the hosts that have it.
+    pub fn cut(&self) {
+        fs::write(self.folder.path().join(CUT_FILE), "").expect("an empty file");
     }
 
     /// What has happened so far, in every process.

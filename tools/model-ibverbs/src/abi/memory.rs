@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use fabbench_model_spec::Rule;
+use fabbench_model_spec::{Kind, Rule};
 use fabbench_sys::verbs::{ibv_access_flags as Access, *};
 use rustix::mm::{MsyncFlags, msync};
+use rustix::process::{Resource, getrlimit};
 
 use super::device::Context;
 use super::{Handle, or_null};
@@ -12,7 +13,7 @@ use crate::dma::Span;
 use crate::region::{REMOTE_KEY_BIT, Region};
 use crate::shared::{Shared, next_id};
 use crate::transition::check_address;
-use crate::world::{Errno, INVALID, UNSUPPORTED, broke, require};
+use crate::world::{Errno, INVALID, UNSUPPORTED, broke, record, require, world};
 
 pub(super) type Domain = Handle<ibv_pd>;
 pub(super) type Address = Handle<ibv_ah, ibv_ah_attr>;
@@ -62,6 +63,14 @@ fn check_region(addr: *mut c_void, length: usize, access: u32) -> Result<(), Err
         Errno(libc::EFAULT),
         "{length} bytes at {addr:?} are not all mapped"
     );
+    let over_limit =
+        || getrlimit(Resource::Memlock).current.is_some_and(|most| length as u64 > most);
+    if world().host.honours_memlock && over_limit() {
+        return Err(Errno(libc::ENOMEM));
+    }
+    if changed_remotely || has(Access::IBV_ACCESS_REMOTE_READ) {
+        record(Kind::Exposed, length);
+    }
     Ok(())
 }
 
