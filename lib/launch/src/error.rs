@@ -7,6 +7,9 @@ use std::process::ExitStatus;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Identity;
+use crate::process::explain;
+
 /// A mistake in the arguments or a host file, found before anything starts.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -22,7 +25,7 @@ pub enum LaunchError {
     #[error("interrupted while starting")]
     Interrupted,
     /// The launcher's own host refused something.
-    #[error("cannot start the job from this host: {0}")]
+    #[error("cannot start the job from {}: {}", Identity::here().host_name, explain(.0))]
     System(#[from] io::Error),
 }
 

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 /// Unproven connections kept at once, beyond those expected. The oldest makes way.
 const STRANGERS: usize = 64;
+const ROUTES: &str = "Check routes and firewalls between the hosts, or name the interface to use";
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
@@ -107,7 +108,7 @@ fn dial(
         ErrorKind::Connect,
         format_args!("cannot reach rank {peer} by TCP ({})", failures.join("; ")),
     )
-    .advise("Check routes and firewalls between the hosts, or name the interface to use"))
+    .advise(ROUTES))
 }
 
 fn prove(
@@ -138,8 +139,12 @@ fn answer(
     deadline: Instant,
 ) -> Result<()> {
     let mut unproven = std::collections::VecDeque::new();
-    poll_until(deadline, "a peer's TCP connection", || {
-        let accepted = listeners.iter().filter_map(|listener| listener.accept().ok());
+    let mut out_of_files = false;
+    let answered = poll_until(deadline, "a peer's TCP connection", || {
+        let mut note =
+            |error: &io::Error| out_of_files |= error.raw_os_error() == Some(libc::EMFILE);
+        let accepted =
+            listeners.iter().filter_map(|listener| listener.accept().inspect_err(&mut note).ok());
         unproven.extend(
             accepted
                 .map(|(stream, _)| stream)
@@ -161,6 +166,9 @@ fn answer(
         }
         unproven.drain(..unproven.len().saturating_sub(offers.len() + STRANGERS));
         Ok(streams.iter().all(Option::is_some))
+    });
+    answered.map_err(|error| {
+        error.advise(if out_of_files { "Raise the open-file limit (ulimit -n)" } else { ROUTES })
     })
 }
 

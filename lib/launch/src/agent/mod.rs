@@ -47,8 +47,11 @@ pub(crate) fn report(served: io::Result<()>) -> u8 {
 
 pub(crate) fn run(mut launcher: Channel, claim: Option<Claim>) -> io::Result<()> {
     let signals = Signals::listen()?;
-    launcher.send_bytes(format!("\n{MARK}agent {VERSION}\n").as_bytes());
-    launcher.send(&Up::Hello(Identity::here(), claim));
+    let identity = Identity::here();
+    // The name goes as text, so that a launcher of another version can read it.
+    let greeting = format!("\n{MARK}host {}\n{MARK}agent {VERSION}\n", identity.host_name);
+    launcher.send_bytes(greeting.as_bytes());
+    launcher.send(&Up::Hello(identity, claim));
     let mut agent = Agent {
         launcher,
         signals,
@@ -193,7 +196,8 @@ impl Agent {
 
     fn start(&mut self, orders: &Orders) {
         self.timeout = Some(orders.timeout);
-        process::make_room_for(orders.seats.len());
+        // Ranks inherit the limit, and on sockets each may need a file for every other.
+        process::make_room_for(orders.seats.first().map_or(0, |seat| seat.size));
         for seat in &orders.seats {
             match Ward::start(seat, orders) {
                 Ok(ward) => drop(self.wards.insert(seat.rank, ward)),

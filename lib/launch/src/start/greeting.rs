@@ -77,6 +77,8 @@ impl Greeting {
             }
             ("send", _) => self.phase = Phase::Copying { sent: 0 },
             ("got", _) => {}
+            // So far, an agent that called in is known only by its address.
+            ("host", _) if self.peer.process.is_none() => detail.clone_into(&mut self.host),
             ("run", _) => self.phase = Phase::Starting,
             ("agent", _) if detail == VERSION => self.phase = Phase::Identifying,
             ("agent", _) => {
