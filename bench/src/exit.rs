@@ -1,6 +1,6 @@
 //! How a command ends.
 
-use fabbench_launch::{BadInput, LaunchError};
+use fabbench_launch::{BadInput, Identity, LaunchError};
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::process::ExitCode;
@@ -66,15 +66,19 @@ impl From<LaunchError> for Failure {
 impl From<fabbench_results::Error> for Failure {
     fn from(error: fabbench_results::Error) -> Self {
         match error {
-            fabbench_results::Error::Write(..) => Self::incomplete(error),
+            // Under srun or mpirun, the host that saves is not the one that the user typed on.
+            fabbench_results::Error::Write(..) => {
+                Self::incomplete(format_args!("{}: {error}", Identity::here().host_name))
+            }
             _ => Self::bad_input(error),
         }
     }
 }
 
-/// Writes a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
+/// Writes a line to standard error. Unlike `eprintln!`, it survives a closed pipe, and other
+/// processes cannot split the line.
 pub fn tell(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 pub fn report(outcome: Result<Status, Failure>) -> ExitCode {

@@ -4,8 +4,10 @@ use crate::exit::{Failure, Status, tell};
 use crate::options::Saving;
 use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
+use std::fmt;
 use std::io::{self, Stdout};
 use std::path::PathBuf;
+use std::time::Instant;
 
 pub struct Output {
     saving: Saving,
@@ -19,6 +21,7 @@ pub struct Output {
     begun: bool,
     warnings: Vec<String>,
     bar: ProgressBar,
+    started: Instant,
 }
 
 impl Output {
@@ -30,12 +33,13 @@ impl Output {
         let mut output = Self::new(saving)?;
         let outcome = (1..=saving.repeat).try_for_each(|repeat| {
             (output.repeat, output.begun) = (repeat, false);
+            output.announce(format_args!("starting the ranks"));
             let outcome = run(&mut output);
             let saved = output.end_run(&outcome);
-            outcome.and(saved)
+            first_of(outcome, saved)
         });
         let printed = output.end_printing(&outcome);
-        outcome.and(printed).map(|()| Status::Fine)
+        first_of(outcome, printed).map(|()| Status::Fine)
     }
 
     fn new(saving: &Saving) -> Result<Self, Failure> {
@@ -50,6 +54,7 @@ impl Output {
             begun: false,
             warnings: Vec::new(),
             bar,
+            started: Instant::now(),
         })
     }
 
@@ -106,6 +111,14 @@ impl Output {
             .map_or(Ok(()), |writer| writer.update(|info| info.warnings.push(warning)))?)
     }
 
+    /// Under `--verbose`, says what is about to happen.
+    pub fn announce(&self, phase: fmt::Arguments) {
+        if self.saving.verbose {
+            let seconds = self.started.elapsed().as_secs_f64();
+            self.bar.suspend(|| tell(format_args!("[{seconds:8.3} s] {phase}")));
+        }
+    }
+
     /// Starts a progress bar, which shows only on a terminal.
     pub fn expect_steps(&mut self, title: &str, steps: u64) {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {elapsed}")
@@ -118,13 +131,13 @@ impl Output {
         self.bar.inc(1);
     }
 
+    /// Saves and prints a row. A full disk does not keep it from being printed.
     pub fn row(&mut self, series: &Series, rounds: &[Round]) -> Result<(), Failure> {
-        let row = match &mut self.writer {
-            Some(writer) => writer.append(series, rounds)?,
-            None => Row::of(series, rounds),
-        };
-        let Some(printer) = &mut self.printer else { return Ok(()) };
-        self.bar.suspend(|| printer.row(&row)).map_err(unprintable)
+        let saved = self.writer.as_mut().map(|writer| writer.append(series, rounds)).transpose();
+        let row = saved.as_ref().ok().cloned().flatten().unwrap_or_else(|| Row::of(series, rounds));
+        let printer = self.printer.as_mut();
+        let printed = printer.map_or(Ok(()), |printer| self.bar.suspend(|| printer.row(&row)));
+        first_of(saved.map(drop).map_err(Failure::from), printed.map_err(unprintable))
     }
 
     fn end_run(&mut self, outcome: &Result<(), Failure>) -> Result<(), Failure> {
@@ -144,6 +157,16 @@ impl Output {
             None => return Ok(()),
         };
         printer.and_then(|printer| printer.finish(why(outcome))).map_err(unprintable)
+    }
+}
+
+/// The earlier failure, which also tells of a later one.
+fn first_of(earlier: Result<(), Failure>, later: Result<(), Failure>) -> Result<(), Failure> {
+    match (earlier, later) {
+        (Err(earlier), Err(later)) if !earlier.message.contains(&later.message) => {
+            Err(Failure { message: format!("{earlier}\nand then: {later}"), ..earlier })
+        }
+        (earlier, later) => earlier.and(later),
     }
 }
 

@@ -5,7 +5,7 @@
 use crate::exit::Failure;
 use crate::options::Amount;
 use crate::output::Output;
-use fabbench_results::{Round, Series};
+use fabbench_results::{Round, Series, text};
 use serde::Serialize;
 use std::time::Duration;
 
@@ -104,7 +104,7 @@ pub fn sweep(
     );
     for left in (1..=rounds).rev() {
         for index in 0..tracks.len() {
-            let measured = tracks[index].advance(index, benchmark, left, &mut last_seen);
+            let measured = tracks[index].advance(index, benchmark, left, &mut last_seen, output);
             if let Err(failure) = measured {
                 if !failure.is_interruption() {
                     tracks[index].rounds.clear();
@@ -173,10 +173,14 @@ impl Track {
         benchmark: &mut impl Benchmark,
         left: u64,
         last_seen: &mut Option<Pace>,
+        output: &Output,
     ) -> Result<(), Failure> {
         let pace = match self.pace {
             Some(pace) => pace,
-            None => self.probe(index, benchmark, last_seen)?,
+            None => {
+                self.announce("warming up", output);
+                self.probe(index, benchmark, last_seen)?
+            }
         };
         let (samples, warm_up) = match self.case.effort {
             Effort::Samples { count, warm_up } => ((count - self.taken).div_ceil(left), warm_up),
@@ -191,6 +195,7 @@ impl Track {
             let warm_up =
                 warm_up.unwrap_or((samples / 10).max(pace.samples_in(LEAST_WARM_UP))).max(1);
             let dose = Dose { warm_up, samples, shrink: 1, patience: pace.sample * SLACK };
+            self.announce("timing", output);
             let round = benchmark.measure(index, &mut self.case.series, dose)?;
             let time = benchmark.wall_time(&round);
             self.spent += time;
@@ -240,6 +245,15 @@ impl Track {
 
     fn deliver(&mut self, output: &mut Output) -> Result<(), Failure> {
         let rounds = std::mem::take(&mut self.rounds);
-        if rounds.is_empty() { Ok(()) } else { output.row(&self.case.series, &rounds) }
+        if rounds.is_empty() {
+            return Ok(());
+        }
+        self.announce("collecting", output);
+        output.row(&self.case.series, &rounds)
+    }
+
+    fn announce(&self, doing: &str, output: &Output) {
+        let Series { test, size_bytes, .. } = &self.case.series;
+        output.announce(format_args!("{doing} {test} at size {}", text::size(*size_bytes)));
     }
 }

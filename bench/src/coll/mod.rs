@@ -78,6 +78,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     }
     let placement = args.site.hosts.resolve(DefaultRanks::EverySlot)?;
     args.site.check(&placement)?;
+    args.saving.check(&placement)?;
     let plan = Plan::new(&args, placement.size())?;
     Output::runs(&args.saving, |output| {
         let mut crew = Crew::start(&args.site, &placement, "coll", false)?;

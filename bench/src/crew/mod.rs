@@ -190,6 +190,7 @@ impl Crew {
             doing: format!("connecting by {}", self.transport),
             patience: self.site.timeout.mul_f64(1.25),
         };
+        output.announce(format_args!("{}", phase.doing));
         let replies =
             self.session.ask(&phase, requests).map_err(|failure| self.diagnosed(failure))?;
         for (&rank, connected) in ranks.iter().zip(replies) {

@@ -56,6 +56,7 @@ pub fn run<W: Work>(
     let cases = bout.cases(output.label());
     sweep(&mut bout, cases, test.rounds, output)?;
     bout.crew.warn_of_interference(&test.name, output)?;
+    output.announce(format_args!("disconnecting"));
     let farewells = bout.ranks.iter().map(|&rank| (rank, None::<Step<W>>));
     bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
 }

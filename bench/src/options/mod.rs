@@ -181,6 +181,22 @@ pub struct Saving {
     /// Make N independent runs with fresh processes, each in a subfolder, for `compare`
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<u64>(1000))]
     pub repeat: u64,
+    /// Log each phase to standard error, with its time
+    #[arg(long, short)]
+    pub verbose: bool,
+}
+
+impl Saving {
+    /// Refuses repeats on ranks that cannot be started afresh.
+    pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
+        if self.repeat > 1 && placement.is_joined() {
+            return Err(Failure::bad_input(
+                "--repeat needs fresh ranks for each run, and those started by srun, mpirun or \
+                 --join serve only one. Repeat the whole command instead",
+            ));
+        }
+        Ok(())
+    }
 }
 
 /// A value as the command line spells it.

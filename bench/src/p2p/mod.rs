@@ -65,6 +65,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     let plan = Plan::new(&args)?;
     let placement = place(&args.site.hosts, &plan)?;
     args.site.check(&placement)?;
+    args.saving.check(&placement)?;
     plan.check_ranks(placement.size())?;
     Output::runs(&args.saving, |output| {
         let mut crew = Crew::start(&args.site, &placement, "p2p", plan.is_one_sided())?;
