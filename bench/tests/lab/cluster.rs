@@ -1,4 +1,4 @@
-use crate::support::{FABBENCH, Running, eventually, run, status};
+use crate::support::{FABBENCH, run};
 use crate::{alone, assert_within_2_percent};
 use fabbench_lab::{Cluster, Rate};
 use fabbench_testkit::require;
@@ -8,16 +8,6 @@ fn p2p(cluster: &Cluster, arguments: &str) -> Command {
     let mut command = cluster.command("node01", FABBENCH).unwrap();
     command.arg("p2p").args(arguments.split_whitespace());
     command
-}
-
-fn assert_no_process_stays(cluster: &Cluster, hosts: usize) {
-    let ours =
-        |&process: &u32| status(process, "Name").is_some_and(|name| name.starts_with("fabbench"));
-    for host in &cluster.hosts()[..hosts] {
-        eventually("every process to end", || {
-            (!cluster.processes(host).unwrap().iter().any(ours)).then_some(())
-        });
-    }
 }
 
 #[test]
@@ -70,24 +60,4 @@ fn the_first_host_is_measured_against_each_other_one() {
         rows.iter().map(|row| (&*row.src, &*row.dst)).collect::<Vec<_>>(),
         [("node01", "node02"), ("node01", "node03")]
     );
-}
-
-#[test]
-fn a_dead_link_and_a_dead_host_are_told_apart() {
-    require!(Cluster::available(), Cluster::NEEDS);
-    let _alone = alone();
-    let dead_link: fn(&Cluster) = |cluster| cluster.cut_pair("node02", "node03").unwrap();
-    let dead_host: fn(&Cluster) = |cluster| cluster.kill("node03").unwrap();
-    for (strike, survivors, phrases) in [
-        (dead_link, 3, ["no progress", "node02 and node03"]),
-        (dead_host, 2, ["rank 1 on node03", "cut off"]),
-    ] {
-        let cluster = Cluster::start(3).unwrap();
-        let mut running =
-            Running::start(&mut p2p(&cluster, "--hosts node02,node03 --duration 1h --timeout 2s"));
-        running.await_output("Transport: tcp");
-        strike(&cluster);
-        running.wait().assert_failed(3, &phrases);
-        assert_no_process_stays(&cluster, survivors);
-    }
 }

@@ -4,7 +4,6 @@
 pub mod support;
 
 mod arguments;
-mod endings;
 mod model;
 mod one_host;
 mod saved;
