@@ -58,12 +58,19 @@ pub fn strike(case: Case, stage: &Stage, job: &Job) -> Result<()> {
             Ok(children(job.launcher()?).into_iter().find(|&id| command_line(id).contains(words)))
         })
     };
+    let launcher_at_work = || {
+        // A rank started by hand that has yet to join rightly goes on waiting for rank 0.
+        if case.launcher == Launcher::Join {
+            job.last_rank()?;
+        }
+        parent(child_of_launcher("")?)
+    };
     match case.fault {
         Fault::RankKilled => signal(job.last_rank()?, Signal::KILL),
         Fault::RankStopped => signal(job.last_rank()?, Signal::STOP),
         Fault::AgentKilled => signal(parent(job.last_rank()?)?, Signal::KILL),
-        Fault::LauncherKilled => signal(parent(child_of_launcher("")?)?, Signal::KILL),
-        Fault::Interrupted => signal(parent(child_of_launcher("")?)?, Signal::INT),
+        Fault::LauncherKilled => signal(launcher_at_work()?, Signal::KILL),
+        Fault::Interrupted => signal(launcher_at_work()?, Signal::INT),
         Fault::SshDropped => {
             signal(child_of_launcher(&format!(" {} exec ", case.victim()))?, Signal::KILL);
         }

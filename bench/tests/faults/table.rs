@@ -66,7 +66,8 @@ fn run(case: Case) -> Result<String> {
     let timeouts = if case.fault.is_silent() { &SHORT_TIMEOUTS[..] } else { &[LONG_TIMEOUT] };
     let mut outcome = attempt(case, timeouts[0]);
     for &timeout in &timeouts[1..] {
-        if outcome.is_err() {
+        if let Err(error) = &outcome {
+            println!("trying {case} again with a timeout of {timeout} s: {error:#}");
             outcome = attempt(case, timeout);
         }
     }
