@@ -1,6 +1,7 @@
 //! Sending and receiving over one pair of rings.
 
-use super::ring::{ELSEWHERE, Elsewhere, Filled, INLINE_BYTES, Ring, SLOTS};
+use super::parts::SLOTS;
+use super::ring::{ELSEWHERE, Elsewhere, Filled, INLINE_BYTES, Ring};
 use crate::burst::Backlog;
 use crate::memory::Mapping;
 use crate::{Burst, Error, ErrorKind, Lent, Result};

@@ -10,6 +10,14 @@ mod handover;
 mod link;
 mod ring;
 
+/// What a ring is made of. `tests/ring` builds the same ring from a model checker's parts.
+mod parts {
+    pub(super) use std::cell::UnsafeCell;
+    pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+    pub(super) const SLOTS: u64 = 256;
+}
+
 pub use ring::INLINE_BYTES;
 
 use crate::{
@@ -110,5 +118,23 @@ impl Messaging for Shm {
         }
         self.progress()?;
         Ok(self.link(received.link)?.received() >= received.count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parts::SLOTS;
+    use super::ring::Ring;
+
+    #[test]
+    fn a_stale_slot_never_looks_new_when_stamps_wrap() {
+        let ring = Ring::zeroed();
+        let first = (1 << 32) - 3 * SLOTS;
+        for message in first..first + 6 * SLOTS {
+            assert!(ring.peek(message).is_none());
+            // SAFETY: this thread is both ends, and has taken every earlier message.
+            unsafe { ring.fill(message, 0, message, |_| ()) };
+            assert_eq!(ring.peek(message).unwrap().taken, message);
+        }
     }
 }

@@ -7,12 +7,11 @@
 //!
 //! The peer's mapping is read-only, where Rust allows only relaxed loads: hence load, then fence.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use super::parts::{AtomicU32, AtomicU64, SLOTS, UnsafeCell, fence};
+use std::sync::atomic::Ordering;
 
 /// The largest message that travels inside a ring.
 pub const INLINE_BYTES: usize = 48;
-pub(super) const SLOTS: u64 = 256;
 /// The `len` of a slot whose payload is an [`Elsewhere`].
 pub(super) const ELSEWHERE: u32 = u32::MAX;
 
@@ -113,19 +112,15 @@ impl Ring {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_stale_slot_never_looks_new_when_stamps_wrap() {
-        // SAFETY: a ring is valid when zeroed, as a new arena is.
-        let ring: Box<Ring> = Box::new(unsafe { std::mem::zeroed() });
-        let first = (1 << 32) - 3 * SLOTS;
-        for message in first..first + 6 * SLOTS {
-            assert!(ring.peek(message).is_none());
-            // SAFETY: this thread is both ends, and has taken every earlier message.
-            unsafe { ring.fill(message, 0, message, |_| ()) };
-            assert_eq!(ring.peek(message).unwrap().taken, message);
-        }
+impl Ring {
+    /// A ring as a new arena holds it.
+    pub(super) fn zeroed() -> Self {
+        let slot = |_| Slot {
+            stamp: AtomicU32::new(0),
+            len: UnsafeCell::new(0),
+            taken: UnsafeCell::new(0),
+            payload: UnsafeCell::new([0; INLINE_BYTES]),
+        };
+        Self { slots: std::array::from_fn(slot), taken: Counter(AtomicU64::new(0)) }
     }
 }
