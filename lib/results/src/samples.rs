@@ -167,6 +167,17 @@ pub(crate) fn percentile_nanos(nanos: &Histogram, percent: f64) -> Option<u64> {
     Some(nanos.value_at_quantile((rank - 0.5) / count))
 }
 
+/// Reads HdrHistogram's uncompressed V2 encoding. The crate allocates whatever a header asks for,
+/// so the header must first agree with the data and with how histograms are recorded here.
+pub(crate) fn decode(mut bytes: &[u8]) -> Option<Histogram> {
+    let (header, counts) = bytes.split_first_chunk::<40>()?;
+    let word = |index: usize| u32::from_be_bytes(header.as_chunks().0[index]);
+    let (length, figures, lowest) = (word(1), word(3), [word(4), word(5)]);
+    let ours = figures == u32::from(SIGNIFICANT_FIGURES) && lowest == [0, 1];
+    (ours && length as usize == counts.len()).then_some(())?;
+    Deserializer::new().deserialize(&mut bytes).ok()
+}
+
 /// A histogram in HdrHistogram's V2 encoding.
 #[derive(Debug, Clone, PartialEq)]
 struct Packed(Box<[u8]>);
@@ -182,7 +193,7 @@ impl Packed {
     }
 
     fn unpack(&self) -> Option<Histogram> {
-        Deserializer::new().deserialize(&mut &*self.0).ok()
+        decode(&self.0)
     }
 }
 
