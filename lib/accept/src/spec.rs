@@ -58,8 +58,12 @@ impl Spec {
         if bytes.len() as u64 > MOST_BYTES {
             return Err(refuse(&"it exceeds 1 MiB, so it is no spec"));
         }
-        toml::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-            .map_err(|error| refuse(&error.to_string().trim_end()))
+        let spec: Self = toml::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
+            .map_err(|error| refuse(&error.to_string().trim_end()))?;
+        if spec == Self::default() {
+            return Err(refuse(&"it demands nothing; fill it in, or leave --spec out"));
+        }
+        Ok(spec)
     }
 }
 

@@ -11,6 +11,10 @@ use crate::{BadInput, MAX_RANKS};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_NAME_BYTES: usize = 255;
+const HOST_HEADINGS: [&str; 7] =
+    ["host", "hosts", "hostname", "hostnames", "node", "nodes", "nodelist"];
+const SLOT_HEADINGS: [&str; 3] = ["slots", "slot", "np"];
+const MOST_TITLE_LINES: usize = 10;
 
 /// A host, and how many ranks it is meant for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -140,12 +144,20 @@ pub fn read_file(path: &Path) -> Result<Vec<Slots>, BadInput> {
 }
 
 fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
+    let text = text.replace("\r\n", "\n");
+    let lines =
+        (1..).zip(text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or("")));
+    let table = (lines.clone().take(MOST_TITLE_LINES))
+        .find_map(|(number, line)| Some((number, Columns::named_by(line)?)));
     let mut entries = Vec::new();
-    for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
-        let line = line.split('#').next().unwrap_or_default();
-        if !(entries.is_empty() && is_heading(line)) {
-            parse_line(line, &mut entries).map_err(|why| format!("line {number}: {why}"))?;
+    for (number, line) in lines.filter(|(_, line)| items(line).next().is_some()) {
+        match &table {
+            Some((heading, _)) if number <= *heading => Ok(()),
+            Some((_, columns)) => columns.parse_row(line, &mut entries),
+            None if entries.is_empty() && is_heading(line) => Ok(()),
+            None => parse_line(line, &mut entries),
         }
+        .map_err(|why| format!("line {number}: {why}"))?;
     }
     if entries.is_empty() {
         return Err("it names no host; write one host a line".to_owned());
@@ -155,8 +167,52 @@ fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
 
 /// Whether this is a column heading, as a spreadsheet or `sinfo` writes one.
 fn is_heading(line: &str) -> bool {
-    let headings = ["host", "hosts", "hostname", "hostnames", "node", "nodes", "nodelist", "slots"];
-    items(line).all(|word| headings.contains(&word.to_ascii_lowercase().as_str()))
+    items(line).all(|word| is_one_of(&HOST_HEADINGS, word) || is_one_of(&SLOT_HEADINGS, word))
+}
+
+fn is_one_of(names: &[&str], word: &str) -> bool {
+    names.iter().any(|name| name.eq_ignore_ascii_case(word.trim()))
+}
+
+/// Where a spreadsheet has its hosts and their slots. Its other columns are remarks.
+struct Columns {
+    separator: u8,
+    host: usize,
+    slots: Option<usize>,
+}
+
+impl Columns {
+    fn named_by(heading: &str) -> Option<Self> {
+        let separator = heading.bytes().find(|byte| b",;\t".contains(byte))?;
+        let cells = cells(heading, separator);
+        let find = |names: &[&str]| cells.iter().position(|cell| is_one_of(names, cell));
+        let (host, slots) = (find(&HOST_HEADINGS)?, find(&SLOT_HEADINGS));
+        // `node,node2` is a list.
+        let is_list = slots.is_none() && heading.contains(|c: char| c.is_ascii_digit());
+        (!is_list).then_some(Self { separator, host, slots })
+    }
+
+    fn parse_row(&self, row: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
+        let cells = cells(row, self.separator);
+        let cell = |column| cells.get(column).map(str::trim).filter(|cell| !cell.is_empty());
+        let host = cell(self.host).ok_or("the host's column is empty")?;
+        if is_one_of(&["total", "sum"], host) {
+            return Err(format!("{} may be a total; start it with #", quoted(row)));
+        }
+        match self.slots.and_then(cell) {
+            Some(count) => {
+                let count = count.strip_suffix(".0").unwrap_or(count);
+                parse_line(&format!("{host} slots={count}"), entries)
+            }
+            None => parse_line(host, entries),
+        }
+    }
+}
+
+fn cells(row: &str, separator: u8) -> csv::StringRecord {
+    let mut format = csv::ReaderBuilder::new();
+    let reader = format.has_headers(false).delimiter(separator).from_reader(row.as_bytes());
+    reader.into_records().flatten().next().unwrap_or_default()
 }
 
 /// Reads `host`, `host:N` (MPICH), `host*N` (Slurm), `host slots=N` (Open MPI) or `host N`, where

@@ -152,6 +152,22 @@ fn a_step_started_from_an_interactive_one_is_joined() {
     task.wait().unwrap();
 }
 
+#[test]
+fn a_spreadsheet_is_read_by_its_headings() {
+    for table in [
+        "Rack 7,\nslots,host\n2,a\n1,b\n",
+        "sep=;\r\nHost;;Slots;Remarks\r\na;;2.0;\"new; checked\"\r\n;;;\r\nb;;;old\r\n",
+        "hostname\track\na\tr1\na\tr1\nb\tr2\n",
+    ] {
+        assert_eq!(from_file(table, EverySlot).as_deref(), Ok("a a b"), "{table}");
+    }
+    for (row, why) in [("Total,2", "may be a total"), ("b,NaN", "number of slots"), (",2", "empty")]
+    {
+        let refusal = from_file(format!("host,slots\na,2\n{row}"), EverySlot).unwrap_err();
+        assert!(refusal.contains("line 3") && refusal.contains(why), "{refusal}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 2000, ..ProptestConfig::default() })]
 
