@@ -12,11 +12,14 @@ mod exit;
 mod fabric;
 mod group;
 mod history;
+#[cfg(feature = "manuals")]
+mod manuals;
 mod meter;
 mod options;
 mod output;
 mod p2p;
 mod payload;
+mod selftest;
 mod stopwatch;
 mod sweep;
 
@@ -44,12 +47,18 @@ enum Command {
     History(history::Command),
     /// Say why a fabric does not work, and how to mend it
     Doctor(Box<doctor::Args>),
+    /// Check that a transport delivers what it should between two ranks
+    Selftest(Box<selftest::Args>),
     /// Call one fabric library; doctor runs this
     #[command(hide = true)]
     Probe { task: String },
     /// Start one host's ranks; the launcher runs this
     #[command(hide = true)]
     Agent,
+    /// Write man pages and shell completions; `cargo xtask package` runs this
+    #[cfg(feature = "manuals")]
+    #[command(hide = true)]
+    Manuals { share: std::path::PathBuf },
     /// Be one rank; an agent runs this
     #[command(hide = true)]
     Rank { role: Role },
@@ -61,6 +70,7 @@ enum Role {
     P2p,
     Coll,
     Accept,
+    Selftest,
 }
 
 fn main() -> ExitCode {
@@ -70,11 +80,18 @@ fn main() -> ExitCode {
         Command::Accept(args) => exit::report(accept::run(*args)),
         Command::History(command) => exit::report(history::run(command)),
         Command::Doctor(args) => exit::report(doctor::run(*args)),
+        Command::Selftest(args) => exit::report(selftest::run(&args)),
+        #[cfg(feature = "manuals")]
+        Command::Manuals { share } => {
+            let written = manuals::write(&<Cli as clap::CommandFactory>::command(), &share);
+            exit::report(written.map(|()| exit::Status::Fine).map_err(exit::Failure::incomplete))
+        }
         Command::Probe { task } => doctor::probe::serve(&task),
         Command::Rank { role: Role::Doctor } => doctor::rank::serve(),
         Command::Agent => fabbench_launch::agent::serve(),
         Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
         Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),
         Command::Rank { role: Role::Accept } => Rank::serve(accept::serve),
+        Command::Rank { role: Role::Selftest } => Rank::serve(selftest::serve),
     }
 }

@@ -7,3 +7,4 @@ mod arguments;
 mod model;
 mod one_host;
 mod saved;
+mod selftest;

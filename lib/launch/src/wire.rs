@@ -130,6 +130,40 @@ mod tests {
         assert!(decode::<serde::de::IgnoredAny>(&vec![0x91; 1 << 20]).is_err());
     }
 
+    fn fuzz_frames(cases: usize) {
+        let environment = vec![("A".to_owned(), "b".to_owned())];
+        let (host, role) = ("a".to_owned(), "p2p".to_owned());
+        let seat = Seat { rank: 0, size: 2, local_rank: 0, local_count: 1, host, environment };
+        let (seats, timeout) = (vec![seat], Duration::MAX);
+        let orders = Orders { role, seats, environment: vec![], timeout, show_output: true };
+        let seeds = [
+            frame(&Down::Start(orders)),
+            frame(&Up::Hello(Identity::here(), Some(Claim::Rank { rank: 1, size: 2 }))),
+            frame(&Up::Ended { rank: 1, cause: Cause::Signal(9), output: "words".into() }),
+            frame(&FromRank::Message(encode(&("reply", [1.5, 2.5])).unwrap())),
+        ];
+        fabbench_testkit::fuzz(&seeds, cases, |bytes| {
+            // Without its header too, which most changes of length would spoil.
+            let body = bytes.get(HEADER_BYTES..).unwrap_or_default();
+            let framed = unframe::<serde::de::IgnoredAny>(bytes).ok().flatten();
+            assert!(framed.is_none_or(|(_, length)| length <= bytes.len()));
+            decode::<Up>(body).is_ok()
+                | decode::<Down>(body).is_ok()
+                | decode::<FromRank>(body).is_ok()
+        });
+    }
+
+    #[test]
+    fn mutated_frames_are_read_or_refused() {
+        fuzz_frames(2000);
+    }
+
+    #[test]
+    #[ignore = "long: fuzzing"]
+    fn many_mutated_frames_are_read_or_refused() {
+        fuzz_frames(200_000);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -1,6 +1,9 @@
-//! Lets a test skip visibly when this machine lacks what it needs.
+//! Lets a test skip visibly when this machine lacks what it needs, and fuzzes parsers.
 #![forbid(unsafe_code)]
 
+mod fuzz;
+
+pub use fuzz::fuzz;
 use std::io::Write;
 
 /// Says whether the calling test can run, and reports the skip if not.

@@ -3,6 +3,8 @@
 
 mod cluster;
 mod lab;
+mod licences;
+mod package;
 mod setup;
 mod shell;
 mod tally;
@@ -20,6 +22,8 @@ enum Task {
     Test(test::Args),
     /// Install what the tests need: Debian packages, a Python environment and the lab's kernels
     Setup,
+    /// Build a tarball and a .deb in target/dist, and run each
+    Package(package::Args),
     /// Run a command on guest a of QEMU guests joined by soft-RoCE
     Lab(lab::Args),
     /// Run a command on node01 of a cluster in network namespaces (needs root)
@@ -30,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => test::run(&args),
         Task::Setup => setup::run().map(|()| ExitCode::SUCCESS),
+        Task::Package(args) => package::run(&args),
         Task::Lab(args) => lab::run(&args),
         Task::Cluster(args) => cluster::run(&args),
     };

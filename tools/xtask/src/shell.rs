@@ -1,7 +1,7 @@
 //! Running other programs.
 
 use std::path::{self, Path};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,21 @@ pub fn at_root(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.current_dir(workspace_root());
     command
+}
+
+/// Cargo, with arguments that hold no spaces.
+pub fn cargo(arguments: &str) -> Command {
+    let mut cargo = at_root("cargo");
+    cargo.args(arguments.split(' '));
+    cargo
+}
+
+/// What a command that must succeed has printed.
+pub fn printed(command: &mut Command) -> Result<String> {
+    command.stderr(Stdio::inherit());
+    let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed ({})", output.status);
+    Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }
 
 /// Runs a command that must succeed, on this terminal.

@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use fabbench_lab::workspace_root;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::setup;
-use crate::shell::{at_root, succeed};
+use crate::shell::{at_root, cargo, succeed};
 use crate::tally::Tally;
+use crate::{package, setup};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only the long tests: soaks, repeated trials and large simulations
+    /// Run only the long tests: soaks, repeated trials, large simulations, fuzzing and packaging
     #[arg(long)]
     long: bool,
     /// Run only the tests whose names contain this, and none of the other checks
@@ -44,14 +44,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             run_tests(cargo_test("--doc", args), &mut tally)?;
         }
     }
+    if args.long && args.filter.is_none() {
+        eprintln!("== packaging");
+        if let Err(error) = package::run(&package::Args { all: true }) {
+            tally.fail(&format!("packaging: {error:#}"));
+        }
+    }
     println!("\n{tally}");
     Ok(ExitCode::from(u8::from(tally.failed() > 0)))
-}
-
-fn cargo(arguments: &str) -> Command {
-    let mut cargo = at_root("cargo");
-    cargo.args(arguments.split(' '));
-    cargo
 }
 
 fn checks() -> Result<[(&'static str, Command); 4]> {
@@ -62,7 +62,10 @@ fn checks() -> Result<[(&'static str, Command); 4]> {
     Ok([
         ("rustfmt", cargo("fmt --all --check")),
         ("shellcheck", shellcheck),
-        ("clippy", cargo("clippy --workspace --all-targets -- -D warnings")),
+        (
+            "clippy",
+            cargo("clippy --workspace --all-targets --features fabbench/manuals -- -D warnings"),
+        ),
         ("rustdoc", doc),
     ])
 }

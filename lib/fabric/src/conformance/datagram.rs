@@ -11,12 +11,16 @@ pub fn datagram<T: Datagram>(
     config: &T::Config,
     mailbox: &mut dyn Mailbox,
 ) -> Result<Vec<&'static str>> {
-    let checks: [Check<T>; 3] = [
-        ("every size arrives whole, with its number", every_size),
-        ("receives are posted again without end", many_rounds),
-        ("a datagram above the limit or outside its buffer is refused", bounds),
-    ];
-    run(config, mailbox, &checks)
+    run(config, mailbox, &datagram_checks::<T>())
+}
+
+/// The checks that [`datagram`] runs.
+pub fn datagram_checks<T: Datagram>() -> Vec<Check<T>> {
+    vec![
+        Check::new("every size arrives whole, with its number", every_size),
+        Check::new("receives are posted again without end", many_rounds),
+        Check::new("a datagram above the limit or outside its buffer is refused", bounds),
+    ]
 }
 
 /// Both ranks send `burst`, and check what the other sent.

@@ -8,16 +8,20 @@ pub fn messaging<T: Messaging>(
     config: &T::Config,
     mailbox: &mut dyn Mailbox,
 ) -> Result<Vec<&'static str>> {
-    let checks: [Check<T>; 7] = [
-        ("every size arrives whole, and nothing beside it changes", every_size),
-        ("messages keep their order through full queues", order_through_full_queues),
-        ("small and large messages keep their order", mixed_sizes),
-        ("links are independent", independent_links),
-        ("a buffer in flight cannot be reclaimed", no_early_reclaim),
-        ("a sent buffer can be reused at once", reuse_after_completion),
-        ("a post outside its buffer or links is refused", bounds),
-    ];
-    run(config, mailbox, &checks)
+    run(config, mailbox, &messaging_checks::<T>())
+}
+
+/// The checks that [`messaging`] runs.
+pub fn messaging_checks<T: Messaging>() -> Vec<Check<T>> {
+    vec![
+        Check::new("every size arrives whole, and nothing beside it changes", every_size),
+        Check::new("messages keep their order through full queues", order_through_full_queues),
+        Check::new("small and large messages keep their order", mixed_sizes),
+        Check::new("links are independent", independent_links),
+        Check::new("a buffer in flight cannot be reclaimed", no_early_reclaim),
+        Check::new("a sent buffer can be reused at once", reuse_after_completion),
+        Check::new("a post outside its buffer or links is refused", bounds),
+    ]
 }
 
 /// Both ranks send `bursts` from a patterned buffer, and receive them into a zeroed one.

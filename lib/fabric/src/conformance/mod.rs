@@ -6,9 +6,9 @@ mod datagram;
 mod messaging;
 mod rma;
 
-pub use datagram::datagram;
-pub use messaging::messaging;
-pub use rma::rma;
+pub use datagram::{datagram, datagram_checks};
+pub use messaging::{messaging, messaging_checks};
+pub use rma::{rma, rma_checks};
 
 use crate::{
     Burst, Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_letter, send_letter,
@@ -17,12 +17,45 @@ use std::time::{Duration, Instant};
 
 /// One rank's end of two links to the other rank.
 struct Rig<'a, T> {
-    transport: T,
+    transport: &'a mut T,
     mailbox: &'a mut dyn Mailbox,
+    outcome: Outcome,
 }
 
-/// A named check, which both ranks run together.
-type Check<T> = (&'static str, fn(&mut Rig<'_, T>) -> Result<()>);
+/// How a check that did not fail has ended.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Outcome {
+    /// The promise was kept.
+    Passed,
+    /// The device lacks an optional operation, for this reason, so nothing was checked.
+    Unsupported(String),
+}
+
+/// A check, which both ranks run together.
+pub struct Check<T> {
+    /// The promise that it checks.
+    pub name: &'static str,
+    body: fn(&mut Rig<'_, T>) -> Result<()>,
+}
+
+impl<T: Transport> Check<T> {
+    fn new(name: &'static str, body: fn(&mut Rig<'_, T>) -> Result<()>) -> Self {
+        Self { name, body }
+    }
+
+    /// Runs this rank's half, on links from [`connect`]. After an error they are of no more use.
+    pub fn run(&self, transport: &mut T, mailbox: &mut dyn Mailbox) -> Result<Outcome> {
+        let mut rig = Rig { transport, mailbox, outcome: Outcome::Passed };
+        (self.body)(&mut rig)?;
+        rig.barrier().map(|()| rig.outcome)
+    }
+}
+
+/// Makes the two links to the other rank that checks run on.
+pub fn connect<T: Transport>(config: &T::Config, mailbox: &mut dyn Mailbox) -> Result<T> {
+    let peer = usize::from(mailbox.rank() == 0);
+    T::connect(config, mailbox, &[peer, peer])
+}
 
 /// Connects, runs the checks in order, and returns their names.
 fn run<T: Transport>(
@@ -30,14 +63,13 @@ fn run<T: Transport>(
     mailbox: &mut dyn Mailbox,
     checks: &[Check<T>],
 ) -> Result<Vec<&'static str>> {
-    let peer = usize::from(mailbox.rank() == 0);
-    let mut rig = Rig { transport: T::connect(config, mailbox, &[peer, peer])?, mailbox };
-    for (name, check) in checks {
-        check(&mut rig).and_then(|()| rig.barrier()).map_err(|error| {
-            Error::new(error.kind(), format_args!("check \"{name}\" failed: {error}"))
+    let mut transport = connect(config, mailbox)?;
+    for check in checks {
+        check.run(&mut transport, mailbox).map_err(|error| {
+            Error::new(error.kind(), format_args!("check \"{}\" failed: {error}", check.name))
         })?;
     }
-    Ok(checks.iter().map(|(name, _)| *name).collect())
+    Ok(checks.iter().map(|check| check.name).collect())
 }
 
 impl<T: Transport> Rig<'_, T> {

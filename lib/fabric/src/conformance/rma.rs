@@ -1,19 +1,23 @@
 //! What [`Rma`] promises.
 
-use super::{Check, Rig, ensure, pattern, run};
+use super::{Check, Outcome, Rig, ensure, pattern, run};
 use crate::{Access, Burst, ErrorKind, Exposed, Lent, Mailbox, Remote, Result, Rma};
 
 /// Runs this rank's half of the one-sided checks, and returns their names.
 pub fn rma<T: Rma>(config: &T::Config, mailbox: &mut dyn Mailbox) -> Result<Vec<&'static str>> {
-    let checks: [Check<T>; 6] = [
-        ("writes change their bytes and no others", writes),
-        ("reads fetch their bytes and no others", reads),
-        ("a notice follows its write, in order with messages", notices),
-        ("each addition sees a different former value", fetch_add),
-        ("a swap happens only when it is expected", compare_swap),
-        ("an access outside either buffer is refused", bounds),
-    ];
-    run(config, mailbox, &checks)
+    run(config, mailbox, &rma_checks::<T>())
+}
+
+/// The checks that [`rma`] runs.
+pub fn rma_checks<T: Rma>() -> Vec<Check<T>> {
+    vec![
+        Check::new("writes change their bytes and no others", writes),
+        Check::new("reads fetch their bytes and no others", reads),
+        Check::new("a notice follows its write, in order with messages", notices),
+        Check::new("each addition sees a different former value", fetch_add),
+        Check::new("a swap happens only when it is expected", compare_swap),
+        Check::new("an access outside either buffer is refused", bounds),
+    ]
 }
 
 const CAPACITY: usize = 400_000;
@@ -105,7 +109,10 @@ fn atomics<T: Rma>(
     let mut former = rig.transport.allocate(8 * count as usize)?.lend();
     let (exposed, remote) = expose(rig, &100u64.to_ne_bytes())?;
     let outcome = complete(rig, access, &former, &[Burst::of(8).times(count).spaced(8)], &remote);
-    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+    if let Err(error) = &outcome
+        && error.kind() == ErrorKind::Unsupported
+    {
+        rig.outcome = Outcome::Unsupported(error.cause().to_owned());
         return Ok(None);
     }
     outcome.and_then(|()| rig.barrier())?;
