@@ -101,6 +101,17 @@ fn sockets_are_tested_only_when_asked_for() {
         .assert_failed(3, &["--transport tcp"]);
 }
 
+#[test]
+#[ignore = "long: waits for several time-outs"]
+fn a_silent_host_and_a_dead_pair_are_told_apart() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), shaped(6));
+    cluster.cut_pair("node04", "node05").unwrap();
+    let running = midway(&cluster, "run");
+    cluster.cut("node02").unwrap();
+    assert_blames(&running.wait().output, 1, &["node02", "between node04 and node05"]);
+}
+
 /// Ten runs in a row, none of which may accuse anybody.
 mod sixteen_healthy_hosts_pass {
     use super::*;

@@ -61,7 +61,9 @@ impl HeatMap<'_> {
         let rows = if test == Test::OneWay { "Rows send and columns receive. " } else { "" };
         Ok(html! {
             figure.heat {
-                figcaption { b { (title) } (rows) "Each link's best figure, in " (test.unit()) "." }
+                figcaption { b { (title) } (rows) "Each link's best figure"
+                    @if hosts <= MOST_HOSTS_IN_A_TABLE { ", in " (test.unit()) } "."
+                }
                 ul.legend { @for (shade, (_, meaning)) in (0..).zip(SHADES) {
                     li { i style=(paint(shade)) {} (meaning) }
                 } }

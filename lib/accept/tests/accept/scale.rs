@@ -68,7 +68,7 @@ fn the_report_on_1024_hosts_stays_small() {
 
 #[test]
 fn host_names_stay_text_in_both_forms_of_the_map() {
-    for (hosts, form) in [(4, "writing-mode"), (50, "data:image/png")] {
+    for (hosts, form) in [(4, "<td style="), (50, "data:image/png")] {
         let plan = plan(Layout::plain((0..hosts).map(|host| format!("<script>{host}")).collect()));
         let page = verdict(&plan, &trial(&plan, 1, 1).0).html("<script>").unwrap();
         assert!(
