@@ -1,7 +1,8 @@
 //! The `fabbench` command.
 //!
 //! Data flows one way: arguments, a plan, a crew of ranks, rounds of samples, rows, and a saved run.
-#![forbid(unsafe_code)]
+// Tests implement `Messaging`, which is an unsafe trait.
+#![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod accept;
 mod coll;

@@ -103,7 +103,8 @@ impl Transport for Faulty {
     }
 }
 
-impl Messaging for Faulty {
+// SAFETY: every report is that of `Shm`.
+unsafe impl Messaging for Faulty {
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         self.shm.send(link, buffer, burst)
     }

@@ -96,7 +96,11 @@ pub trait Transport: Sized {
 ///
 /// A receive must name the exact length of its message. Posts never fail for lack of room: what
 /// does not fit in a queue waits, and starts as polling frees the queue.
-pub trait Messaging: Transport {
+///
+/// # Safety
+/// A post must not be reported complete while anything can still read or write its bytes.
+/// Collectives work on one part of a buffer while other parts are in flight, and rely on that.
+pub unsafe trait Messaging: Transport {
     /// Posts messages from `buffer`.
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent>;
 

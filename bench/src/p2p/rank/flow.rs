@@ -47,6 +47,12 @@ impl<'a, T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Flow<'a, T, C, HANDS
         Ok(())
     }
 
+    /// How many receives of a ping-pong are posted before the one in hand has been handled.
+    #[inline]
+    pub fn ahead(&self) -> u64 {
+        u64::from(!HANDS_ON || self.lane.inboxes.0.len() != 1)
+    }
+
     /// Posts the next window.
     #[inline]
     pub fn launch(&mut self, transport: &mut T, watch: &Stopwatch) -> Result<()> {

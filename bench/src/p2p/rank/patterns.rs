@@ -1,7 +1,7 @@
 //! The timed loops. None allocates, locks, formats or makes a dynamic call.
 //!
 //! Each runs over a range of windows: once for the warm-up and, with no pause, once timed.
-//! Receives are always posted before the partner can have a reason to send.
+//! On RC, receives are always posted before the partner can have a reason to send.
 
 use super::carrier::Carrier;
 use super::flow::Flow;
@@ -56,7 +56,7 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Flow<'_, T, C, HANDS_ON>
         if !C::SEEN {
             return self.complete(transport, index, watch);
         }
-        self.arm(transport, index + 2)?;
+        self.arm(transport, index + 1 + self.ahead())?;
         self.take(transport, watch)
     }
 
@@ -64,7 +64,7 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Flow<'_, T, C, HANDS_ON>
         for index in 0..self.total {
             self.take(transport, watch)?;
             self.launch(transport, watch)?;
-            self.arm(transport, index + 3)?;
+            self.arm(transport, index + 2 + self.ahead())?;
             watch.beat();
         }
         Ok(())

@@ -6,6 +6,7 @@ use super::lane::{Contents, Lane, Turns};
 use super::notices::{Gate, Notices};
 use super::round::Round;
 use super::{Post, meet_all, part_ways};
+use crate::fabric::Fabric;
 use crate::p2p::layout::Layout;
 use crate::p2p::protocol::{Op, Outcome, Part, Pattern, Setup, Step, Timing};
 use crate::payload::Payload;
@@ -66,6 +67,9 @@ impl Reliable {
     ) -> Result<()> {
         let Post { transport, setup, watch, .. } = post;
         let (outboxes, inboxes) = setup.part.buffers(setup.op, setup.handling);
+        let pings = matches!(setup.part.pattern, Pattern::PingPong | Pattern::Paced);
+        // A second inbox costs cache, and only RC needs a receive posted while the last is handled.
+        let inboxes = if pings && !matches!(setup.fabric, Fabric::Rc(_)) { 1 } else { inboxes };
         for (index, &partner) in setup.part.partners.iter().enumerate() {
             let counts = (outboxes * editions, if setup.op == Op::Send { inboxes } else { 0 });
             self.lanes.push(Lane::new(transport, partner, 2 * index, counts, step.capacity)?);

@@ -25,7 +25,7 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         self.gate.arm(self.transport, pattern.is_stream())?;
         self.flows.iter_mut().try_for_each(|flow| match pattern {
             Pattern::PingPong | Pattern::Paced => {
-                flow.arm(self.transport, if leads { 1 } else { 2 })
+                flow.arm(self.transport, flow.ahead() + u64::from(!leads))
             }
             Pattern::Stream if leads => Ok(()),
             Pattern::Stream => flow.arm(self.transport, self.step.depth),

@@ -73,7 +73,8 @@ impl Transport for FakeLink {
     }
 }
 
-impl Messaging for FakeLink {
+// SAFETY: it never touches a buffer.
+unsafe impl Messaging for FakeLink {
     fn send(&mut self, link: usize, _: &Lent, burst: Burst) -> Result<Sent> {
         for _ in (0..burst.count).filter(|_| link == 0) {
             let free = self.departure(self.departures.len() as u64);

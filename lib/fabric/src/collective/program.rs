@@ -62,10 +62,6 @@ impl Program {
     }
 
     /// Does this rank's part once. No other post may be using `buffer`, and none is afterwards.
-    ///
-    /// It reads and writes bytes as soon as `transport` reports their posts complete. A wrapper
-    /// around one of this library's transports must never report that early: the compiler cannot
-    /// check it, and the result would be a data race with the device.
     #[inline]
     pub fn run(
         &mut self,
@@ -77,7 +73,7 @@ impl Program {
         let base = buffer.address();
         // SAFETY: the schedule's operands lie in the footprint, apart from each other and from every
         // post of its own that could race with them, and the buffer is in no other post.
-        // This relies on the transport reporting completions truthfully.
+        // `Messaging` promises that a post reported complete is over.
         let operands = |from, into, len| unsafe {
             (
                 slice::from_raw_parts(base.add(from), len),

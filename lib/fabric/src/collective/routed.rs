@@ -35,7 +35,10 @@ pub struct Routed<Local, Remote> {
 /// moves the other transport along.
 macro_rules! on_route {
     ($self:ident, $link:expr, |$transport:ident, $inner:ident, $move_other:pat_param| $body:expr) => {
-        match ($self.routes[$link], &mut $self.local) {
+        match (
+            *$self.routes.get($link).ok_or_else(|| crate::Error::no_link($link))?,
+            &mut $self.local,
+        ) {
             (Route::Local($inner), Some($transport)) => {
                 let $move_other = || $self.remote.progress();
                 $body
@@ -99,7 +102,8 @@ impl<Local: Transport, Remote: Transport> Transport for Routed<Local, Remote> {
     }
 }
 
-impl<Local: Messaging, Remote: Messaging> Messaging for Routed<Local, Remote> {
+// SAFETY: each report is that of the transport which carries the link.
+unsafe impl<Local: Messaging, Remote: Messaging> Messaging for Routed<Local, Remote> {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         let sent = on_route!(self, link, |transport, at, _| transport.send(at, buffer, burst))?;

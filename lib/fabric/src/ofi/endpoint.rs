@@ -102,7 +102,8 @@ impl Endpoint {
     }
 }
 
-impl MatchedQueue for Endpoint {
+// SAFETY: every report is the library's own, or follows an inject, which has copied the bytes.
+unsafe impl MatchedQueue for Endpoint {
     type Config = Config;
     type Address = Address;
 

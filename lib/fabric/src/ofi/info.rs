@@ -93,7 +93,9 @@ impl Library {
         // from `malloc`, as `fi_freeinfo` expects.
         unsafe {
             let info = &mut *hints.1;
-            info.caps = u64::from(FI_TAGGED) | if remote { FI_REMOTE_COMM } else { 0 };
+            // Remote alone would turn off a provider's own shared memory between neighbours.
+            info.caps =
+                u64::from(FI_TAGGED) | if remote { FI_LOCAL_COMM | FI_REMOTE_COMM } else { 0 };
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).type_ = fi_ep_type::FI_EP_RDM;
             (*info.tx_attr).msg_order = FI_ORDER_SAS.into();

@@ -126,7 +126,8 @@ fn options(library: &Library, config: &Config, patience: Duration) -> Result<psm
     Ok(options)
 }
 
-impl MatchedQueue for Endpoint {
+// SAFETY: every report is the library's own.
+unsafe impl MatchedQueue for Endpoint {
     type Config = Config;
     type Address = u64;
 

@@ -5,10 +5,14 @@ use super::ring::{ELSEWHERE, Elsewhere, Filled, INLINE_BYTES, Ring};
 use crate::burst::Backlog;
 use crate::memory::Mapping;
 use crate::{Burst, Error, ErrorKind, Lent, Result};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::ptr::copy_nonoverlapping;
+use std::ptr::{copy_nonoverlapping, null};
 use std::rc::Rc;
+
+/// Above this, fetching a message early gains nothing beside the time of the copy.
+const PREFETCHED_BYTES: usize = 512;
 
 pub(super) struct Link {
     rings: Rings,
@@ -28,6 +32,8 @@ struct Rings {
     /// How many of the published messages the peer is known to have taken.
     delivered: u64,
     taken: u64,
+    /// Where the last large message lay.
+    last_source: Cell<*const u8>,
 }
 
 impl Link {
@@ -54,6 +60,7 @@ impl Link {
                 published: 0,
                 delivered: 0,
                 taken: 0,
+                last_source: Cell::new(null()),
             },
             sends: Backlog::new(),
             on_loan: VecDeque::with_capacity(SLOTS as usize + 1),
@@ -202,6 +209,9 @@ impl Link {
             }
             self.rings.note_delivered(delivered);
             self.end_loans();
+        } else if (INLINE_BYTES + 1..=PREFETCHED_BYTES).contains(&rest.len) {
+            // Senders reuse buffers, so the bytes can cross together with the slot that names them.
+            prefetch(self.rings.last_source.get(), rest.len);
         }
         Ok(())
     }
@@ -253,11 +263,26 @@ impl Rings {
             return Err(Error::length_mismatch(len, place.len));
         }
         Burst::of(len).at(place.offset).check(self.far_arena.len())?;
+        let from = self.far_arena.address().wrapping_add(place.offset);
         // SAFETY: the source is in the peer's arena, as just checked, which is not one of our buffers.
-        unsafe { copy_nonoverlapping(self.far_arena.address().add(place.offset), to, len) };
+        unsafe { copy_nonoverlapping(from, to, len) };
+        self.last_source.set(from);
         Ok(())
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn prefetch(start: *const u8, len: usize) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    for offset in (0..len).step_by(64) {
+        // SAFETY: a prefetch is a hint, which accesses nothing and takes any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: *const u8, _: usize) {}
 
 /// Copies up to `INLINE_BYTES` by overlapping moves: a call to `memcpy` would halve the message rate.
 ///

@@ -98,7 +98,8 @@ impl Transport for Shm {
     }
 }
 
-impl Messaging for Shm {
+// SAFETY: a message counts only once it has been copied out of, or into, its buffer.
+unsafe impl Messaging for Shm {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         Ok(Sent { link, count: self.link(link)?.send(buffer, burst)? })

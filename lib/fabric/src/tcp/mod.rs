@@ -82,7 +82,8 @@ impl Transport for Tcp {
     }
 }
 
-impl Messaging for Tcp {
+// SAFETY: the kernel uses a message's bytes only during the calls that come before its count.
+unsafe impl Messaging for Tcp {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         let count = self.link(link)?.outgoing.backlog.push(buffer, burst)?;

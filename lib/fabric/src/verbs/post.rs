@@ -95,7 +95,7 @@ impl Poster {
     /// # Safety
     /// The queue pair must be live, and have been created for this verb. The requests' memory and
     /// address handle must stay valid until they complete.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         request: &Request,
@@ -112,8 +112,11 @@ impl Poster {
         // SAFETY: the caller's promises.
         unsafe {
             match &mut self.interface {
+                Interface::Classic(classic) if count == 1 => {
+                    classic.single(request, (id | u64::from(first as u16), flags | SIGNALED))
+                }
                 Interface::Classic(classic) if request.repeats() && classic.signals_end_lists => {
-                    classic.repeat(request, marks, batch)
+                    classic.repeat(*request, marks, batch)
                 }
                 Interface::Classic(classic) => classic.vary(*request, marks, batch),
                 Interface::Extended(extended) => extended.post(*request, marks, batch),
@@ -133,12 +136,24 @@ struct Classic {
 }
 
 impl Classic {
+    /// Writing a lone request costs less than asking whether the chain already holds it.
+    #[inline(always)]
+    unsafe fn single(&mut self, request: &Request, mark: (u64, u32)) -> Posted {
+        self.built = None;
+        let entry = self.chain.last(1);
+        // SAFETY: the chain is never empty, and the caller vouches for the request.
+        unsafe {
+            fill(&mut *entry, request, mark);
+            posted((self.post_send)(self.queue_pair, entry.cast(), &mut null_mut()))
+        }
+    }
+
     /// Posts identical requests from a chain that is rewritten only when they change.
-    #[inline]
-    unsafe fn repeat(&mut self, request: &Request, mut marks: Marks, batch: u64) -> Posted {
+    #[inline(never)]
+    unsafe fn repeat(&mut self, request: Request, mut marks: Marks, batch: u64) -> Posted {
         let needed = marks.left().min(batch);
-        if !self.built.as_ref().is_some_and(|(built, len)| built == request && *len >= needed) {
-            self.build(request, needed, (marks.id, marks.flags));
+        if !self.built.as_ref().is_some_and(|(built, len)| *built == request && *len >= needed) {
+            self.build(&request, needed, (marks.id, marks.flags));
         }
         let (queue_pair, post_send, mut bad) = (self.queue_pair, self.post_send, null_mut());
         let (whole, last) =
@@ -192,7 +207,7 @@ impl Classic {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn fill(entry: &mut Entry<ibv_send_wr>, request: &Request, mark: (u64, u32)) {
     let out = &mut entry.request;
     entry.scatter = request.span.entry();

@@ -304,7 +304,7 @@ impl<K> QueuePair<K, ReadyToSend> {
     /// # Safety
     /// `count` requests from `request` on must lie in `buffer`, suit this queue pair's kind and
     /// limits, and name no destination but its own.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         buffer: &Lent,

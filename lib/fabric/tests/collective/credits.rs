@@ -68,7 +68,8 @@ impl Transport for Strict {
     }
 }
 
-impl Messaging for Strict {
+// SAFETY: every report is that of the transport inside.
+unsafe impl Messaging for Strict {
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         let queue = &self.queues[link][1];
         let ready = queue.posted.load(SeqCst).min(queue.polled.load(SeqCst) + SLOTS);

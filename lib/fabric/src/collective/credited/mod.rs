@@ -12,7 +12,7 @@ mod control;
 mod link;
 
 use crate::{
-    Buffer, Burst, Description, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
+    Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
     exchange,
 };
 use control::Control;
@@ -25,8 +25,6 @@ pub const SLOTS: u64 = 16;
 pub const EAGER_BYTES: usize = 512;
 
 /// A transport whose messages never arrive before their receives. It takes the settings of `T`.
-///
-/// It uses a slot as soon as `T` reports its post complete, so `T` must never report that early.
 pub struct Credited<T> {
     inner: T,
     links: Vec<Link>,
@@ -35,6 +33,11 @@ pub struct Credited<T> {
 }
 
 impl<T: Messaging> Credited<T> {
+    #[inline]
+    fn link(&self, link: usize) -> Result<&Link> {
+        self.links.get(link).ok_or_else(|| Error::no_link(link))
+    }
+
     #[inline]
     fn posted_on(&mut self, link: usize, was_idle: bool) {
         if was_idle && !self.links[link].is_idle() {
@@ -88,17 +91,18 @@ impl<T: Messaging> Transport for Credited<T> {
 
     #[inline]
     fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
-        if self.links[sent.link].sent() < sent.count {
+        if self.link(sent.link)?.sent() < sent.count {
             self.progress()?;
         }
-        Ok(self.links[sent.link].sent() >= sent.count)
+        Ok(self.link(sent.link)?.sent() >= sent.count)
     }
 }
 
-impl<T: Messaging> Messaging for Credited<T> {
+// SAFETY: a message counts only once it is copied, or `T` has reported its post complete.
+unsafe impl<T: Messaging> Messaging for Credited<T> {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
-        let was_idle = self.links[link].is_idle();
+        let was_idle = self.link(link)?.is_idle();
         let count = self.links[link].send(&mut self.inner, buffer, burst)?;
         self.posted_on(link, was_idle);
         Ok(Sent { link, count })
@@ -106,7 +110,7 @@ impl<T: Messaging> Messaging for Credited<T> {
 
     #[inline]
     fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
-        let was_idle = self.links[link].is_idle();
+        let was_idle = self.link(link)?.is_idle();
         let count = self.links[link].recv(&mut self.inner, buffer, burst)?;
         self.posted_on(link, was_idle);
         Ok(Received { link, count })
@@ -114,9 +118,9 @@ impl<T: Messaging> Messaging for Credited<T> {
 
     #[inline]
     fn poll_received(&mut self, received: Received) -> Result<bool> {
-        if self.links[received.link].received() < received.count {
+        if self.link(received.link)?.received() < received.count {
             self.progress()?;
         }
-        Ok(self.links[received.link].received() >= received.count)
+        Ok(self.link(received.link)?.received() >= received.count)
     }
 }

@@ -107,10 +107,16 @@ impl<Q: MatchedQueue> Tagged<Q> {
     /// Returns the number of messages ever posted on the lane.
     #[inline(always)]
     fn post(&mut self, lane: usize, buffer: &Lent, burst: Burst) -> Result<u64> {
+        self.check(lane)?;
         if !self.lanes[lane].start_at_once(&mut self.queue, buffer, burst)? {
             self.enqueue(lane, buffer, burst)?;
         }
         Ok(self.lanes[lane].posted())
+    }
+
+    #[inline]
+    fn check(&self, lane: usize) -> Result<()> {
+        if lane < self.lanes.len() { Ok(()) } else { Err(crate::Error::no_link(lane / 2)) }
     }
 
     fn enqueue(&mut self, number: usize, buffer: &Lent, burst: Burst) -> Result<()> {
@@ -151,6 +157,7 @@ impl<Q: MatchedQueue> Tagged<Q> {
     /// Stops at the awaited completion, since one more empty poll would be part of the latency.
     #[inline(always)]
     fn reached(&mut self, lane: usize, count: u64) -> Result<bool> {
+        self.check(lane)?;
         for _ in 0..DEEPEST {
             if self.lanes[lane].done() >= count || !self.step()? {
                 break;
@@ -209,7 +216,8 @@ impl<Q: MatchedQueue> Transport for Tagged<Q> {
     }
 }
 
-impl<Q: MatchedQueue> Messaging for Tagged<Q> {
+// SAFETY: a message counts only once `Q` has reported it, and every earlier one, complete.
+unsafe impl<Q: MatchedQueue> Messaging for Tagged<Q> {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         Ok(Sent { link, count: self.post(sends(link), buffer, burst)? })

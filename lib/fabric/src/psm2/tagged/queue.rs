@@ -46,7 +46,10 @@ pub enum Posted {
 }
 
 /// An endpoint whose library matches sends to receives by tag.
-pub trait MatchedQueue: Sized {
+///
+/// # Safety
+/// A post must not be reported complete while the library can still use its bytes.
+pub unsafe trait MatchedQueue: Sized {
     /// The endpoint's settings.
     type Config;
     /// What a peer needs in order to connect.

@@ -11,7 +11,8 @@ struct Scripted {
     next: Option<u64>,
 }
 
-impl MatchedQueue for Scripted {
+// SAFETY: it never touches a buffer.
+unsafe impl MatchedQueue for Scripted {
     type Config = usize;
     type Address = ();
 

@@ -172,7 +172,8 @@ impl Transport for RcTransport {
     }
 }
 
-impl Messaging for RcTransport {
+// SAFETY: counts advance only by the adapter's completions.
+unsafe impl Messaging for RcTransport {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         self.submit(link, buffer, burst.count, |lanes| {
