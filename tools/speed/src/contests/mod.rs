@@ -19,6 +19,8 @@ pub enum Name {
     Null,
     /// perftest, on soft-RoCE between two guests
     Rxe,
+    /// perftest's 8-byte writes, on soft-RoCE within one guest
+    RxeLoopback,
     /// OSU's point-to-point tests on shared memory
     Osu,
     /// IMB-P2P and the floor, with buffers touched
@@ -47,6 +49,7 @@ pub fn build(name: Name, stage: &Stage) -> Result<Contest<'_>> {
     match name {
         Name::Null => Ok(verbs::null(stage)),
         Name::Rxe => verbs::rxe(stage),
+        Name::RxeLoopback => verbs::rxe_loopback(stage),
         Name::Osu => host::osu(stage),
         Name::Touched => host::touched(stage),
         Name::Small => host::small(stage),
@@ -64,6 +67,10 @@ fn figures(measure: &str, rows: &[Row]) -> Result<Vec<Figure>> {
         let value = match measure.rsplit(' ').next() {
             Some("MB/s") => row.bandwidth_mb_s,
             Some("M/s") => row.messages_per_s.map(|rate| rate / 1e6),
+            // perftest prints too few digits of a low message rate.
+            Some("k/s") if row.size_bytes >= 4096 => {
+                row.bandwidth_mb_s.map(|rate| rate * 1e3 / row.size_bytes as f64)
+            }
             Some("k/s") => row.messages_per_s.map(|rate| rate / 1e3),
             _ if measure.contains("median") => row.p50_us,
             // OSU's figure for a collective is the mean over ranks.

@@ -130,11 +130,32 @@ pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
     Ok(contest)
 }
 
+/// With no emulated wire between the ranks, more of the time is the tool's.
+pub fn rxe_loopback(stage: &Stage) -> Result<Contest<'_>> {
+    let guest = Rc::new(Guests::builder(&[Kernel::V6_1]).show(&stage.fabbench).boot()?);
+    let (mut contest, measure, lab) = (Contest::default(), "write k/s", Rc::clone(&guest));
+    let line = stage.fabbench("p2p --test bw --op write --sizes 8");
+    contest.enter(FABBENCH, move || {
+        figures(measure, &stage.rows(&lab.run("a", &line, DEADLINE)?.checked()?)?)
+    });
+    contest.enter(PERFTEST, move || {
+        figures(measure, &stage.rows(&perftest(&guest, "ib_write_bw -s 8")?)?)
+    });
+    contest.claims.push(Claim::new(
+        "Soft-RoCE within one guest, 8 B write rate",
+        measure,
+        EverySize(1.3),
+    ));
+    Ok(contest)
+}
+
+/// Runs the client on the first guest and the server on the last.
 fn perftest(guests: &Guests, command: &str) -> Result<String> {
+    let last = guests.hosts()[guests.hosts().len() - 1];
     let command = format!("{command} -F -x 1");
-    let server = guests.spawn("b", &command)?;
-    guests.run("b", "until ss -ltn | grep -q :18515; do sleep 0.05; done", DEADLINE)?.checked()?;
-    let printed = guests.run("a", &format!("{command} b"), DEADLINE)?.checked()?;
+    let server = guests.spawn(last, &command)?;
+    guests.run(last, "until ss -ltn | grep -q :18515; do sleep 0.05; done", DEADLINE)?.checked()?;
+    let printed = guests.run("a", &format!("{command} {last}"), DEADLINE)?.checked()?;
     server.wait(DEADLINE)?;
     Ok(printed)
 }
