@@ -24,7 +24,10 @@ pub fn prepare(case: Case, stage: &mut Stage) -> Result<()> {
             if case.launcher == Launcher::Ssh { stage.hide_the_program() } else { Ok(()) }
         }
         Fault::LowMemlock => stage.profile(case.victim(), "ulimit -l 2"),
-        Fault::FewFiles => stage.profile(case.victim(), "ulimit -n 8"),
+        Fault::FewFiles => {
+            // Spares a rank 0 on the same host, without which rank 1 would only wait.
+            stage.profile(case.victim(), "case $* in *'--rank 0'*) ;; *) ulimit -n 8 ;; esac")
+        }
         Fault::OtherVersion => {
             let edit = "LC_ALL=C sed 's/ (protocol [0-9]/ (protocol X/'";
             let line = format!("{edit} {FABBENCH:?} >/run/other && chmod +x /run/other");
