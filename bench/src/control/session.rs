@@ -217,6 +217,9 @@ impl Session {
     }
 
     pub(super) fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
+        if let Cause::NotStarted(_) = cause {
+            return Failure::incomplete(format_args!("{} {cause}", self.name(rank)));
+        }
         let next_step = match output.trim() {
             "" => "Look in that host's logs (`dmesg`) for a crash or a lack of memory".to_owned(),
             words => format!("Its last words:\n{}", explained(words)),
