@@ -58,12 +58,14 @@ impl Judge<'_> {
         format!("{} is {} even alone: {missed} ({links})", bar.test.name(), bar.test.show(figure))
     }
 
-    /// Links that failed in company and passed later.
+    /// Links that failed in company and passed later. Those of a part at fault were only lucky.
     fn note_recoveries(&mut self, inquiry: &Inquiry) {
         let (mut contended, mut relaxed) = (Vec::new(), BTreeSet::new());
         for (rail, bar) in &self.bars {
             for (link, cell) in self.evidence.grids[&(*rail, bar.test)].measured() {
-                if cell.first == 0.0 || bar.passes(link, cell.first) || bar.fails(link, cell) {
+                let recovered =
+                    cell.first > 0.0 && !bar.passes(link, cell.first) && !bar.fails(link, cell);
+                if !recovered || inquiry.explains(link) {
                     continue;
                 } else if cell.relaxed {
                     relaxed.insert(link.unordered());
