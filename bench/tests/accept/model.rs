@@ -92,7 +92,7 @@ fn a_port_that_is_down_fails_its_host() {
 
 #[test]
 fn ports_that_all_carry_less_than_they_claim_fail_together() {
-    let (ended, _) = accept("", "--device model0", |_| {});
+    let (ended, _) = accept("transport = 'rc'", "--device model0", |_| {});
     assert_blames(&ended.output, 1, &["the fabric on model0:1"]);
 }
 
