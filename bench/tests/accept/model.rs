@@ -24,7 +24,10 @@ fn accept(spec: &str, arguments: &str, change: impl Fn(&mut Port)) -> (Ended, Fa
     fs::write(&file, spec).unwrap();
     let mut command =
         fabbench(&format!("accept --hosts a,b,c --format json --duration 20ms {arguments}"));
-    (run(command.arg("--spec").arg(file.path()).arg("--ssh").arg(fabric.ssh())), fabric)
+    if !spec.is_empty() {
+        command.arg("--spec").arg(file.path());
+    }
+    (run(command.arg("--ssh").arg(fabric.ssh())), fabric)
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn loss_is_counted_on_ud_and_shows_as_retries_on_rc() {
         assert!((0.3..2.0).contains(&percent), "{row:?}");
     }
     let reliable = lab.rows("--test bw --sizes 4K --iters 20").remove(0);
-    assert!(reliable.counters.contains("rcvd_seq_err="), "{reliable:?}");
+    assert!(reliable.counters.contains("out_of_seq_request="), "{reliable:?}");
 }
 
 #[test]

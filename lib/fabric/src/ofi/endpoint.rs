@@ -13,12 +13,15 @@ use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Longer than any provider's address.
 const ADDRESS_BYTES: usize = 512;
 /// Some providers advertise queues far deeper than anything here can use.
 const CAPACITY: usize = 4096;
+
+/// Long enough for what is already on its way to arrive.
+const DRAINING: Duration = Duration::from_millis(20);
 
 /// An open endpoint.
 pub struct Endpoint {
@@ -77,6 +80,17 @@ impl Endpoint {
         self.domain.offer.library().check("fi_av_insert", code)?;
         self.peers.push(peer);
         Ok(Peer(self.peers.len() - 1))
+    }
+
+    /// Closing over `rxm` crashes libfabric 1.17 if one of rxm's own messages, such as a credit,
+    /// has arrived unpolled: it posts a new receive on the connection that it has just freed.
+    fn drain(&mut self) {
+        let deadline = Instant::now() + DRAINING;
+        let over_rxm = self.domain.offer.provider.contains("rxm") && !self.peers.is_empty();
+        while over_rxm && Instant::now() < deadline {
+            let _ = self.completions.poll();
+            std::thread::yield_now();
+        }
     }
 
     fn needs_registration(&self) -> bool {
@@ -220,6 +234,7 @@ unsafe impl MatchedQueue for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        self.drain();
         // SAFETY: only the drops of the fields follow. Closing discards whatever is pending.
         if !unsafe { self.ep.close() } {
             self.completions.leak();

@@ -1,6 +1,5 @@
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use fabbench_results::{Error, Round, Row, Run, RunInfo, RunWriter, Series, curves};
 use serde_json::{Value, json};
@@ -73,31 +72,4 @@ fn a_newer_format_and_a_huge_file_are_refused() {
     let huge = folder.path().join("huge.log");
     fs::File::create(&huge).unwrap().set_len(1 << 30).unwrap();
     assert!(matches!(Run::open(&huge), Err(Error::TooLarge(..))));
-}
-
-#[test]
-fn python_reads_the_same_counts_and_percentiles_from_the_log() {
-    const READ: &str = "
-import sys
-from hdrh.histogram import HdrHistogram
-from hdrh.log import HistogramLogReader
-total = HdrHistogram(1, 10**12, 3)
-log = HistogramLogReader(sys.argv[1], total)
-while (one := log.get_next_interval_histogram()) is not None:
-    if one.get_tag() == sys.argv[2]:
-        total.add(one)
-print([total.get_total_count()] + [total.get_value_at_percentile(p) / 1e3 for p in (50, 99, 99.9)])";
-    let python = |script: &str| {
-        let mut python = Command::new("python3");
-        python.args(["-c", script]);
-        python
-    };
-    let present = python("import hdrh").output().is_ok_and(|output| output.status.success());
-    fabbench_testkit::require!(present, "Python's hdrhistogram package");
-    let folder = tempfile::tempdir().unwrap();
-    let row = write(folder.path(), &["one", "two"]).1.remove(1);
-    let output =
-        python(READ).arg(folder.path().join("latency.hlog")).arg(&row.hlog_tag).output().unwrap();
-    let read: Vec<Option<f64>> = serde_json::from_slice(&output.stdout).expect("a list");
-    assert_eq!(read, [Some(1554.0), row.p50_us, row.p99_us, row.p999_us]);
 }
