@@ -5,7 +5,7 @@ use std::ops::Range;
 
 const CHUNK: usize = 8 << 10;
 /// With `--touch`, one byte in this many is written and read.
-pub const TOUCH_STEP: usize = 64;
+const TOUCH_STEP: usize = 64;
 
 /// A buffer's content: each byte depends on the seed and on its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +92,7 @@ impl Payload {
             }
             let bytes = &mut words.as_flattened_mut()[skip..][..len];
             if let Some(mark) = self.touch {
-                bytes.iter_mut().step_by(TOUCH_STEP).for_each(|byte| *byte = mark);
+                write_touched(bytes, mark);
             }
             each(offset, bytes)?;
         }
@@ -126,6 +126,23 @@ impl Payload {
 
 /// How the message of a failed check begins.
 pub const VERIFICATION_FAILED: &str = "verification failed";
+
+/// Writes one byte in `TOUCH_STEP` of a message. Whole lines come apart, so that the loop unrolls.
+#[inline]
+pub fn write_touched(message: &mut [u8], mark: u8) {
+    let (lines, rest) = message.as_chunks_mut::<TOUCH_STEP>();
+    lines.iter_mut().for_each(|line| line[0] = mark);
+    rest.iter_mut().take(1).for_each(|byte| *byte = mark);
+}
+
+/// Reads the same bytes.
+#[inline]
+pub fn read_touched(message: &[u8]) {
+    let (lines, rest) = message.as_chunks::<TOUCH_STEP>();
+    std::hint::black_box(
+        lines.iter().fold(rest.first().map_or(0, |byte| *byte), |sum, line| sum ^ line[0]),
+    );
+}
 
 #[cold]
 pub fn verification_failed(what: impl std::fmt::Display) -> Error {

@@ -170,9 +170,10 @@ impl Crew {
         let mut robbed = Vec::new();
         for rank in 0..self.members.len() {
             let cpu = std::mem::take(&mut self.members[rank].cpu);
-            // A software device does its work on the rank's CPU.
+            // A software device, like the kernel's TCP, does its work on the rank's CPU.
             let spins = !self.members[rank].seat.crowded
                 && !self.site.verbs.events
+                && self.transport != TransportName::Tcp
                 && self.software_device(rank).is_none();
             if spins
                 && cpu.share() < LEAST_CPU_SHARE

@@ -39,6 +39,7 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
+    ensure!(!cfg!(debug_assertions), "the null device is built in this profile: use `cargo speed`");
     if !args.isolated {
         return isolate(&args);
     }

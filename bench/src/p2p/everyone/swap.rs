@@ -5,9 +5,8 @@ use super::route::{Course, MOST_AT_ONCE, Route};
 use crate::group::{Gear, Runner, Step, Timing};
 use crate::options::Verify;
 use crate::p2p::layout::Layout;
-use crate::payload::{Area, Payload, TOUCH_STEP};
+use crate::payload::{Area, Payload, read_touched, write_touched};
 use fabbench_fabric::{Burst, Messaging, Received, Result, Sent};
-use std::hint::black_box;
 
 /// What a loop does to its messages.
 const LEAVE: u8 = 0;
@@ -131,7 +130,7 @@ impl Swapper {
     fn before_sending<const HANDLE: u8>(&self, message: &mut [u8], turn: u64) -> Result<()> {
         let whole = 0..message.len();
         match HANDLE {
-            TOUCH => message.chunks_mut(TOUCH_STEP).for_each(|line| line[0] = turn as u8),
+            TOUCH => write_touched(message, turn as u8),
             CHECK => self.payload(self.rank, turn).fill(&mut Area::Own(message), whole)?,
             _ => {}
         }
@@ -146,7 +145,7 @@ impl Swapper {
         sender: usize,
     ) -> Result<()> {
         if HANDLE == TOUCH {
-            black_box(message.chunks(TOUCH_STEP).fold(0, |sum, line| sum ^ line[0]));
+            read_touched(message);
             return Ok(());
         }
         let whole = 0..message.len();

@@ -4,9 +4,8 @@ use super::notices::Notices;
 use crate::options::Verify;
 use crate::p2p::layout::Layout;
 use crate::p2p::protocol::{Handling, Op, Step};
-use crate::payload::{Area, Payload, TOUCH_STEP, verification_failed};
+use crate::payload::{Area, Payload, read_touched, verification_failed, write_touched};
 use fabbench_fabric::{Buffer, Exposed, Lent, Messaging, Remote, Result};
-use std::hint::black_box;
 
 /// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
 pub struct Turns<B>(pub Vec<B>);
@@ -109,7 +108,7 @@ impl Lane {
         let bytes = self.outboxes.get_mut(index).borrow_back()?;
         contents.layout.messages(index).try_for_each(|message| {
             if contents.handling.verify != Verify::All {
-                bytes[message].chunks_mut(TOUCH_STEP).for_each(|line| line[0] = index as u8);
+                write_touched(&mut bytes[message], index as u8);
                 return Ok(());
             }
             let payload = if contents.op.fetches() {
@@ -128,7 +127,7 @@ impl Lane {
         }
         let bytes = self.inboxes.get_mut(index).borrow_back()?;
         for message in contents.layout.messages(index) {
-            black_box(bytes[message].chunks(TOUCH_STEP).fold(0, |sum, line| sum ^ line[0]));
+            read_touched(&bytes[message]);
         }
         Ok(())
     }

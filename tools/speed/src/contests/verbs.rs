@@ -104,7 +104,7 @@ pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
     for op in ["send", "write", "read", "atomic"] {
         let measure = format!("{op} median us");
         claims.push(Claim::new(
-            format!("Soft-RoCE, median {op} latency"),
+            format!("Two guests, median {op} latency"),
             &measure,
             EverySize(1.0 / 1.1),
         ));
@@ -113,7 +113,7 @@ pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
     for op in ["send", "write", "read"] {
         let measure = format!("{op} k/s");
         claims.push(Claim::new(
-            format!("Soft-RoCE, {op} bandwidth at 8 B, 4 KiB and 1 MiB"),
+            format!("Two guests, {op} bandwidth at 8 B, 4 KiB and 1 MiB"),
             &measure,
             EverySize(1.0),
         ));
@@ -125,7 +125,7 @@ pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
             theirs.into(),
         );
     }
-    claims.push(Claim::new("Soft-RoCE, 8 B write rate", "write k/s", EverySize(1.3)).at(8..=8));
+    claims.push(Claim::new("Two guests, 8 B write rate", "write k/s", EverySize(1.3)).at(8..=8));
     contest.claims = claims;
     Ok(contest)
 }
