@@ -29,7 +29,7 @@ pub fn prepare(case: Case, stage: &mut Stage) -> Result<()> {
             stage.profile(case.victim(), "case $* in *'--rank 0'*) ;; *) ulimit -n 8 ;; esac")
         }
         Fault::OtherVersion => {
-            let edit = "LC_ALL=C sed 's/ (protocol [0-9]/ (protocol X/'";
+            let edit = "LC_ALL=C sed 's/ (protocol [0-9]/ (protocol X/g'";
             let line = format!("{edit} {FABBENCH:?} >/run/other && chmod +x /run/other");
             stage.shell(case.victim(), &line)?;
             stage.profile(case.victim(), "PROGRAM=/run/other")
