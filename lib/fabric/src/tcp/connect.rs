@@ -88,7 +88,10 @@ fn dial(
     interfaces: &[Interface],
     patience: Duration,
 ) -> Result<TcpStream> {
-    let resolved = offer.host_name.as_deref().and_then(|name| (name, 0).to_socket_addrs().ok());
+    // A lookup can take many seconds, so it is made only where there is a choice to make.
+    let routes = offer.addresses.iter().filter(|address| !address.ip().is_loopback()).count();
+    let host_name = offer.host_name.as_deref().filter(|_| routes > 1);
+    let resolved = host_name.and_then(|name| (name, 0).to_socket_addrs().ok());
     let named: Vec<IpAddr> = resolved.into_iter().flatten().map(|address| address.ip()).collect();
     let mut addresses = offer.addresses.clone();
     addresses.sort_by_key(|address| {
