@@ -145,24 +145,46 @@ pub fn read_file(path: &Path) -> Result<Vec<Slots>, BadInput> {
 
 fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
     let text = text.replace("\r\n", "\n");
-    let lines =
-        (1..).zip(text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or("")));
+    let lines = (1..).zip(text.split(['\n', '\r']));
     let table = (lines.clone().take(MOST_TITLE_LINES))
         .find_map(|(number, line)| Some((number, Columns::named_by(line)?)));
     let mut entries = Vec::new();
-    for (number, line) in lines.filter(|(_, line)| items(line).next().is_some()) {
+    for (number, line) in lines.filter(|(_, line)| items(uncommented(line)).next().is_some()) {
+        let known = entries.len();
         match &table {
             Some((heading, _)) if number <= *heading => Ok(()),
             Some((_, columns)) => columns.parse_row(line, &mut entries),
-            None if entries.is_empty() && is_heading(line) => Ok(()),
-            None => parse_line(line, &mut entries),
+            None if entries.is_empty() && is_heading(uncommented(line)) => Ok(()),
+            None if ends_in_error_cell(line) => Err(hidden_slots(line)),
+            None => parse_line(uncommented(line), &mut entries),
         }
         .map_err(|why| format!("line {number}: {why}"))?;
+        // PBS writes a line for each core, which may be far more lines than a job has ranks.
+        if known > 0 && entries.len() == known + 1 && entries[known].host == entries[known - 1].host
+        {
+            entries[known - 1].count += entries[known].count;
+            entries.pop();
+        }
     }
     if entries.is_empty() {
         return Err("it names no host; write one host a line".to_owned());
     }
     Ok(merge(entries))
+}
+
+fn uncommented(line: &str) -> &str {
+    line.split_once('#').map_or(line, |(text, _)| text)
+}
+
+/// Whether what looks like a comment is a spreadsheet's `#N/A` or `#REF!`.
+fn ends_in_error_cell(line: &str) -> bool {
+    line.split_once('#').is_some_and(|(text, rest)| {
+        text.ends_with([',', ';']) && rest.starts_with(|c: char| c.is_ascii_uppercase())
+    })
+}
+
+fn hidden_slots(line: &str) -> String {
+    format!("the # in {} hides the slots; write their number before any #", quoted(line))
 }
 
 /// Whether this is a column heading, as a spreadsheet or `sinfo` writes one.
@@ -182,29 +204,34 @@ struct Columns {
 }
 
 impl Columns {
-    fn named_by(heading: &str) -> Option<Self> {
+    fn named_by(line: &str) -> Option<Self> {
+        let heading = uncommented(line);
         let separator = heading.bytes().find(|byte| b",;\t".contains(byte))?;
-        let cells = cells(heading, separator);
-        let find = |names: &[&str]| cells.iter().position(|cell| is_one_of(names, cell));
-        let (host, slots) = (find(&HOST_HEADINGS)?, find(&SLOT_HEADINGS));
+        let find = |text, names: &[&str]| {
+            cells(text, separator).iter().position(|cell| is_one_of(names, uncommented(cell)))
+        };
+        // The slots may follow a heading such as `Rack #`.
+        let (host, slots) = (find(heading, &HOST_HEADINGS)?, find(line, &SLOT_HEADINGS));
         // `node,node2` is a list.
         let is_list = slots.is_none() && heading.contains(|c: char| c.is_ascii_digit());
         (!is_list).then_some(Self { separator, host, slots })
     }
 
-    fn parse_row(&self, row: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
-        let cells = cells(row, self.separator);
-        let cell = |column| cells.get(column).map(str::trim).filter(|cell| !cell.is_empty());
-        let host = cell(self.host).ok_or("the host's column is empty")?;
-        if is_one_of(&["total", "sum"], host) {
-            return Err(format!("{} may be a total; start it with #", quoted(row)));
-        }
-        match self.slots.and_then(cell) {
+    fn parse_row(&self, line: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
+        let cell = |text, column| {
+            Some(cells(text, self.separator).get(column)?.trim().to_owned())
+                .filter(|cell| !cell.is_empty())
+        };
+        let slots = |text| cell(text, self.slots?);
+        let row = uncommented(line);
+        let host = cell(row, self.host).ok_or("the host's column is empty")?;
+        match slots(row) {
             Some(count) => {
-                let count = count.strip_suffix(".0").unwrap_or(count);
+                let count = count.strip_suffix(".0").unwrap_or(&count);
                 parse_line(&format!("{host} slots={count}"), entries)
             }
-            None => parse_line(host, entries),
+            None if slots(line).is_some() => Err(hidden_slots(line)),
+            None => parse_line(&host, entries),
         }
     }
 }
@@ -223,6 +250,9 @@ fn parse_line(line: &str, entries: &mut Vec<Slots>) -> Result<(), String> {
     while let Some(word) = words.next() {
         let split = word.split_once([':', '*']).filter(|_| word.parse::<Ipv6Addr>().is_err());
         let (hosts, mut count) = split.unwrap_or((word, "1"));
+        if is_one_of(&["total", "sum"], hosts) {
+            return Err(format!("{} may be a total; start its line with #", quoted(hosts)));
+        }
         let hosts = expand_item(hosts, MAX_RANKS - entries.len())?;
         while let Some(setting) =
             words.next_if(|word| word.contains('=') || word.parse::<i64>().is_ok())

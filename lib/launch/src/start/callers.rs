@@ -17,7 +17,8 @@ use crate::wire::Claim;
 use crate::{HostFailure, Placement};
 
 /// Settings of the user's allocation that would shrink or reshape a step of one agent a node.
-const STEP_SHAPERS: [&str; 11] = [
+const STEP_SHAPERS: [&str; 12] = [
+    "SLURM_CPUS_PER_GPU",
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",

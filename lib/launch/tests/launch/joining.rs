@@ -11,11 +11,16 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// A free port, on a loopback address that no other test uses.
-fn address() -> String {
+/// Listens on a loopback address that no other test uses.
+fn listen() -> TcpListener {
     static NEXT: AtomicU8 = AtomicU8::new(2);
     let host = format!("127.0.0.{}", NEXT.fetch_add(1, Ordering::Relaxed));
-    TcpListener::bind((host, 0)).unwrap().local_addr().unwrap().to_string()
+    TcpListener::bind((host, 0)).unwrap()
+}
+
+/// An address whose port is free.
+fn address() -> String {
+    listen().local_addr().unwrap().to_string()
 }
 
 fn rank(address: &str, rank: usize, arguments: &str) -> Command {
@@ -72,7 +77,7 @@ fn strays_and_misconfigured_ranks_neither_join_nor_end_the_job() {
 
 #[test]
 fn a_rank_does_not_serve_a_listener_that_lacks_the_token() {
-    let listener = TcpListener::bind(address()).unwrap();
+    let listener = listen();
     let address = listener.local_addr().unwrap().to_string();
     let follower = Running::start(&mut rank(&address, 1, "--ranks 2"));
     let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());

@@ -79,17 +79,28 @@ fn host_files_of_every_dialect_agree() {
 }
 
 #[test]
+fn a_node_file_may_have_more_lines_than_a_job_has_ranks() {
+    let cores: String = (0..200).map(|node| format!("n{node}\n").repeat(128)).collect();
+    assert_eq!(from_file(&cores, OnePerHost).unwrap().split(' ').count(), 200);
+    assert!(from_file(&cores, EverySlot).unwrap_err().contains("25600 ranks exceed the limit"));
+}
+
+#[test]
 fn a_doubtful_host_file_is_refused_by_line() {
     for (content, words) in [
         ("# nothing\n", "names no host"),
         ("a\r\nb slots=x", "line 2: \"x\" is not a number of slots"),
         ("a:0", "line 1"),
+        ("a,2\nb,#N/A", "line 2: the # in \"b,#N/A\" hides the slots"),
+        ("a,2\nTotal,2", "line 2: \"Total\" may be a total"),
+        ("Host,Rack #,Slots\na,#4,2", "line 2: the # in"),
         ("a,2.0", "line 1: \"2.0\" is neither"),
         ("Rack report,\na,2", "may be a title"),
         ("a slts=4", "line 1: unknown setting"),
         ("Nodes of rack four\na\nb", "line 1"),
         ("a\n-oProxyCommand", "line 2"),
         (&"a\n".repeat(20_000), "limit"),
+        (&"a\nb\n".repeat(10_000), "limit"),
         (&"#".repeat(5 << 20), "limit"),
     ] {
         let complaint = from_file(content, EverySlot).unwrap_err();
@@ -157,12 +168,17 @@ fn a_spreadsheet_is_read_by_its_headings() {
     for table in [
         "Rack 7,\nslots,host\n2,a\n1,b\n",
         "sep=;\r\nHost;;Slots;Remarks\r\na;;2.0;\"new; checked\"\r\n;;;\r\nb;;;old\r\n",
+        "Host,Rack #,Slots # a core each\na,4,2 # new, checked\n#c,4,2\nb # old\n",
         "hostname\track\na\tr1\na\tr1\nb\tr2\n",
     ] {
         assert_eq!(from_file(table, EverySlot).as_deref(), Ok("a a b"), "{table}");
     }
-    for (row, why) in [("Total,2", "may be a total"), ("b,NaN", "number of slots"), (",2", "empty")]
-    {
+    for (row, why) in [
+        ("Total,2", "may be a total"),
+        ("b,NaN", "number of slots"),
+        ("b,#N/A", "hides the slots"),
+        (",2", "empty"),
+    ] {
         let refusal = from_file(format!("host,slots\na,2\n{row}"), EverySlot).unwrap_err();
         assert!(refusal.contains("line 3") && refusal.contains(why), "{refusal}");
     }
