@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// What a host says about itself.
+/// What a host says about itself. Equal ones can talk through shared memory and loopback.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// The running kernel's random identifier.
@@ -26,16 +26,6 @@ impl Identity {
             host_name: made_up_name().unwrap_or_else(own_name),
             network_namespace: namespace.to_string_lossy().into_owned(),
         }
-    }
-
-    /// Whether the two can talk through shared memory and loopback.
-    pub fn same_host(&self, other: &Self) -> bool {
-        self == other
-    }
-
-    /// Whether the two compete for CPUs, as containers on one machine do.
-    pub fn same_kernel(&self, other: &Self) -> bool {
-        self.boot_id == other.boot_id
     }
 
     /// Whether `label` is a way to write this host's name.

@@ -31,6 +31,6 @@ pub use arguments::Where;
 pub use error::{BadInput, Cause, HostFailure, LaunchError, LinkError};
 pub use identity::Identity;
 pub use job::{Event, Job, RankInfo};
-pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement, RankEnvironment};
+pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement};
 pub use rank::{RankLink, Receiver, Sender};
 pub use wire::MAX_MESSAGE_BYTES;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::hosts::{self, Slots};
 use crate::join::{self, Joining};
-use crate::{BadInput, RankInfo, agent};
+use crate::{BadInput, agent};
 
 /// The most ranks in one job.
 pub const MAX_RANKS: usize = 16_384;
@@ -41,9 +41,6 @@ pub(crate) struct AgentPlan {
     pub route: Route,
 }
 
-/// Gives extra variables for a rank, from its number and the list of all ranks.
-pub type RankEnvironment = fn(usize, &[RankInfo]) -> Vec<(String, String)>;
-
 /// A validated answer to "which rank runs where, and how does it get there?".
 #[derive(Debug, Clone)]
 pub struct Placement {
@@ -54,7 +51,6 @@ pub struct Placement {
     pub(crate) remote_binary: Option<String>,
     pub(crate) show_output: bool,
     pub(crate) joining: Option<Joining>,
-    pub(crate) rank_environment: RankEnvironment,
 }
 
 impl Placement {
@@ -67,15 +63,7 @@ impl Placement {
             }
             agent_of.extend(std::iter::repeat_n(agent, count));
         }
-        Self {
-            agents,
-            agent_of,
-            ssh: None,
-            remote_binary: None,
-            show_output: false,
-            joining: None,
-            rank_environment: |_, _| Vec::new(),
-        }
+        Self { agents, agent_of, ssh: None, remote_binary: None, show_output: false, joining: None }
     }
 
     /// Every rank has an agent of its own, and so keeps the CPUs that it was started on.
@@ -86,13 +74,6 @@ impl Placement {
         let placed =
             Self::new(dealt, |host| if host == here { Route::Local } else { Route::Joins });
         Self { joining: Some(joining), ..placed }
-    }
-
-    /// Has each rank started with the variables that `environment` gives for it. The launcher's
-    /// forwarded variables win over these, and a host's own win over both.
-    #[must_use]
-    pub fn with_rank_environment(self, environment: RankEnvironment) -> Self {
-        Self { rank_environment: environment, ..self }
     }
 
     /// Whether something else started the ranks, so that [`Placement::hosts`] cannot name them.

@@ -53,7 +53,7 @@ impl RankLink {
             .map_err(io::Error::from)?;
         rustix::stdio::dup2_stdin(File::open("/dev/null")?).map_err(io::Error::from)?;
         let mut receiver = Receiver(Channel::reading(socket.try_clone()?.into()));
-        let Seat { rank, size, local_rank, local_count, host, .. } =
+        let Seat { rank, size, local_rank, local_count, host } =
             receiver.next_frame(after(AGENT_PATIENCE))?;
         let sender = Sender(Arc::new(Mutex::new(socket)));
         Ok(Self { rank, size, local_rank, local_count, host, sender, receiver })

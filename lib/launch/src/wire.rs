@@ -16,7 +16,7 @@ const HEADER_BYTES: usize = 4;
 /// Starts each line of text meant for the launcher, to tell it from a login shell's chatter.
 pub const MARK: &str = "@fabbench ";
 /// Both ends must agree on this. Raise the last number whenever a type below changes.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// From an agent to the launcher.
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,8 +64,6 @@ pub struct Seat {
     pub local_rank: usize,
     pub local_count: usize,
     pub host: String,
-    /// Variables for this rank alone.
-    pub environment: Vec<(String, String)>,
 }
 
 /// From a rank to its agent.
@@ -133,9 +131,9 @@ mod tests {
     fn fuzz_frames(cases: usize) {
         let environment = vec![("A".to_owned(), "b".to_owned())];
         let (host, role) = ("a".to_owned(), "p2p".to_owned());
-        let seat = Seat { rank: 0, size: 2, local_rank: 0, local_count: 1, host, environment };
+        let seat = Seat { rank: 0, size: 2, local_rank: 0, local_count: 1, host };
         let (seats, timeout) = (vec![seat], Duration::MAX);
-        let orders = Orders { role, seats, environment: vec![], timeout, show_output: true };
+        let orders = Orders { role, seats, environment, timeout, show_output: true };
         let seeds = [
             frame(&Down::Start(orders)),
             frame(&Up::Hello(Identity::here(), Some(Claim::Rank { rank: 1, size: 2 }))),

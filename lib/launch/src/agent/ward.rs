@@ -30,8 +30,7 @@ pub struct Ward {
 impl Ward {
     pub fn start(seat: &Seat, orders: &Orders) -> io::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
-        let wanted = seat.environment.iter().chain(&orders.environment);
-        let unset_here = wanted.filter(|(name, _)| env::var_os(name).is_none());
+        let unset_here = orders.environment.iter().filter(|(name, _)| env::var_os(name).is_none());
         command.arg("rank").arg(&orders.role).envs(unset_here.cloned());
         command.env_remove(TOKEN_VARIABLE).env_remove(INVITATION_VARIABLE);
         let (process, mut link) = Process::spawn_linked(command, Link::Input)?;

@@ -36,7 +36,7 @@ impl Invitation {
     /// Ways to reach the launcher, best first. Its name leads, as that is usually on the
     /// management network and not on the fabric under test.
     pub fn hosts(&self) -> Vec<String> {
-        if self.launcher.same_host(&Identity::here()) {
+        if self.launcher == Identity::here() {
             return vec!["127.0.0.1".to_owned(), "::1".to_owned()];
         }
         let addresses = self.addresses.iter().map(IpAddr::to_string);

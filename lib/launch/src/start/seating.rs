@@ -45,7 +45,6 @@ pub fn seat(
             local_rank: info.local_rank,
             local_count: info.local_count,
             host: info.host.clone(),
-            environment: (placement.rank_environment)(rank, &job.ranks),
         });
     }
 

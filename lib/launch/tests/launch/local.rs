@@ -10,10 +10,10 @@ use crate::support::*;
 
 #[test]
 fn ranks_know_their_places_and_talk() {
-    let ended = run(&mut launch("--ranks 3 --say 2:hello --say '1:env FIXTURE_RANK' --rounds 50"));
+    let ended = run(&mut launch("--ranks 3 --say 2:hello --rounds 50"));
     let host = Identity::here().host_name;
     assert_eq!(ended.seats(), [0, 1, 2].map(|rank| format!("{host} {rank}/3 local {rank}/3")));
-    assert_eq!(ended.replies(), ["hello", "1"]);
+    assert_eq!(ended.replies(), ["hello"]);
 }
 
 #[test]

@@ -116,9 +116,6 @@ impl Launch {
             println!("{}", placement.hosts().collect::<Vec<_>>().join(" "));
             return Ok(());
         }
-        let placement = placement.with_rank_environment(|rank, _| {
-            ["FIXTURE_RANK", "FI_FIXTURE"].map(|name| (name.to_owned(), rank.to_string())).to_vec()
-        });
         let (timeout, began) = (Duration::from_secs_f64(self.timeout), Instant::now());
         let (mut job, absent) = match self.tolerant {
             true => Job::start_tolerant(&placement, "test", timeout).map_err(failed)?,
