@@ -16,6 +16,27 @@ fn the_report_is_self_contained_and_opens_with_the_verdict() {
 }
 
 #[test]
+fn percentiles_are_drawn_when_each_night_had_other_hosts() {
+    let site = Site::with_nights(6);
+    for night in 0..6 {
+        let name = format!("nights/{night}/results.csv");
+        let moved = site.read(&name).replace("<script>", &night.to_string());
+        std::fs::write(site.path(&name), moved).unwrap();
+    }
+    site.expect(0, "report nights --out report.html");
+    let page = site.read("report.html");
+    assert!(page.contains("pairs are pooled") && page.contains("Percentiles"));
+}
+
+#[test]
+fn a_report_says_why_its_inputs_were_not_compared() {
+    let site = Site::with_nights(1);
+    std::fs::write(site.path("other.csv"), "test,size_bytes,p50_us\nbarrier,0,1\n").unwrap();
+    site.expect(0, "report nights other.csv --out report.html");
+    assert!(site.read("report.html").contains("no series in common"));
+}
+
+#[test]
 fn chromium_finds_the_charts_and_takes_a_host_name_as_text() {
     let present = Command::new("chromium").arg("--version").output().is_ok();
     fabbench_testkit::require!(present, "chromium");

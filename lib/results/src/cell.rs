@@ -52,6 +52,7 @@ impl Cell for String {
     }
 
     fn from_cell(text: &str, _: Notation) -> Result<Self, &'static str> {
+        let text = text.trim();
         let original = text.strip_prefix('\'').filter(|rest| looks_like_formula(rest));
         Ok(original.unwrap_or(text).to_owned())
     }

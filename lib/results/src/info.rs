@@ -53,7 +53,7 @@ pub struct Host {
     pub kernel: String,
     /// The device and port in use.
     pub device: String,
-    /// The link's rate.
+    /// The link's rate. Absent where it is unknown, as for a software device.
     pub link_gbit_s: Option<f64>,
     /// The MTU in use.
     pub mtu: Option<u32>,

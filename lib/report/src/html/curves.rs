@@ -68,8 +68,13 @@ fn fill(charts: &mut [Chart], overlay: &Overlay, wanted: &[&Wanted]) -> Result<(
         return Ok(());
     };
     let run = Run::open(&last.path)?;
-    let tags: HashMap<SeriesId, &str> =
-        run.rows.iter().map(|row| (SeriesId::of(row, false), row.hlog_tag.as_str())).collect();
+    let mut tags = HashMap::new();
+    for row in &run.rows {
+        // A history may tell series apart by device, or pool their hosts.
+        for id in [false, true].map(|with_variant| SeriesId::of(row, with_variant)) {
+            tags.extend([id.clone().without_pair(), id].map(|id| (id, row.hlog_tag.as_str())));
+        }
+    }
     let tagged: Vec<_> =
         wanted.iter().filter_map(|line| Some((line, *tags.get(line.id)?))).collect();
     let mut found = curves(&last.path, &tagged.iter().map(|(_, tag)| *tag).collect::<Vec<_>>())?;

@@ -67,7 +67,11 @@ fn verdict(inputs: &[History], threshold_pct: f64) -> Document {
             document.notes.insert(0, format!("{new} is judged against {base}"));
             document
         }
-        Err(_) => description(inputs),
+        Err(why) => {
+            let mut document = description(inputs);
+            document.notes.insert(0, why.to_string());
+            document
+        }
     }
 }
 

@@ -98,6 +98,16 @@ impl History {
             let with_variant = ids(true).collect::<HashSet<_>>().len() > distinct.len();
             ids(with_variant).map(|id| self.series.insert_full(id).0).collect()
         };
+        let mut warnings = run.info.warnings.clone();
+        let mut seen = HashSet::new();
+        if let Some(&twice) = series.iter().find(|series| !seen.insert(**series)) {
+            warnings.push(format!(
+                "{} holds {} more than once, and the average is used; if settings or rank counts \
+                 differ, give each its own file",
+                run.path.display(),
+                self.series[twice].title()
+            ));
+        }
         let figures = series.into_iter().zip(run.rows.iter().map(Figures::of)).collect();
         let own = || format!("{} {}", self.runs.len(), run.path.display());
         let boots: BTreeSet<&str> =
@@ -109,7 +119,7 @@ impl History {
             date: date_of(run),
             hosts: some_of(crate::print::host_lines(&run.info.hosts), 4),
             failure: run.info.outcome().err().map(str::to_owned),
-            warnings: run.info.warnings.clone(),
+            warnings,
             boot: if boot_known { crate::text::join(boots, " ") } else { own() },
             boot_known,
             batch: match run.info.invocation.as_str() {
@@ -150,8 +160,7 @@ impl History {
 
     fn forget_pairs(&mut self) {
         let moved: Vec<usize> = (std::mem::take(&mut self.series).into_iter())
-            .map(|id| SeriesId { src: String::new(), dst: String::new(), ..id })
-            .map(|id| self.series.insert_full(id).0)
+            .map(|id| self.series.insert_full(id.without_pair()).0)
             .collect();
         let figures = self.runs.iter_mut().flat_map(|run| &mut run.figures);
         figures.for_each(|(series, _)| *series = moved[*series]);
@@ -209,7 +218,9 @@ pub fn visit(root: &Path, mut each: impl FnMut(Run)) -> Result<Vec<String>, Erro
                 found = true;
                 each(run);
             }
-            Err(Error::Unrecognised(_) | Error::TooLarge(..)) if path.is_file() => {
+            Err(Error::Unrecognised(_) | Error::NonBlocking(_) | Error::TooLarge(..))
+                if path.is_file() =>
+            {
                 skipped.push(path.display().to_string());
             }
             Err(error) => return Err(error),

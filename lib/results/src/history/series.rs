@@ -41,19 +41,25 @@ impl SeriesId {
     pub fn of(row: &Row, with_variant: bool) -> Self {
         Self {
             tool: if row.tool.is_empty() { "fabbench" } else { &row.tool }.into(),
-            test: row.test.trim().into(),
-            transport: row.transport.trim().to_lowercase(),
-            op: row.op.trim().to_lowercase(),
-            algorithm: row.algorithm.trim().into(),
+            test: row.test.clone(),
+            transport: row.transport.to_lowercase(),
+            op: row.op.to_lowercase(),
+            algorithm: row.algorithm.clone(),
             ranks: row.ranks,
-            src: row.src.trim().into(),
-            dst: row.dst.trim().into(),
+            src: row.src.clone(),
+            dst: row.dst.clone(),
             variant: if with_variant { join([&row.device, &row.label], " ") } else { "".into() },
             sample: row.sample,
             window: row.window,
-            method: row.method.trim().into(),
+            method: row.method.clone(),
             size_bytes: row.size_bytes,
         }
+    }
+
+    /// The same series between any hosts.
+    #[must_use]
+    pub fn without_pair(self) -> Self {
+        Self { src: String::new(), dst: String::new(), ..self }
     }
 
     /// The series in words, without its size.

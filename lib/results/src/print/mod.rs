@@ -162,6 +162,7 @@ pub(crate) fn host_lines(hosts: &[Host]) -> Vec<String> {
 fn describe(host: &Host) -> String {
     let facts = [
         (!host.device.is_empty()).then(|| format!("device {}", host.device)),
+        // A software device has none: what it reports is made up, and limits nothing.
         host.link_gbit_s.map(|rate| format!("link {rate} Gb/s")),
         host.mtu.map(|mtu| format!("MTU {mtu}")),
         (!host.kernel.is_empty()).then(|| format!("kernel {}", host.kernel)),

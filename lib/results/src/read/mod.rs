@@ -58,10 +58,7 @@ impl Run {
         if table::find_header(&text).is_some() {
             return Self::from_csv(path, &text, bare_info());
         }
-        let (info, rows) = logs::parse(&text)
-            .map_err(|problem| Error::content(path, problem))?
-            .ok_or_else(|| Error::Unrecognised(path.to_owned()))?;
-        Ok(Self { path: path.to_owned(), info, rows })
+        logs::parse(path, &text)
     }
 
     fn from_csv(path: &Path, text: &str, mut info: RunInfo) -> Result<Self, Error> {

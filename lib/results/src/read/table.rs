@@ -4,6 +4,7 @@ use csv::StringRecord;
 
 use crate::cell::{Comma, Notation};
 use crate::row::Setter;
+use crate::text::count;
 use crate::{Row, SampleKind, catalog};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -109,8 +110,8 @@ fn read_row(
     let surplus = record.iter().skip(header.len()).any(|cell| !cell.trim().is_empty());
     let named = header.iter().filter(|name| !name.trim().is_empty()).count();
     if surplus || record.len() < named {
-        let (found, wanted) = (record.len(), header.len());
-        return Err(format!("{found} cells under {wanted} headings; mend or remove the line"));
+        let (found, wanted) = (count(record.len(), "cell"), header.len());
+        return Err(format!("{found} under {wanted} headings; mend or remove the line"));
     }
     let mut row = Row::default();
     for ((cell, name), setter) in record.iter().zip(header).zip(setters) {
@@ -119,7 +120,7 @@ fn read_row(
                 .map_err(|wanted| format!("{} is \"{cell:.40}\"; write {wanted}", name.trim()))?;
         }
     }
-    if row.test.trim().is_empty() {
+    if row.test.is_empty() {
         return Err("the test's name is empty; fill it in or remove the line".into());
     }
     row.sample = row.sample.or_else(|| implied_sample(&row));
@@ -128,7 +129,7 @@ fn read_row(
 
 /// What a sample is, in a file that has only the basic columns.
 fn implied_sample(row: &Row) -> Option<SampleKind> {
-    match (catalog::find(&row.test)?.sample, row.op.as_str()) {
+    match (catalog::find(&row.test)?.sample, row.op.to_lowercase().as_str()) {
         (SampleKind::HalfRoundTrip, "read" | "fetch-add" | "cmp-swap") => {
             Some(SampleKind::RoundTrip)
         }

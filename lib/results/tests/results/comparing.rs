@@ -146,3 +146,12 @@ fn the_last_printed_digit_is_no_regression() {
     assert_eq!(compared(logs("0.15"), logs("0.16")).count(Verdict::Regressed), 0);
     assert_eq!(compared(logs("0.15"), logs("0.19")).count(Verdict::Regressed), 1);
 }
+
+#[test]
+fn a_test_that_a_log_holds_twice_is_averaged_and_named() {
+    let block = |time| format!("# OSU MPI Reduce Latency Test\n# Size Avg Latency(us)\n4 {time}\n");
+    let twice = open(block("2.00") + &block("8.00")).unwrap();
+    let found = compared(vec![open(block("2.00")).unwrap()], vec![twice]);
+    assert_eq!(found.series[0].figures[0].new, 4.0);
+    assert!(says(&found.notes, "holds osu_reduce more than once"));
+}

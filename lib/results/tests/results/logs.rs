@@ -149,6 +149,28 @@ fn doubtful_rows_are_named_and_never_guessed() {
     assert!(matches!(open("1 2.00\n2 4.00\n"), Err(Error::Unrecognised(_))));
 }
 
+#[test]
+fn non_blocking_collectives_give_no_figure() {
+    let overlap = "\
+# OSU MPI Non-blocking Allreduce Latency Test v7.4
+# Size  Overall(us)  Compute(us)  Pure Comm.(us)  Overlap(%)  P50 Tail Lat(us)
+4              9.00         5.00            4.50       11.11              8.90
+";
+    assert!(open(overlap).unwrap_err().to_string().contains("non-blocking collectives"));
+    for log in [format!("{overlap}{OSU}"), format!("{OSU}{overlap}")] {
+        let run = open(log).unwrap();
+        assert_eq!((run.info.outcome(), run.rows), (Ok(()), open(OSU).unwrap().rows));
+        assert!(run.info.warnings[0].contains("not read: Non-blocking Allreduce"));
+    }
+}
+
+#[test]
+fn a_test_that_crashed_before_the_next_makes_the_log_incomplete() {
+    let crashed = "# OSU MPI Bandwidth Test v7.4\n# Size Bandwidth (MB/s)\nSegmentation fault\n";
+    let run = open(format!("{crashed}{OSU}")).unwrap();
+    assert_eq!((run.info.outcome(), run.rows.len()), (Err("osu_bw gave no figures"), 4));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

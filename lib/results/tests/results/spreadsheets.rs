@@ -12,7 +12,8 @@ fn a_csv_saved_again_reads_the_same() {
         clean.lines().map(line).collect::<String>()
     };
     let utf16 = format!("\u{feff}{}", clean.replace(',', "\t"));
-    let variants: [Vec<u8>; 8] = [
+    let variants: [Vec<u8>; 9] = [
+        clean.replace(',', ", ").into(),
         format!("\u{feff}{}", clean.replace('\n', "\r\n")).into(),
         format!("sep=;\n{}", clean.replace(',', ";").replace('.', ",")).into(),
         each_cell(|cell| format!("\"{}\"", cell.replace('.', ","))).into(),
@@ -47,7 +48,7 @@ fn what_could_be_misread_is_refused_with_its_line() {
 
 #[test]
 fn basic_columns_are_enough_and_a_cut_is_reported() {
-    let run = open("op,test,size_bytes,p50_us\nread,latency,8,2\nsend,latency,1").unwrap();
+    let run = open("op,test,size_bytes,p50_us\nRead,latency,8,2\nsend,latency,1").unwrap();
     assert_eq!((run.rows.len(), run.rows[0].sample), (1, Some(SampleKind::RoundTrip)));
     assert!(run.info.outcome().unwrap_err().contains("cut off"));
 }

@@ -17,11 +17,13 @@ mod imb;
 mod osu;
 mod perftest;
 
+use std::path::Path;
+
 use self::columns::{Column, Reading};
-use super::{CUT_OFF, bare_info};
+use super::{CUT_OFF, Run, bare_info};
 use crate::cell::{Comma, Notation};
 use crate::text::some_of;
-use crate::{Host, Row, RunInfo, SampleKind};
+use crate::{Error, Host, Row, RunInfo, SampleKind};
 
 /// No title, header or row is longer.
 const MAX_LINE_BYTES: usize = 1000;
@@ -49,20 +51,22 @@ struct Log {
     /// Whether the tool has yet to print the line that it ends with.
     awaiting_end: bool,
     unreadable_lines: Vec<String>,
+    /// The titles of OSU's non-blocking collectives, whose times include computation.
+    non_blocking: Vec<String>,
 }
 
-/// Reads a log, or gives `None` if the text holds no known tool's output.
-pub(super) fn parse(text: &str) -> Result<Option<(RunInfo, Vec<Row>)>, String> {
+/// Reads the text of the log at `path`.
+pub(super) fn parse(path: &Path, text: &str) -> Result<Run, Error> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let notation = notation(&text);
     let mut log = Log { info: bare_info(), ..Log::default() };
     for (index, raw) in text.split_inclusive('\n').enumerate() {
         if raw.len() <= MAX_LINE_BYTES {
             log.line(raw, index + 1, notation)
-                .map_err(|why| format!("line {}: {why}", index + 1))?;
+                .map_err(|why| Error::content(path, format!("line {}: {why}", index + 1)))?;
         }
     }
-    Ok(log.finish())
+    log.finish(path)
 }
 
 /// Decimal commas come from a spreadsheet: the tools themselves print points.
@@ -145,22 +149,30 @@ impl Log {
         Ok(())
     }
 
-    fn finish(mut self) -> Option<(RunInfo, Vec<Row>)> {
-        let block = self.block?;
+    fn finish(mut self, path: &Path) -> Result<Run, Error> {
+        let path = path.to_owned();
+        if self.info.tool.is_empty() {
+            let unknown = self.non_blocking.is_empty();
+            return Err(if unknown { Error::Unrecognised(path) } else { Error::NonBlocking(path) });
+        }
+        let ends_without_rows = self.block.is_some_and(|block| block.last_line.is_none());
         if !self.unreadable_lines.is_empty() {
             let lines = some_of(&self.unreadable_lines, 5);
             let why = format!("rows that do not fit their header were left out, at line {lines}");
             self.info.conclude(Err(&why));
         } else if self.rows.is_empty() {
             self.info.conclude(Err("the log has no rows with a latency or a bandwidth"));
-        } else if self.awaiting_end || (block.last_line.is_none() && self.info.warnings.is_empty())
-        {
+        } else if self.awaiting_end || (ends_without_rows && self.info.warnings.is_empty()) {
             self.info.conclude(Err(CUT_OFF));
         }
         if self.host != Host::default() {
             self.info.hosts.push(self.host);
         }
-        Some((self.info, self.rows))
+        if !self.non_blocking.is_empty() {
+            let titles = some_of(&self.non_blocking, 3);
+            self.info.warnings.push(format!("non-blocking collectives are not read: {titles}"));
+        }
+        Ok(Run { path, info: self.info, rows: self.rows })
     }
 }
 

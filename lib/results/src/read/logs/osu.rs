@@ -12,6 +12,10 @@ pub(super) fn read(log: &mut Log, line: &str) {
     }
     if let Some(title) = pattern!(r"^# OSU(?: MPI |-style | )(.+) Test(?: v(\S+))?").captures(line)
     {
+        end_test(log);
+        if title[1].to_lowercase().contains("non-blocking") {
+            return log.non_blocking.push(title[1].into());
+        }
         log.begin(template(&title[1]), 1.0);
         log.datatypes_seen = 0;
         if let Some(version) = title.get(2).filter(|_| log.info.tool == TOOL) {
@@ -26,6 +30,17 @@ pub(super) fn read(log: &mut Log, line: &str) {
         }
     } else if let Some(row) = log.template(TOOL) {
         read_fact(row, line);
+    }
+}
+
+/// A test that crashed leaves its header, and a script goes on to the next.
+fn end_test(log: &mut Log) {
+    if let Some(block) = log.block.take()
+        && block.template.tool == TOOL
+        && !block.columns.is_empty()
+        && block.last_line.is_none()
+    {
+        log.info.conclude(Err(&format!("{} gave no figures", block.template.test)));
     }
 }
 
