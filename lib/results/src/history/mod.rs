@@ -102,8 +102,7 @@ impl History {
         let mut seen = HashSet::new();
         if let Some(&twice) = series.iter().find(|series| !seen.insert(**series)) {
             warnings.push(format!(
-                "{} holds {} more than once, and the average is used; if settings or rank counts \
-                 differ, give each its own file",
+                "{} holds {} more than once, and the average is used",
                 run.path.display(),
                 self.series[twice].title()
             ));
