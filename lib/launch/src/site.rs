@@ -37,11 +37,12 @@ fn member(rank: &str, size: &str, job: impl FnOnce() -> Vec<u8>) -> Option<Membe
 pub fn membership() -> Option<Membership> {
     let step = || values(&["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     let open_mpi = || values(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
-    // A batch script has SLURM_PROCID too, and `srun --pty bash` has a whole step's variables.
+    // `srun --pty bash` has a whole step's variables, and a batch script submitted there inherits them.
     let interactive = variable("SLURM_PTY_PORT").is_some() && !task_lacks_terminal();
+    let in_a_step = !interactive && !task_is_batch_script();
     member("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi)
         .or_else(|| variable("MPI_LOCALNRANKS").and(member("PMI_RANK", "PMI_SIZE", hydra_job)))
-        .or_else(|| member("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", step).filter(|_| !interactive))
+        .or_else(|| member("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", step).filter(|_| in_a_step))
         .filter(|membership| membership.size > 1)
 }
 
@@ -51,21 +52,35 @@ fn task_lacks_terminal() -> bool {
     variable("SLURM_TASK_PID").and_then(input).is_some_and(|input| !input.starts_with("/dev/pts"))
 }
 
+/// The task's parent is a `slurmstepd`, whose title names its step, as in `[12.batch]`.
+fn task_is_batch_script() -> bool {
+    variable("SLURM_TASK_PID")
+        .is_some_and(|task| command_line(&parent_of(&task)).contains(".batch]"))
+}
+
+fn command_line(process: &str) -> String {
+    fs::read_to_string(format!("/proc/{process}/cmdline")).unwrap_or_default()
+}
+
+fn parent_of(process: &str) -> String {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
+    parent.unwrap_or_default().trim().to_owned()
+}
+
 /// Hydra (MPICH, Intel MPI) exports no job id, but tells each proxy where `mpiexec` listens.
 fn hydra_job() -> Vec<u8> {
     let mut process = std::os::unix::process::parent_id().to_string();
     // A wrapper script or two may stand between.
     for _ in 0..8 {
-        let line = fs::read_to_string(format!("/proc/{process}/cmdline")).unwrap_or_default();
+        let line = command_line(&process);
         let words: Vec<_> = line.split('\0').collect();
         let options = ["--control-port", "--upstream-host", "--upstream-port"];
         let found: Vec<_> = words.windows(2).filter(|pair| options.contains(&pair[0])).collect();
         if !found.is_empty() {
             return found.concat().concat().into_bytes();
         }
-        let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
-        process = parent.unwrap_or_default().trim().to_owned();
+        process = parent_of(&process);
     }
     values(&["SLURM_JOB_ID", "PBS_JOBID", "PMI_SIZE"])
 }

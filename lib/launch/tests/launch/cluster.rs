@@ -106,8 +106,11 @@ fn in_an_allocation_ranks_start_through_srun() {
 #[test]
 fn a_batch_script_is_one_launcher() {
     require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
-    let script = format!("'{FIXTURE}' launch >batch.out 2>&1; echo \"status $?\" >>batch.out");
-    let mut sbatch = SLURM.command("node01", "sbatch").unwrap();
+    let script =
+        format!("'{FIXTURE}' launch --ppn 2 >batch.out 2>&1; echo \"status $?\" >>batch.out");
+    // As if submitted from `srun -n 3 --pty bash`, whose variables the script inherits.
+    let mut sbatch = SLURM.command("node01", "env").unwrap();
+    sbatch.args(["SLURM_STEP_NUM_TASKS=3", "SLURM_PTY_PORT=1", "sbatch"]);
     sbatch.args([
         "-w",
         "node[02-03]",
