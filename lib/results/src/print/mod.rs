@@ -89,6 +89,11 @@ impl<W: Write> Printer<W> {
         self.emit(|layout, text, _| layout.row(text, row, new_block))
     }
 
+    /// Changes the run's description, for instance to add a warning. JSON prints it at the end.
+    pub fn update(&mut self, change: impl FnOnce(&mut RunInfo)) {
+        change(&mut self.info);
+    }
+
     /// Ends the output, saying why if the run is incomplete.
     pub fn finish(mut self, outcome: Result<(), &str>) -> io::Result<()> {
         self.end(outcome)

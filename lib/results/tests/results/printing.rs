@@ -84,6 +84,15 @@ fn json_is_whole_even_if_nobody_finishes_it() {
 }
 
 #[test]
+fn json_holds_a_warning_that_came_after_the_header() {
+    let mut out = Vec::new();
+    let mut printer = Printer::new(Format::Json, &mut out, &info()).unwrap();
+    printer.update(|info| info.warnings.push("late".into()));
+    printer.finish(Ok(())).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&out).unwrap()["run"]["warnings"][1], "late");
+}
+
+#[test]
 fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
     let (reader, mut closed) = io::pipe().unwrap();
     drop(reader);
