@@ -39,9 +39,11 @@ impl Spec<'_> {
              -device virtio-serial-pci -device virtserialport,chardev=jobs,nr=1 {}",
             NETWORKS.map(|network| self.network(network)).join(" ")
         );
+        // On a busy machine the clock watchdog gives up the TSC and patches the scheduler's code.
+        // QEMU before 8.1 may then run the half-patched code on the other CPU, which panics.
         let boot = format!(
             "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 no_timer_check \
-             cryptomgr.notests lab_name={name} lab_number={number}"
+             tsc=nowatchdog cryptomgr.notests lab_name={name} lab_number={number}"
         );
         let read_only = "readonly=on,multidevs=remap";
         let with_spaces = [
