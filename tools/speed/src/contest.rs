@@ -18,6 +18,8 @@ pub type Placement = Option<u64>;
 pub struct Observation {
     pub contestant: String,
     pub placement: Placement,
+    /// Whether the CPUs were still so placed when the turn ended. If not, the figure does not count.
+    pub steady: bool,
     pub figure: Figure,
 }
 
@@ -72,7 +74,7 @@ fn crossing_nanos(stage: &Stage) -> Result<u64> {
     Ok(times[1])
 }
 
-/// Labels each run by the crossings before and after it, and drops those that saw two placements.
+/// Labels each run by the crossings before and after it.
 fn sort_by_placement(runs: Vec<(&str, [Placement; 2], Vec<Figure>)>) -> Vec<Observation> {
     let mut crossings: Vec<u64> =
         runs.iter().flat_map(|(_, crossings, _)| *crossings).flatten().collect();
@@ -88,9 +90,10 @@ fn sort_by_placement(runs: Vec<(&str, [Placement; 2], Vec<Figure>)>) -> Vec<Obse
         let observe = |figure: &Figure| Observation {
             contestant: (*contestant).to_owned(),
             placement,
+            steady: placement == after,
             figure: figure.clone(),
         };
-        observations.extend(figures.iter().filter(|_| placement == after).map(observe));
+        observations.extend(figures.iter().map(observe));
     }
     observations
 }
@@ -100,12 +103,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_run_across_a_move_of_the_cpus_is_dropped() {
+    fn a_run_across_a_move_of_the_cpus_does_not_count() {
         let run = |crossings: [u64; 2]| ("a", crossings.map(Some), vec![(String::new(), 8, 1.0)]);
         let observations = sort_by_placement([[60, 62], [62, 260], [260, 250]].map(run).into());
         assert_eq!(
-            observations.iter().map(|seen| seen.placement).collect::<Vec<_>>(),
-            [Some(62), Some(260)]
+            observations.iter().map(|seen| (seen.placement, seen.steady)).collect::<Vec<_>>(),
+            [(Some(62), true), (Some(62), false), (Some(260), true)]
         );
     }
 }

@@ -14,6 +14,7 @@ use stage::Stage;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use verdict::LEAST_TURNS;
 
 /// Times fabbench side by side with its peers, on CPUs 0 and 1. Run nothing else meanwhile.
 #[derive(Parser)]
@@ -27,7 +28,7 @@ struct Args {
     /// Turns for each contestant
     #[arg(long, default_value_t = 9)]
     turns: usize,
-    /// Save each contest's medians in results/speed
+    /// Save each contestant's quartiles in results/speed
     #[arg(long)]
     record: bool,
     /// The program to time, in place of a fresh release build
@@ -40,6 +41,7 @@ struct Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(!cfg!(debug_assertions), "the null device is built in this profile: use `cargo speed`");
+    ensure!(args.turns >= LEAST_TURNS, "a verdict needs --turns {LEAST_TURNS} or more");
     if !args.isolated {
         return isolate(&args);
     }
@@ -73,6 +75,7 @@ fn main() -> Result<()> {
 }
 
 /// Builds, then starts again with loopback as the only network: the peers listen on every interface.
+/// The CPUs are narrowed too, or fabbench could choose others than its peers are given.
 fn isolate(args: &Args) -> Result<()> {
     if args.fabbench.is_none() {
         let mut build = Command::new("cargo");
@@ -82,6 +85,7 @@ fn isolate(args: &Args) -> Result<()> {
     let mut unshare = Command::new("unshare");
     unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user")).arg("--net");
     let error = unshare
+        .args(["taskset", "-c", "0,1"])
         .arg(std::env::current_exe()?)
         .args(std::env::args_os().skip(1))
         .arg("--isolated")

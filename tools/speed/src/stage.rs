@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use fabbench_lab::workspace_root;
 use fabbench_results::{Row, Run};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use tempfile::TempDir;
@@ -92,11 +92,11 @@ impl Stage {
 }
 
 impl Mpi {
-    /// A line of shell that runs two pinned ranks of one of its programs.
+    /// A line of shell that runs two ranks of one of its programs.
     pub fn run(&self, options: &str, program_and_arguments: &str) -> String {
         let folder = &self.folder;
         format!(
-            "{:?} --allow-run-as-root -np 2 --bind-to core {options} {folder:?}/{program_and_arguments}",
+            "{:?} --allow-run-as-root -np 2 {options} {folder:?}/{program_and_arguments}",
             folder.join("mpirun")
         )
     }
@@ -134,5 +134,5 @@ pub fn serve_and_run(server: &mut Command, client: &mut Command) -> Result<Strin
 }
 
 pub fn tool(name: &str) -> PathBuf {
-    Path::new(workspace_root()).join("tools").join(name)
+    workspace_root().join("tools").join(name)
 }

@@ -3,6 +3,7 @@
 use crate::contest::{Observation, Placement};
 use anyhow::Result;
 use fabbench_results::text::{figure, size};
+use statrs::statistics::Statistics;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -13,7 +14,7 @@ pub const HEADING: &str = "\
 | Measure | Crossing, ns | fabbench | Other | Lead | Quartiles | Worst size | Target | Met |
 |---|---|---|---|---|---|---|---|---|";
 /// Fewer turns than this in one placement say too little.
-const LEAST_TURNS: usize = 3;
+pub const LEAST_TURNS: usize = 3;
 
 /// What a lead must reach. A lead is the other's time over fabbench's, or fabbench's rate over the other's.
 #[derive(Clone, Copy)]
@@ -54,7 +55,7 @@ impl Claim {
         Self { against_floor: true, ..self }
     }
 
-    /// A row of the table for each placement that was seen often enough.
+    /// A row of the table for each placement in which every contestant ran every size often enough.
     pub fn verdicts(&self, observations: &[Observation]) -> Vec<String> {
         let placements: BTreeSet<_> = observations.iter().map(|seen| seen.placement).collect();
         let rows: Vec<_> = placements
@@ -69,33 +70,37 @@ impl Claim {
     }
 
     fn verdict(&self, observations: &[Observation], placement: Placement) -> Option<String> {
-        let relevant = observations
-            .iter()
-            .filter(|seen| seen.placement == placement && seen.figure.0 == self.measure);
-        let series = group(relevant.filter(|seen| self.sizes.contains(&seen.figure.1)), |seen| {
-            (seen.figure.1, &*seen.contestant)
+        let enters = |name: &str| name == FABBENCH || (name == FLOOR) == self.against_floor;
+        let relevant = observations.iter().filter(|seen| {
+            let (measure, size, _) = &seen.figure;
+            *measure == self.measure && self.sizes.contains(size) && enters(&seen.contestant)
         });
+        let series = group(
+            relevant,
+            |seen| (seen.figure.1, &*seen.contestant),
+            |seen| seen.placement == placement,
+        );
+        // Leaving a series out could leave out the best peer, or the worst size.
+        if series.values().any(|values| values.len() < LEAST_TURNS) {
+            return None;
+        }
         let is_rate = self.measure.contains("/s");
         let lead = |ours: f64, theirs: f64| if is_rate { ours / theirs } else { theirs / ours };
-        let is_other = |name: &str| name != FABBENCH && (name == FLOOR) == self.against_floor;
         let mut pairs = Vec::new();
         for (&(size, _), ours) in series.iter().filter(|((_, name), _)| *name == FABBENCH) {
-            let others = series.iter().filter(|((other, name), values)| {
-                *other == size && is_other(name) && values.len() >= LEAST_TURNS
-            });
-            let best = others
+            let best = series
+                .iter()
+                .filter(|((other, name), _)| *other == size && *name != FABBENCH)
                 .map(|(_, values)| quantile(values, 0.5))
                 .min_by(|a, b| lead(1.0, *a).total_cmp(&lead(1.0, *b)));
-            pairs.extend(
-                best.filter(|_| ours.len() >= LEAST_TURNS).map(|theirs| (size, ours, theirs)),
-            );
+            pairs.extend(best.map(|theirs| (size, ours, theirs)));
         }
         let leads = |share| {
             pairs
                 .iter()
                 .map(move |(size, ours, theirs)| (*size, lead(quantile(ours, share), *theirs)))
         };
-        let mean_lead = |share| geometric_mean(leads(share).map(|(_, lead)| lead));
+        let mean_lead = |share| leads(share).map(|(_, lead)| lead).geometric_mean();
         let badness = |lead: f64| {
             if matches!(self.target, Target::Agree(_)) { (lead - 1.0).abs() } else { -lead }
         };
@@ -115,11 +120,11 @@ impl Claim {
             label(placement),
             format!(
                 "{} {unit}",
-                figure(geometric_mean(pairs.iter().map(|(_, ours, _)| quantile(ours, 0.5))))
+                figure(pairs.iter().map(|(_, ours, _)| quantile(ours, 0.5)).geometric_mean())
             ),
             format!(
                 "{} {unit}",
-                figure(geometric_mean(pairs.iter().map(|(_, _, theirs)| *theirs)))
+                figure(pairs.iter().map(|(_, _, theirs)| theirs).geometric_mean())
             ),
             format!("{:.2}", mean_lead(0.5)),
             format!("{:.2} to {:.2}", one.min(other), one.max(other)),
@@ -153,9 +158,11 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
         "median",
         "p75",
     ])?;
-    let series = group(observations.iter(), |seen| {
-        (&*seen.figure.0, seen.figure.1, seen.placement, &*seen.contestant)
-    });
+    let series = group(
+        observations.iter(),
+        |seen| (&*seen.figure.0, seen.figure.1, seen.placement, &*seen.contestant),
+        |_| true,
+    );
     for ((measure, size, placement, contestant), values) in
         series.iter().filter(|(_, values)| values.len() >= LEAST_TURNS)
     {
@@ -174,27 +181,26 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
     Ok(file.flush()?)
 }
 
-/// The sorted values under each key.
+/// Every key, with the sorted values of its steady observations that are `wanted`.
 fn group<'a, K: Ord>(
     observations: impl Iterator<Item = &'a Observation>,
     key: impl Fn(&'a Observation) -> K,
+    wanted: impl Fn(&Observation) -> bool,
 ) -> BTreeMap<K, Vec<f64>> {
     let mut groups = BTreeMap::<K, Vec<f64>>::new();
-    observations.for_each(|seen| groups.entry(key(seen)).or_default().push(seen.figure.2));
+    for seen in observations {
+        let value = (seen.steady && wanted(seen)).then_some(seen.figure.2);
+        groups.entry(key(seen)).or_default().extend(value);
+    }
     groups.values_mut().for_each(|values| values.sort_by(f64::total_cmp));
     groups
 }
 
+/// Interpolates between neighbours, so the quartiles of three turns stay inside their range.
 fn quantile(sorted: &[f64], share: f64) -> f64 {
     let place = share * (sorted.len() - 1) as f64;
     let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
     below + (above - below) * place.fract()
-}
-
-fn geometric_mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (sum, count) =
-        values.fold((0.0, 0.0), |(sum, count), value| (sum + value.ln(), count + 1.0));
-    (sum / count).exp()
 }
 
 #[cfg(test)]
@@ -205,6 +211,7 @@ mod tests {
         let observe = |&(name, size, value): &(&str, u64, f64)| Observation {
             contestant: name.to_owned(),
             placement: None,
+            steady: true,
             figure: (measure.to_owned(), size, value),
         };
         rows.iter().cycle().take(3 * rows.len()).map(observe).collect()
@@ -230,5 +237,26 @@ mod tests {
             .at(1..=1)
             .verdicts(&observed("x MB/s", &rows));
         assert!(rates[0].ends_with("| 0.05 | 0.05 to 0.05 |  | 0.05 | yes |"), "{rates:?}");
+    }
+
+    #[test]
+    fn a_peer_or_a_size_with_too_few_turns_is_never_just_left_out() {
+        let rows = [
+            (FABBENCH, 1, 2.0),
+            ("fast", 1, 1.0),
+            ("slow", 1, 4.0),
+            (FABBENCH, 2, 9.0),
+            ("slow", 2, 4.0),
+        ];
+        let claim = Claim::new("t", "x us", Target::EverySize(1.0));
+        let spoilers: [fn(&mut Observation); 2] =
+            [|seen| seen.steady = false, |seen| seen.placement = Some(260)];
+        assert!(claim.verdicts(&observed("x us", &rows))[0].ends_with("| no |"));
+        for (turn, spoil) in [1, 3].into_iter().zip(spoilers) {
+            let mut observations = observed("x us", &rows);
+            spoil(&mut observations[turn]);
+            let printed = claim.verdicts(&observations);
+            assert!(printed[0].contains("too few turns"), "{printed:?}");
+        }
     }
 }

@@ -1,23 +1,16 @@
 //! Shared memory and loopback, against MPI, UCX and the floor.
 
-use super::{figures, wall_time};
+use super::wall_time;
 use crate::contest::Contest;
 use crate::stage::{Stage, output, serve_and_run, shell};
 use crate::verdict::Target::{EverySize, Mean};
 use crate::verdict::{Claim, FABBENCH, FLOOR};
 use anyhow::{Context, Result};
 
+const PINNED: &str = "--bind-to core";
 const OVER_TCP: &str = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo";
 
 impl<'a> Contest<'a> {
-    /// Enters a line of shell that prints rows.
-    fn enter_line(&mut self, stage: &'a Stage, contestant: &str, measure: &str, line: String) {
-        let measure = measure.to_owned();
-        self.enter(contestant, move || {
-            figures(&measure, &stage.rows(&output(&mut shell(&line))?)?)
-        });
-    }
-
     /// Enters fabbench with `ours`, and every MPI that has the program of `theirs`.
     fn enter_all(
         &mut self,
@@ -29,7 +22,12 @@ impl<'a> Contest<'a> {
     ) -> Result<()> {
         self.enter_line(stage, FABBENCH, measure, stage.fabbench(ours));
         for mpi in stage.mpis_with(theirs.split(' ').next().unwrap_or_default())? {
-            self.enter_line(stage, &mpi.name, measure, mpi.run(mpirun_options, theirs));
+            self.enter_line(
+                stage,
+                &mpi.name,
+                measure,
+                mpi.run(&format!("{PINNED} {mpirun_options}"), theirs),
+            );
         }
         Ok(())
     }
@@ -173,7 +171,7 @@ pub fn start(stage: &Stage) -> Result<Contest<'_>> {
     let theirs = stage
         .mpis_with("osu_latency")?
         .into_iter()
-        .map(|mpi| (mpi.name.as_str(), mpi.run("", "osu_latency -m 8:8")));
+        .map(|mpi| (mpi.name.as_str(), mpi.run(PINNED, "osu_latency -m 8:8")));
     for (contestant, line) in theirs.chain([(FABBENCH, ours)]) {
         contest.enter(contestant, move || wall_time(measure, || output(&mut shell(&line))));
     }

@@ -1,6 +1,5 @@
 //! libpsm2 against a bare loop, and libfabric against its own ping-pong.
 
-use super::figures;
 use crate::contest::Contest;
 use crate::stage::{Stage, output, serve_and_run, shell, tool};
 use crate::verdict::Target::EverySize;
@@ -21,11 +20,8 @@ pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
             let ours = stage.fabbench(&format!(
                 "p2p --transport {transport} --test latency --sizes {size} --iters {count}"
             ));
-            let (line, own_measure, measure) =
-                (format!("{placeholder:?} {ours}"), measure.clone(), measure.clone());
-            contest.enter(FABBENCH, move || {
-                figures(&own_measure, &stage.rows(&output(&mut shell(&line))?)?)
-            });
+            contest.enter_line(stage, FABBENCH, &measure, format!("{placeholder:?} {ours}"));
+            let measure = measure.clone();
             if path == "psm2" {
                 let line = format!("{placeholder:?} {bare_loop:?} {size} {count} 0 1");
                 contest.enter(FLOOR, move || {

@@ -6,7 +6,7 @@ mod shaped;
 mod verbs;
 
 use crate::contest::{Contest, Figure};
-use crate::stage::Stage;
+use crate::stage::{Stage, output, shell};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use fabbench_results::Row;
@@ -25,7 +25,7 @@ pub enum Name {
     Osu,
     /// IMB-P2P and the floor, with buffers touched
     Touched,
-    /// ucx_perftest and the floor, at 8 bytes
+    /// ucx_perftest and the floor at 8 bytes, and the floor at 1 MiB
     Small,
     /// OSU's collectives on shared memory
     Collectives,
@@ -61,7 +61,17 @@ pub fn build(name: Name, stage: &Stage) -> Result<Contest<'_>> {
     }
 }
 
-/// Takes from each row the column that the measure's unit calls for.
+impl<'a> Contest<'a> {
+    /// Enters a line of shell that prints rows.
+    fn enter_line(&mut self, stage: &'a Stage, contestant: &str, measure: &str, line: String) {
+        let measure = measure.to_owned();
+        self.enter(contestant, move || {
+            figures(&measure, &stage.rows(&output(&mut shell(&line))?)?)
+        });
+    }
+}
+
+/// Takes from each row the column that the measure's unit calls for. IMB's empty message is left out.
 fn figures(measure: &str, rows: &[Row]) -> Result<Vec<Figure>> {
     let figure = |row: &Row| {
         let value = match measure.rsplit(' ').next() {
@@ -76,13 +86,15 @@ fn figures(measure: &str, rows: &[Row]) -> Result<Vec<Figure>> {
             // OSU's figure for a collective is the mean over ranks.
             _ => row.rank_avg_us.or(row.mean_us),
         };
+        // perftest prints zeros when it cannot calibrate its clock, which would be an endless lead.
+        let value = value.filter(|value| *value > 0.0);
         Ok((
             measure.to_owned(),
             row.size_bytes,
             value.with_context(|| format!("no {measure} in {row:?}"))?,
         ))
     };
-    rows.iter().map(figure).collect()
+    rows.iter().filter(|row| row.size_bytes > 0).map(figure).collect()
 }
 
 /// The wall time of `run`, under a measure in milliseconds.
@@ -90,4 +102,18 @@ fn wall_time(measure: &str, run: impl FnOnce() -> Result<String>) -> Result<Vec<
     let start = Instant::now();
     run()?;
     Ok(vec![(measure.to_owned(), 0, start.elapsed().as_secs_f64() * 1e3)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_of_zero_is_no_figure() {
+        let row =
+            |size_bytes, rate| Row { size_bytes, bandwidth_mb_s: Some(rate), ..Row::default() };
+        let found = figures("x MB/s", &[row(0, 0.0), row(8, 2.0)]).unwrap();
+        assert_eq!(found, [("x MB/s".to_owned(), 8, 2.0)]);
+        assert!(figures("x MB/s", &[row(8, 0.0)]).is_err());
+    }
 }

@@ -46,19 +46,12 @@ pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
         let ours = stage.fabbench(&format!(
             "p2p --hosts {HOSTS} --test {test} --sizes 64K:128K --iters {count} --rounds 1"
         ));
-        let theirs = mpi.run(&format!("--host {HOSTS} {OVER_THE_LINK}"), &theirs).replacen(
-            "--bind-to core",
-            "",
-            1,
-        );
-        contest.claims.push(
-            Claim::new(
-                format!("`{test}` on 400 Mb/s, 64 and 128 KiB"),
-                &measure,
-                Target::Agree(0.02),
-            )
-            .at(1..=u64::MAX),
-        );
+        let theirs = mpi.run(&format!("--host {HOSTS} {OVER_THE_LINK}"), &theirs);
+        contest.claims.push(Claim::new(
+            format!("`{test}` on 400 Mb/s, 64 and 128 KiB"),
+            &measure,
+            Target::Agree(0.02),
+        ));
         for (contestant, line) in [(FABBENCH, ours), (&mpi.name, theirs)] {
             let (cluster, measure) = (Rc::clone(&cluster), measure.clone());
             contest.enter(contestant, move || {
