@@ -9,11 +9,15 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod tree;
+
 use std::fmt::Display;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tempfile::TempDir;
+
+pub use tree::Tree;
 
 /// The PCI address of a host's first adapter.
 pub const CARD: &str = "0000:3b:00.0";
@@ -53,6 +57,7 @@ impl Card {
 /// A host in a temporary folder, with two NUMA nodes and every library but PSM and DAPL.
 pub struct MockHost {
     folder: TempDir,
+    tree: Tree,
     number: u8,
     devices: Vec<String>,
 }
@@ -61,7 +66,8 @@ impl MockHost {
     /// Host `node<number>`, without RDMA hardware.
     pub fn bare(number: u8) -> Self {
         let folder = TempDir::with_prefix("fabbench-host-").expect("a temporary folder");
-        let host = Self { folder, number, devices: Vec::new() };
+        let host =
+            Self { tree: Tree(folder.path().to_owned()), folder, number, devices: Vec::new() };
         host.write("proc/sys/kernel/hostname", format!("node{number}"))
             .write("proc/sys/kernel/osrelease", "5.14.0-427.el9.x86_64")
             .write("proc/sys/kernel/random/boot_id", format!("boot-{number}"))
@@ -105,17 +111,12 @@ impl MockHost {
         self.devices.push(name.to_owned());
         let function = self.add_function(unit, card);
         let device = format!("{function}/infiniband/{name}");
-        let node_type = if card.driver == "cxgb4" { "4: RNIC" } else { "1: CA" };
-        self.write(&format!("{device}/node_type"), node_type)
-            .write(&format!("{device}/fw_ver"), "16.35.2000")
-            .write(
-                &format!("{device}/node_guid"),
-                format!("0002:c903:{unit:04x}:{:04x}", self.number),
-            )
-            .link(&format!("{device}/device"), &function)
+        self.tree.add_device(&device, name, unit, "16.35.2000", self.guid(unit));
+        if card.driver == "cxgb4" {
+            self.write(&format!("{device}/node_type"), "4: RNIC");
+        }
+        self.link(&format!("{device}/device"), &function)
             .link(&format!("sys/class/infiniband/{name}"), &device)
-            .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/ibdev"), name)
-            .write(&format!("dev/infiniband/uverbs{unit}"), "")
             .write("dev/infiniband/rdma_cm", "");
         self.add_port(&format!("{device}/ports/1"), unit, card);
         if let Some(node) = match card.driver {
@@ -129,6 +130,10 @@ impl MockHost {
                 .write(&format!("{device}/ports/1/pkeys/0"), "0x8001");
         }
         self
+    }
+
+    fn guid(&self, unit: usize) -> u64 {
+        0x0002_c903 << 32 | (unit as u64) << 16 | u64::from(self.number)
     }
 
     fn add_function(&self, unit: usize, card: &Card) -> String {
@@ -153,23 +158,15 @@ impl MockHost {
     }
 
     fn add_port(&self, port: &str, unit: usize, card: &Card) {
+        self.tree.add_port(port, card.link_layer, card.rate, self.guid(unit), self.number.into());
         let put = |file: &str, text: &str| self.write(&format!("{port}/{file}"), text);
-        put("state", "4: ACTIVE");
-        put("phys_state", "5: LinkUp");
-        put("link_layer", card.link_layer);
-        put("rate", card.rate);
-        put("pkeys/0", "0xffff");
         put("pkeys/1", "0x0000");
-        put("counters/symbol_error", "0");
         put("counters/port_xmit_data", "123456");
-        let link_local = format!("fe80:0000:0000:0000:0002:c903:{unit:04x}:{:04x}", self.number);
-        put("gids/0", &link_local);
         put("gids/7", "0000:0000:0000:0000:0000:0000:0000:0000");
         if card.link_layer != "Ethernet" {
-            put("lid", &format!("{:#x}", self.number));
-            put("sm_lid", "0x1");
             return;
         }
+        let link_local = tree::link_local(self.guid(unit));
         let ipv4 =
             format!("0000:0000:0000:0000:0000:ffff:c000:{:02x}{:02x}", 2 + unit, self.number);
         for (index, gid) in [&link_local, &link_local, &ipv4, &ipv4].into_iter().enumerate() {
@@ -186,22 +183,16 @@ impl MockHost {
         self.folder.path()
     }
 
-    fn place(&self, path: &str) -> PathBuf {
-        let path = self.root().join(path);
-        fs::create_dir_all(path.parent().expect("a path under the root")).expect("a new folder");
-        path
-    }
-
     /// Writes one line to a file under the root.
     pub fn write(&self, path: &str, line: impl Display) -> &Self {
-        fs::write(self.place(path), format!("{line}\n")).expect("a new file");
+        self.tree.write(path, line);
         self
     }
 
     /// Links one path under the root to another, relatively, as sysfs does.
     pub fn link(&self, path: &str, target: &str) -> &Self {
         let target = "../".repeat(path.matches('/').count()) + target;
-        std::os::unix::fs::symlink(target, self.place(path)).expect("a new link");
+        std::os::unix::fs::symlink(target, self.tree.place(path)).expect("a new link");
         self
     }
 

@@ -1,8 +1,9 @@
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use fabbench_model_spec::{CUT_FILE, EVENTS_FILE, FABRIC_VARIABLE, HOST_VARIABLE, Host};
+use shell_words::quote;
 use tempfile::TempDir;
 
 use crate::{Report, tree};
@@ -10,14 +11,14 @@ use crate::{Report, tree};
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 
 /// The model's shared library, which Cargo builds with this crate, in the running program's profile.
-pub fn library() -> PathBuf {
+fn library() -> PathBuf {
     let program = env::current_exe().expect("the running program has a path");
     let mut places =
         program.ancestors().map(|folder| folder.join("deps/libfabbench_model_ibverbs.so"));
     places.find(|place| place.exists()).expect("the program runs from Cargo's target folder")
 }
 
-/// One subnet, in a temporary folder that goes when this is dropped.
+/// One subnet, in a temporary folder that goes when this is dropped. A test that is killed leaves it.
 #[derive(Debug)]
 pub struct Fabric {
     folder: TempDir,
@@ -69,10 +70,9 @@ impl Fabric {
         node
     }
 
-    /// Writes a stand-in for ssh, run as `SCRIPT HOST COMMAND`, that runs the command on this machine
+    /// A stand-in for ssh, for `--ssh`. Given `HOST COMMAND`, it runs the command on this machine
     /// with [`Node::env`] of any host added so far.
-    pub fn ssh(&self) -> PathBuf {
-        let quote = |text: &str| shlex::try_quote(text).expect("text without NUL").into_owned();
+    pub fn ssh(&self) -> String {
         let mut script = String::from("#!/bin/sh\ncase $1 in\n");
         for node in &self.nodes {
             let exports =
@@ -84,9 +84,8 @@ impl Fabric {
         script += "shift\nexec sh -c \"$*\"\n";
         let path = self.folder.path().join("ssh");
         fs::write(&path, script).expect("the ssh script");
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o755))
-            .expect("an executable script");
-        path
+        // Run directly, the script is "busy" while another test's child has inherited it open.
+        shell_words::join(["sh", &path.to_string_lossy()])
     }
 
     /// Sets off [`Fault::LostOnceCut`](crate::Fault::LostOnceCut) on the hosts that have it.

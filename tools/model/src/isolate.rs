@@ -6,12 +6,13 @@ use fabbench_model_spec::Host;
 use crate::{Fabric, Report};
 
 const CHILD_VARIABLE: &str = "FABBENCH_MODEL_TEST";
+const DEADLINE: &str = "10m";
 
 /// Runs `body` in a copy of the calling test's process, where `libibverbs.so.1` is the model and
-/// shows `host`. Returns what the model recorded, or panics if `body` did.
+/// shows `host`. Returns what the model recorded, or panics if `body` did or hung.
 ///
 /// Call it once per test, on the test's own thread. What precedes the call runs in both processes;
-/// what follows it runs only in the first.
+/// what follows it runs only in the first. The copy drops nothing that was made before the call.
 ///
 /// ```no_run
 /// use fabbench_model::{Host, isolated};
@@ -28,7 +29,9 @@ pub fn isolated(host: Host, body: impl FnOnce()) -> Report {
     }
     let test = thread::current().name().expect("the harness names a test's thread").to_owned();
     let mut fabric = Fabric::new();
-    let output = Command::new(env::current_exe().expect("the test program has a path"))
+    let output = Command::new("timeout")
+        .args(["--foreground", "--verbose", "--signal=KILL", DEADLINE])
+        .arg(env::current_exe().expect("the test program has a path"))
         .args([&test, "--exact", "--include-ignored", "--nocapture"])
         .envs(fabric.add(host).env())
         .env(CHILD_VARIABLE, &test)

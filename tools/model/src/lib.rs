@@ -22,6 +22,6 @@ mod report;
 mod tree;
 
 pub use fabbench_model_spec::{Device, Event, Fault, Host, Kind, Link, Port, Rule, Speed, Stage};
-pub use fabric::{Fabric, Node, library};
+pub use fabric::{Fabric, Node};
 pub use isolate::isolated;
 pub use report::Report;

@@ -1,14 +1,12 @@
-//! A host's made-up `sys`, `dev` and `proc`, laid out as the kernel's sysfs documentation says.
+//! A host's made-up `sys`, `dev` and `proc`, which agree with what its devices report.
 
-use std::fmt::Display;
-use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use fabbench_model_spec::{Device, Host, Link, Port, Speed};
+use fabbench_mockhost::Tree;
+use fabbench_model_spec::{Host, Link, Port, Speed};
 
-const COUNTERS: [&str; 12] = [
-    "symbol_error",
+const FURTHER_COUNTERS: [&str; 11] = [
     "link_downed",
     "link_error_recovery",
     "local_link_integrity_errors",
@@ -23,8 +21,9 @@ const COUNTERS: [&str; 12] = [
 ];
 
 pub(crate) fn write(root: &Path, host: &Host) {
-    put(root, "proc/sys/kernel/hostname", &host.name);
-    put(root, "sys/class/infiniband_verbs/abi_version", 6);
+    let tree = Tree(root.to_owned());
+    tree.write("proc/sys/kernel/hostname", &host.name)
+        .write("sys/class/infiniband_verbs/abi_version", 6);
     // The processes run on this kernel and these CPUs, under these limits.
     for real in [
         "sys/devices/system",
@@ -34,43 +33,35 @@ pub(crate) fn write(root: &Path, host: &Host) {
         "proc/sys/kernel/osrelease",
         "proc/sys/kernel/random",
     ] {
-        symlink(Path::new("/").join(real), place(root, real)).expect("a link in the made-up tree");
+        symlink(Path::new("/").join(real), tree.place(real)).expect("a link in the made-up tree");
     }
-    for (index, device) in host.devices.iter().enumerate() {
-        put(root, &format!("dev/infiniband/uverbs{index}"), "");
-        put(root, &format!("sys/class/infiniband_verbs/uverbs{index}/ibdev"), &device.name);
-        write_device(&host.sysfs(device).expect("the host has a root"), device);
-    }
-}
-
-fn write_device(folder: &Path, device: &Device) {
-    put(folder, "node_type", "1: CA");
-    put(folder, "fw_ver", &device.firmware);
-    put(folder, "hca_type", "adapter model");
-    put(folder, "board_id", "MODEL");
-    put(folder, "node_guid", colon_groups(&device.guid().to_be_bytes()));
-    put(folder, "sys_image_guid", colon_groups(&device.guid().to_be_bytes()));
-    for (number, port) in (1..).zip(&device.ports) {
-        write_port(&folder.join(format!("ports/{number}")), port);
+    for (unit, device) in host.devices.iter().enumerate() {
+        let folder = format!("sys/class/infiniband/{}", device.name);
+        tree.add_device(&folder, &device.name, unit, &device.firmware, device.guid());
+        tree.write(&format!("{folder}/hca_type"), "adapter model")
+            .write(&format!("{folder}/board_id"), "MODEL");
+        for (number, port) in (1..).zip(&device.ports) {
+            write_port(&tree, &format!("{folder}/ports/{number}"), port);
+        }
     }
 }
 
-fn write_port(folder: &Path, port: &Port) {
+fn write_port(tree: &Tree, folder: &str, port: &Port) {
+    tree.add_port(folder, "InfiniBand", &rate(port), port.guid(), port.lid);
+    let put = |file: &str, text: &str| tree.write(&format!("{folder}/{file}"), text);
     for (file, text) in port.link.sysfs_states() {
-        put(folder, file, text);
+        put(file, text);
     }
-    let active = port.link == Link::Active;
-    put(folder, "lid", format!("{:#x}", if active { port.lid } else { 0 }));
-    put(folder, "sm_lid", format!("{:#x}", u8::from(active)));
-    put(folder, "link_layer", "InfiniBand");
-    put(folder, "rate", rate(port));
-    put(folder, "gids/0", colon_groups(&port.gid()));
-    put(folder, "gid_attrs/types/0", "IB/RoCE v1");
+    if port.link != Link::Active {
+        put("lid", "0x0");
+        put("sm_lid", "0x0");
+    }
+    put("gid_attrs/types/0", "IB/RoCE v1");
     for (slot, pkey) in port.pkeys.iter().enumerate() {
-        put(folder, &format!("pkeys/{slot}"), format!("{pkey:#06x}"));
+        put(&format!("pkeys/{slot}"), &format!("{pkey:#06x}"));
     }
-    for counter in COUNTERS {
-        put(folder, &format!("counters/{counter}"), 0);
+    for counter in FURTHER_COUNTERS {
+        put(&format!("counters/{counter}"), "0");
     }
 }
 
@@ -85,24 +76,4 @@ fn rate(port: &Port) -> String {
         Speed::Ndr => (100.0, "NDR"),
     };
     format!("{} Gb/sec ({}X {name})", lane_gbit * f64::from(port.lanes), port.lanes)
-}
-
-fn colon_groups(bytes: &[u8]) -> String {
-    bytes
-        .chunks(2)
-        .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))
-        .collect::<Vec<_>>()
-        .join(":")
-}
-
-fn put(folder: &Path, file: &str, line: impl Display) {
-    fs::write(place(folder, file), format!("{line}\n")).expect("a file in the made-up tree");
-}
-
-/// The file's path, once its folder exists.
-fn place(folder: &Path, file: &str) -> PathBuf {
-    let path = folder.join(file);
-    fs::create_dir_all(path.parent().expect("a file has a folder"))
-        .expect("a folder in the made-up tree");
-    path
 }

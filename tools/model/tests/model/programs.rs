@@ -95,10 +95,10 @@ fn the_ssh_stand_in_gives_each_host_its_own_devices() {
     let mut fabric = Fabric::new();
     fabric.add(Host::new("a"));
     fabric.add(Host::new("it's b").rails(2));
-    // Through sh, since another test's child may still hold the new script open for writing.
     let ssh = |host| {
         let command = "cd \"$FABBENCH_ROOT\"/sys/class/infiniband && cat */ports/1/lid";
-        Command::new("sh").arg(fabric.ssh()).args([host, command]).output().unwrap()
+        let words = shell_words::split(&fabric.ssh()).unwrap();
+        Command::new(&words[0]).args(&words[1..]).args([host, command]).output().unwrap()
     };
     assert_eq!([text_of(ssh("a")), text_of(ssh("it's b"))], ["0x1\n", "0x2\n0x3\n"]);
     assert_eq!(ssh("c").status.code(), Some(255));
