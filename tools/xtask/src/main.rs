@@ -4,7 +4,9 @@
 mod cluster;
 mod lab;
 mod licences;
+mod lints;
 mod package;
+mod pypi;
 mod setup;
 mod shell;
 mod tally;

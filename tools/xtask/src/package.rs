@@ -8,8 +8,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use fabbench_lab::workspace_root;
 
-use crate::licences;
 use crate::shell::{at_root, cargo, printed, succeed};
+use crate::{licences, pypi};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// RHEL 8's.
@@ -50,12 +50,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn portable_binary() -> Result<PathBuf> {
     let folder = workspace_root().join("target/zig");
     let tools = folder.join("bin");
-    let present = printed(at_root(tools.join("pip")).arg("freeze")).unwrap_or_default();
-    if !ZIG_TOOLS.iter().all(|tool| present.lines().any(|line| line == *tool)) {
-        eprintln!("Installing {} from PyPI into {}.", ZIG_TOOLS.join(" and "), folder.display());
-        succeed(at_root("python3").args(["-m", "venv", "--clear"]).arg(&folder))?;
-        succeed(at_root(tools.join("pip")).args(["install", "--quiet"]).args(ZIG_TOOLS))?;
-    }
+    pypi::install(&folder, &ZIG_TOOLS)?;
     let path = env::var_os("PATH").unwrap_or_default();
     let target = format!("{ARCH}-unknown-linux-gnu");
     let mut build = at_root(tools.join("cargo-zigbuild"));

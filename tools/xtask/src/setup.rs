@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use fabbench_lab::{Kernel, python, python_environment, workspace_root};
+use fabbench_lab::{Kernel, python_environment, workspace_root};
 
+use crate::pypi;
 use crate::shell::{at_root, succeed};
 
 const PACKAGES: &str = include_str!("../packages.txt");
-const HDRHISTOGRAM: &str = "hdrhistogram==0.10.3";
+const PYTHON_PACKAGES: [&str; 2] = ["hdrhistogram==0.10.3", "ruff==0.17.8"];
 
 pub fn run() -> Result<()> {
     debian_packages()?;
-    python_packages()?;
+    pypi::install(&python_environment(), &PYTHON_PACKAGES)?;
     kernels(&Kernel::ALL)
 }
 
@@ -44,16 +45,6 @@ fn missing<'a>(wanted: &'a str, listing: &str) -> Vec<&'a str> {
     let names =
         wanted.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace);
     names.filter(|name| !installed.contains(name)).collect()
-}
-
-fn python_packages() -> Result<()> {
-    if python().is_some() {
-        return Ok(());
-    }
-    let folder = python_environment();
-    eprintln!("Installing {HDRHISTOGRAM} from PyPI into {}.", folder.display());
-    succeed(at_root("/usr/bin/python3").args(["-m", "venv", "--clear"]).arg(&folder))?;
-    succeed(at_root(folder.join("bin/pip")).args(["install", "--quiet", HDRHISTOGRAM]))
 }
 
 pub fn kernels(kernels: &[Kernel]) -> Result<()> {

@@ -56,8 +56,11 @@ impl UserCommand {
     /// The command as a bash script.
     pub fn script(&self) -> Result<String> {
         let release = workspace_root().join("target/release");
-        let release = shlex::try_quote(&release.to_string_lossy())?.into_owned();
-        Ok(format!("PATH={release}:$PATH; {}", self.line()?))
+        Ok(format!(
+            "PATH={}:$PATH; {}",
+            shell_words::quote(&release.to_string_lossy()),
+            self.line()?
+        ))
     }
 
     fn line(&self) -> Result<String> {
@@ -70,7 +73,7 @@ impl UserCommand {
         } else {
             first.clone()
         };
-        Ok(shlex::try_join([&program].into_iter().chain(arguments).map(String::as_str))?)
+        Ok(shell_words::join([&program].into_iter().chain(arguments)))
     }
 }
 

@@ -1,17 +1,14 @@
 //! `cargo xtask test`.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader};
-use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result};
 use fabbench_lab::workspace_root;
-use walkdir::{DirEntry, WalkDir};
 
-use crate::shell::{at_root, cargo, succeed};
+use crate::shell::{cargo, succeed};
 use crate::tally::Tally;
-use crate::{package, setup};
+use crate::{lints, package, setup};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +23,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     setup::run()?;
     let mut tally = Tally::default();
     if !args.long && args.filter.is_none() {
-        for (name, mut check) in checks()? {
+        for (name, mut check) in lints::all()? {
             eprintln!("== {name}");
             if let Err(error) = succeed(&mut check) {
                 eprintln!("{error:#}");
@@ -52,39 +49,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     println!("\n{tally}");
     Ok(ExitCode::from(u8::from(tally.failed() > 0)))
-}
-
-fn checks() -> Result<[(&'static str, Command); 4]> {
-    let mut shellcheck = at_root("shellcheck");
-    shellcheck.arg("--external-sources").args(shell_scripts()?);
-    let mut doc = cargo("doc --workspace --no-deps");
-    doc.env("RUSTDOCFLAGS", "-D warnings");
-    Ok([
-        ("rustfmt", cargo("fmt --all --check")),
-        ("shellcheck", shellcheck),
-        (
-            "clippy",
-            cargo("clippy --workspace --all-targets --features fabbench/manuals -- -D warnings"),
-        ),
-        ("rustdoc", doc),
-    ])
-}
-
-/// Every file whose first line names a shell.
-fn shell_scripts() -> Result<Vec<PathBuf>> {
-    let mut scripts = Vec::new();
-    let is_source = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != "target";
-    for entry in WalkDir::new(workspace_root()).into_iter().filter_entry(is_source) {
-        let path = entry?.into_path();
-        let text = fs::read_to_string(&path).unwrap_or_default();
-        let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
-        let is_shell =
-            |line: &str| line.split(['/', ' ']).any(|word| ["sh", "bash"].contains(&word));
-        if interpreter.is_some_and(is_shell) {
-            scripts.push(path);
-        }
-    }
-    Ok(scripts)
 }
 
 fn cargo_test(selection: &str, args: &Args) -> Command {
