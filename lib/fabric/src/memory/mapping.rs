@@ -15,10 +15,7 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub(crate) fn private(len: usize) -> Result<Self> {
-        Self::anonymous(len.max(1), MapFlags::empty()).map_err(|errno| {
-            Self::refused(len, errno)
-                .advise("Use smaller messages, or raise the job's memory limit")
-        })
+        Self::anonymous(len.max(1), MapFlags::empty()).map_err(|errno| Self::refused(len, errno))
     }
 
     pub(crate) fn huge(len: usize) -> Result<Self> {
@@ -49,6 +46,7 @@ impl Mapping {
 
     fn refused(len: usize, errno: rustix::io::Errno) -> Error {
         Error::os(ErrorKind::Exhausted, format_args!("cannot map {len} bytes"), errno)
+            .advise("Use smaller messages, or raise the job's memory limit (`ulimit -v`)")
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
 };
 use rustix::mm::ProtFlags;
+use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
@@ -20,6 +21,13 @@ impl Arena {
     pub(super) fn new(links: usize, capacity: usize) -> Result<(Self, OwnedFd)> {
         let used = (links.max(1) * size_of::<Ring>()).next_multiple_of(rustix::param::page_size());
         let len = used.saturating_add(capacity);
+        // Growing a file beyond this limit does not fail: it kills the process with SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64)
+        {
+            let cause =
+                format!("{len} bytes of shared memory are above the file size limit of {limit}");
+            return Err(Error::new(ErrorKind::Exhausted, cause).advise("Raise `ulimit -f`"));
+        }
         let create = || {
             let file = memfd_create("fabbench", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             ftruncate(&file, len as u64)?;
@@ -32,7 +40,7 @@ impl Arena {
                 format_args!("cannot make {len} bytes of shared memory"),
                 errno,
             )
-            .advise("Check `ulimit -n` and `ulimit -f`")
+            .advise("Check `ulimit -n`")
         })?;
         let mapping = Mapping::shared(file.as_fd(), len, ProtFlags::READ | ProtFlags::WRITE)?;
         Ok((Self { mapping: Rc::new(mapping), used }, file))
