@@ -5,6 +5,8 @@
 mod datagram;
 mod messaging;
 mod rma;
+#[cfg(test)]
+mod tests;
 
 pub use datagram::{datagram, datagram_checks};
 pub use messaging::{messaging, messaging_checks};

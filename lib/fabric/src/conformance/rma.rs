@@ -1,6 +1,7 @@
 //! What [`Rma`] promises.
 
 use super::{Check, Outcome, Rig, ensure, pattern, run};
+use crate::transport::poll_until;
 use crate::{Access, Burst, ErrorKind, Exposed, Lent, Mailbox, Remote, Result, Rma};
 
 /// Runs this rank's half of the one-sided checks, and returns their names.
@@ -63,7 +64,15 @@ fn writes<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
     complete(rig, Access::Write, &source, &BURSTS, &remote)?;
     source.borrow_back()?;
     rig.barrier()?;
-    ensure(*exposed.revoke()? == rig.peers_bytes(CAPACITY, &BURSTS), "wrong bytes after writes")
+    let expected = rig.peers_bytes(CAPACITY, &BURSTS);
+    if !rig.transport.complete_writes_have_arrived() {
+        let mut seen = vec![0; CAPACITY];
+        poll_until(rig.deadline(), "the other rank's writing", || {
+            rig.transport.progress()?;
+            exposed.copy_out(0, &mut seen).map(|()| seen == expected)
+        })?;
+    }
+    ensure(*exposed.revoke()? == expected, "wrong bytes after writes")
 }
 
 fn reads<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
