@@ -84,12 +84,19 @@ impl Endpoint {
 
     /// Closing over `rxm` crashes libfabric 1.17 if one of rxm's own messages, such as a credit,
     /// has arrived unpolled: it posts a new receive on the connection that it has just freed.
+    ///
+    /// Both steps are within the one call, so no order of closing avoids that. The last thing done
+    /// here is a poll, since a peer can send while this rank has given up its CPU.
     fn drain(&mut self) {
+        if !self.domain.offer.provider.contains("rxm") || self.peers.is_empty() {
+            return;
+        }
         let deadline = Instant::now() + DRAINING;
-        let over_rxm = self.domain.offer.provider.contains("rxm") && !self.peers.is_empty();
-        while over_rxm && Instant::now() < deadline {
-            let _ = self.completions.poll();
+        let mut is_last = false;
+        while !is_last {
             std::thread::yield_now();
+            is_last = Instant::now() >= deadline;
+            while let Ok(Some(_)) = self.completions.poll() {}
         }
     }
 

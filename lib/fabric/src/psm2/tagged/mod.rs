@@ -52,6 +52,19 @@ fn let_siblings_copy() {
     }
 }
 
+/// Socket providers keep quiet when they run out of files, so that is tried here, while they hold theirs.
+fn unreached(rank: usize, error: &Error) -> Error {
+    let cause = format!("cannot reach rank {rank}: {}", error.cause());
+    match std::fs::File::open("/") {
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            Error::os(ErrorKind::Exhausted, cause, error)
+                .advise("Raise the open-file limit (ulimit -n)")
+        }
+        _ => Error::new(ErrorKind::Connect, cause)
+            .advise("Check that both hosts chose the same network, and run `fabbench doctor`"),
+    }
+}
+
 impl<Q: MatchedQueue> Tagged<Q> {
     /// The library's endpoint.
     pub fn endpoint(&self) -> &Q {
@@ -81,13 +94,8 @@ impl<Q: MatchedQueue> Tagged<Q> {
             self.post(lane, &nothing, Burst::of(0))?;
         }
         for lane in 0..self.lanes.len() {
-            poll_until(deadline, "a first message", || self.reached(lane, 1)).map_err(|error| {
-                let (rank, cause) = (peers[lane / 2], error.cause());
-                Error::new(ErrorKind::Connect, format_args!("cannot reach rank {rank}: {cause}"))
-                    .advise(
-                        "Check that both hosts chose the same network, and run `fabbench doctor`",
-                    )
-            })?;
+            poll_until(deadline, "a first message", || self.reached(lane, 1))
+                .map_err(|error| unreached(peers[lane / 2], &error))?;
         }
         self.lanes.iter_mut().for_each(Lane::restart);
         Ok(())
