@@ -38,7 +38,7 @@ impl Adapter {
         let (port, paths) = negotiate(config, mailbox, peers)?;
         let device = Device::open(&port.device)?;
         if config.on_demand_paging {
-            check_paging(&device, K::TYPE)?;
+            check_paging(&device, K::TYPE, config)?;
         }
         let iwarp = port.network == Network::Iwarp;
         let config = Config {
@@ -189,15 +189,21 @@ fn negotiate(
     Ok((port, paths))
 }
 
-fn check_paging(device: &Device, kind: ibv_qp_type) -> Result<()> {
-    let (rc, ud) = device.paging_capabilities();
+/// Whether a device that can page these operations, for RC and for UD, can page all that are used.
+fn can_page((rc, ud): (u32, u32), kind: ibv_qp_type, shared_receives: bool) -> bool {
     let send = Paging::IBV_ODP_SUPPORT_SEND.0;
-    let all = send
-        | Paging::IBV_ODP_SUPPORT_RECV.0
-        | Paging::IBV_ODP_SUPPORT_WRITE.0
-        | Paging::IBV_ODP_SUPPORT_READ.0;
+    let receive = if shared_receives {
+        Paging::IBV_ODP_SUPPORT_SRQ_RECV
+    } else {
+        Paging::IBV_ODP_SUPPORT_RECV
+    };
+    let all = send | receive.0 | Paging::IBV_ODP_SUPPORT_WRITE.0 | Paging::IBV_ODP_SUPPORT_READ.0;
     let (has, needs) = if kind == ibv_qp_type::IBV_QPT_RC { (rc, all) } else { (ud, send) };
-    if has & needs == needs {
+    has & needs == needs
+}
+
+fn check_paging(device: &Device, kind: ibv_qp_type, config: &Config) -> Result<()> {
+    if can_page(device.paging_capabilities(), kind, config.shared_receive_queue) {
         return Ok(());
     }
     Err(unsupported(format_args!("{} lacks on-demand paging", device.name()))
@@ -237,6 +243,13 @@ mod tests {
     fn shape(config: Config, entries: usize) -> [usize; 5] {
         let (options, promised) = size_queues(&config, 16384, entries);
         [options.send_depth, options.batch, options.signal_every, promised, options.receive_depth]
+    }
+
+    #[test]
+    fn paging_into_a_shared_queue_is_a_capability_of_its_own() {
+        let rc = |has, shared| can_page((has, 0), ibv_qp_type::IBV_QPT_RC, shared);
+        let without = !Paging::IBV_ODP_SUPPORT_SRQ_RECV.0;
+        assert_eq!([rc(without, false), rc(without, true), rc(!0, true)], [true, false, true]);
     }
 
     #[test]
