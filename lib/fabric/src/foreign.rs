@@ -3,8 +3,7 @@
 //! They may stall or crash: load them in a process of their own, with a deadline.
 
 use crate::{Error, ErrorKind, Result};
-use libloading::{Library, Symbol};
-use std::error::Error as _;
+use fabbench_sys::Library;
 use std::ffi::{CStr, c_char};
 
 /// A system library, which stays loaded for the life of the process.
@@ -14,18 +13,16 @@ impl Foreign {
     /// Loads one of the system's fabric libraries by its file name.
     pub fn load(soname: &'static str) -> Result<Self> {
         // SAFETY: these are system libraries, whose initialisers have no preconditions.
-        let library = unsafe { Library::new(soname) }.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, error.source().unwrap_or(&error))
-        })?;
-        Ok(Self(Box::leak(Box::new(library))))
+        let library = unsafe { fabbench_sys::open(soname) };
+        library.map(Self).map_err(|error| Error::new(ErrorKind::Unavailable, error))
     }
 
     /// UCX's release, if this is UCX.
     pub fn ucx_version(&self) -> Option<String> {
         // SAFETY: the signature is that of UCX's header, and the result is a static C string.
         unsafe {
-            let version: Symbol<unsafe extern "C" fn() -> *const c_char> =
-                self.0.get("ucp_get_version_string").ok()?;
+            let version: unsafe extern "C" fn() -> *const c_char =
+                *self.0.get("ucp_get_version_string").ok()?;
             Some(CStr::from_ptr(version().as_ref()?).to_string_lossy().into_owned())
         }
     }

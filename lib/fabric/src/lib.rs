@@ -2,9 +2,14 @@
 //!
 //! A [`Transport`] joins this rank to its peers by numbered *links*, and implements those of
 //! [`Messaging`], [`Rma`] and [`Datagram`] that it can. Messages leave from and arrive in
-//! [`Buffer`]s. No call blocks once the links are up, except the `wait_*` helpers, which take a
-//! deadline.
+//! [`Buffer`]s. Once the links are up, only the `wait_*` helpers wait for a peer, and they take a
+//! deadline. The exception is a small send in [`psm2`].
 #![warn(missing_docs)]
+
+/// Runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/library.md")]
+mod manual {}
 
 pub mod collective;
 pub mod conformance;
@@ -17,6 +22,7 @@ pub mod verbs;
 
 mod burst;
 mod error;
+mod interface;
 mod mailbox;
 mod memory;
 mod transport;

@@ -9,4 +9,5 @@ pub mod psm2;
 pub mod rdmacm;
 pub mod verbs;
 
-pub use load::LoadError;
+pub use libloading::Library;
+pub use load::{LoadError, open};

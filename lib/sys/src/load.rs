@@ -23,8 +23,11 @@ impl fmt::Display for LoadError {
 impl Error for LoadError {}
 
 /// Opens a library for the life of the process, since its threads and handlers may outlive any owner.
-pub(crate) fn open(file: &str) -> Result<&'static Library, LoadError> {
-    // SAFETY: these are system libraries, whose initialisers have no preconditions.
+///
+/// # Safety
+/// The library's initialisers must have no preconditions, as those of system libraries do not.
+pub unsafe fn open(file: &str) -> Result<&'static Library, LoadError> {
+    // SAFETY: the caller's promise.
     Ok(Box::leak(Box::new(unsafe { Library::new(file) }?)))
 }
 
@@ -46,9 +49,9 @@ macro_rules! function_table {
             pub fn load() -> Result<&'static Self, $crate::LoadError> {
                 static TABLE: std::sync::OnceLock<Result<$table, $crate::LoadError>> = std::sync::OnceLock::new();
                 let fill = || {
-                    let library = $crate::load::open($file)?;
-                    // SAFETY: the signatures are those of the library's header, and it stays loaded.
+                    // SAFETY: it is a system library, and the signatures are those of its header.
                     Ok(unsafe {
+                        let library = $crate::open($file)?;
                         Self {
                             $($name: *library.get(stringify!($name))?,)*
                             $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)*

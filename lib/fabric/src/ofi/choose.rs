@@ -2,8 +2,10 @@
 
 use super::Config;
 use super::info::{Library, Offer};
+use crate::error::listed;
 use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 /// What libfabric has on this host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,8 +128,7 @@ fn excludes(filter: &str, provider: &str) -> bool {
 }
 
 fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
-    let names: Vec<_> = names.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
-    if names.is_empty() { "none".into() } else { names.join(", ") }
+    listed(BTreeSet::from_iter(names))
 }
 
 #[cfg(test)]

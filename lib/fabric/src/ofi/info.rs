@@ -1,6 +1,6 @@
 //! Asking libfabric what it offers.
 
-use crate::psm2::{Hardware, text};
+use crate::psm2::{Hardware, has_device_node, text};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::ofi::{self as sys, *};
 use std::ffi::{CString, c_int};
@@ -66,13 +66,13 @@ impl Library {
 
     /// What `provider`, or else any provider, offers, best first. `remote` asks to reach other hosts.
     pub(super) fn offers(self, provider: Option<&str>, remote: bool) -> Result<Vec<Offer>> {
-        let hardware = Hardware::find(Path::new("/"));
+        let root = Path::new("/");
         let name = match provider {
-            _ if hardware.has_device_node() => provider,
+            _ if has_device_node(root) => provider,
             // Old releases of libpsm2 wait 15 s for the adapter when this provider is probed.
             None => Some("^psm2"),
             Some(name) if name.eq_ignore_ascii_case("psm2") => {
-                return hardware.obstacle().map_or(Ok(Vec::new()), Err);
+                return Hardware::find(root).obstacle().map_or(Ok(Vec::new()), Err);
             }
             name => name,
         };

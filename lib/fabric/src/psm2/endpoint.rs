@@ -1,8 +1,9 @@
 //! A PSM2 endpoint, with its connections and its matched queue.
 
 use super::tagged::{MatchedQueue, Message, Peer, Posted, Slots};
-use super::{Config, Library, environment, hardware, shared_memory_prefix};
+use super::{Config, Devices, Library, environment, hardware, shared_memory_prefix};
 use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
+use fabbench_inventory::{Device, Inventory};
 use fabbench_sys::psm2::*;
 use std::ffi::{c_int, c_void};
 use std::path::Path;
@@ -53,7 +54,7 @@ impl Endpoint {
         links: usize,
         patience: Duration,
     ) -> Result<Self> {
-        config.check_environment()?;
+        config.check_environment(|name| std::env::var(name).ok())?;
         let (calls, options) = (library.calls, options(&library, config, patience)?);
         let (mut ep, mut id) = (null_mut(), 0);
         // SAFETY: `Library` allows no other endpoint, and the key has 16 bytes.
@@ -72,9 +73,7 @@ impl Endpoint {
 
     /// The matched queue's counters.
     pub fn statistics(&self) -> Statistics {
-        let mut raw = psm2_mq_stats::default();
-        // SAFETY: the queue is open.
-        unsafe { (self.library.calls.psm2_mq_get_stats)(self.mq, &mut raw) };
+        let raw = self.counters();
         Statistics {
             expected: raw.rx_user_num,
             unexpected: raw.rx_sys_num,
@@ -82,6 +81,13 @@ impl Endpoint {
             rendezvous: raw.tx_rndv_num,
             shared_memory: raw.tx_shm_num,
         }
+    }
+
+    fn counters(&self) -> psm2_mq_stats {
+        let mut raw = psm2_mq_stats::default();
+        // SAFETY: the queue is open.
+        unsafe { (self.library.calls.psm2_mq_get_stats)(self.mq, &mut raw) };
+        raw
     }
 
     fn threshold(&self, option: u32) -> Option<String> {
@@ -181,11 +187,11 @@ unsafe impl MatchedQueue for Endpoint {
         }
         let mut description =
             Description { max_message: u32::MAX as usize, settings, ..Description::default() };
-        if std::env::var("PSM2_DEVICES").is_ok_and(|devices| !devices.contains("hfi")) {
+        if keeps_to_shared_memory(&self.counters(), self.config.devices) {
             description.device = Some("shm".into());
             description.notes.push("PSM2 uses shared memory; no adapter is involved.".into());
         } else {
-            name_adapter(&self.config, &mut description);
+            name_adapter(&Inventory::read(Path::new("/")), &self.config, &mut description);
         }
         description
     }
@@ -256,17 +262,27 @@ fn too_long(len: usize) -> Error {
         .advise("Use sizes below 4 GiB")
 }
 
+/// Judges by what has been sent, if anything has: the user's own `PSM2_DEVICES` overrides `devices`,
+/// and where it allows both ways, PSM2 takes shared memory within a host.
+fn keeps_to_shared_memory(counters: &psm2_mq_stats, devices: Devices) -> bool {
+    // A rendezvous is counted a second time when it completes.
+    match counters.tx_num.saturating_sub(counters.tx_rndv_num) {
+        0 => devices == Devices::SharedMemory,
+        sent => sent <= counters.tx_shm_num,
+    }
+}
+
 /// PSM2 does not say which adapter it chose, so one is named only where there was no choice.
-fn name_adapter(config: &Config, description: &mut Description) {
-    let mut units = hardware::units(Path::new("/"));
-    units.retain(|unit| match config.unit {
-        Some(number) => unit.ends_with(format!("hfi1_{number}")),
+fn name_adapter(host: &Inventory, config: &Config, description: &mut Description) {
+    let may_be_chosen = |unit: &Device| match config.unit {
+        Some(number) => unit.native_node == Some(format!("/dev/hfi1_{number}")),
         None => hardware::is_active(unit),
-    });
-    if let [unit] = &units[..] {
-        description.device = Some(hardware::name(unit));
+    };
+    let units: Vec<_> = hardware::units(host).filter(|(_, unit)| may_be_chosen(unit)).collect();
+    if let [(name, unit)] = units[..] {
+        description.device = Some(name.clone());
         description.port = Some(config.port.unwrap_or(1));
-        description.firmware = Some(hardware::read(unit, "fw_ver"));
+        description.firmware.clone_from(&unit.firmware);
     } else {
         description.notes.push("PSM2 chose among the adapters; name one with --device.".into());
     }
@@ -288,5 +304,34 @@ impl Drop for Endpoint {
         if code != psm2_error::PSM2_OK || peers_write {
             self.slots.leak();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use fabbench_mockhost::{Card, MockHost};
+
+    #[test]
+    fn the_way_that_messages_took_counts_for_more_than_the_one_asked_for() {
+        let sent = |tx_num, tx_shm_num| psm2_mq_stats { tx_num, tx_shm_num, ..Default::default() };
+        assert!(keeps_to_shared_memory(&sent(2, 2), Devices::Adapter));
+        assert!(!keeps_to_shared_memory(&sent(2, 1), Devices::Both));
+        assert!(!keeps_to_shared_memory(&sent(2, 0), Devices::SharedMemory));
+        assert!(keeps_to_shared_memory(&sent(0, 0), Devices::SharedMemory));
+    }
+
+    #[test]
+    fn an_adapter_is_named_only_where_there_was_no_choice() {
+        let named = |host: &MockHost, unit| {
+            let config = Config { unit, ..Config::new(Devices::Both).unwrap() };
+            let mut description = Description::default();
+            name_adapter(&Inventory::read(host.root()), &config, &mut description);
+            description.device
+        };
+        let host = MockHost::omni_path(1);
+        assert_eq!(named(&host, None).unwrap(), "hfi1_0");
+        let host = host.with("hfi1_1", &Card::OMNI_PATH);
+        assert_eq!((named(&host, None), named(&host, Some(1))), (None, Some("hfi1_1".into())));
     }
 }

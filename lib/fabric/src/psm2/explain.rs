@@ -41,7 +41,7 @@ pub(super) fn meaning(code: E) -> (ErrorKind, &'static str) {
 }
 
 /// Signs in the library's output, the most telling first, and their meanings.
-const LAST_WORDS: [(&str, &str); 9] = [
+const LAST_WORDS: [(&str, &str); 11] = [
     (
         "remote process' memory failed",
         "PSM2 could not copy from another rank, which has died or which ptrace rules protect: \
@@ -60,7 +60,9 @@ const LAST_WORDS: [(&str, &str); 9] = [
     ("can't open /dev/ipath", CONTEXTS),
     ("connecting to shm segment", SHARED_MEMORY),
     ("shared memory object", SHARED_MEMORY),
-    ("pkey", PARTITION),
+    ("valid pkey", PARTITION),
+    ("set device pkey", PARTITION),
+    ("Setting context pkey", PARTITION),
     (
         "Assertion failure at",
         "libpsm2 failed one of its own checks and aborted, often because another rank died first",
@@ -83,5 +85,11 @@ mod tests {
         assert!(explain_last_words(&both).unwrap().contains("PSM2_KASSIST_MODE=none"));
         assert!(explain_last_words(assertion).unwrap().contains("its own checks"));
         assert_eq!(explain_last_words("Killed\n"), None);
+    }
+
+    #[test]
+    fn a_verbs_partition_is_not_blamed_on_psm2() {
+        assert_eq!(explain_last_words("ibv_modify_qp (port 1, pkey 0xffff at index 0)"), None);
+        assert_eq!(explain_last_words("Couldn't set device pkey 0x8001"), Some(PARTITION));
     }
 }

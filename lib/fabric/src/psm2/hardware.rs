@@ -1,8 +1,8 @@
 //! Finds Omni-Path hardware from sysfs and `/dev`. Asking the library instead can take 15 s.
 
 use crate::{Error, ErrorKind};
-use std::fs;
-use std::path::{Path, PathBuf};
+use fabbench_inventory::{Device, Inventory, Kind, PortState};
+use std::path::Path;
 
 /// How far this host is from a working Omni-Path port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,35 +23,30 @@ pub enum Hardware {
     Ready,
 }
 
-const INTEL: &str = "0x8086";
-const ADAPTERS: [&str; 2] = ["0x24f0", "0x24f1"];
-
 impl Hardware {
     /// Looks under `root`, which is `/` except in tests.
     pub fn find(root: &Path) -> Self {
-        let units = units(root);
+        let host = Inventory::read(root);
         if !has_device_node(root) {
-            return match (units.is_empty(), is_on_the_bus(root)) {
-                (false, _) => Self::NoDeviceNode,
-                (true, true) => Self::NoDriver,
-                (true, false) => Self::Absent,
+            let on_the_bus = host.pci.values().any(|function| function.kind == Kind::OmniPath);
+            return match (units(&host).next(), on_the_bus) {
+                (Some(_), _) => Self::NoDeviceNode,
+                (None, true) => Self::NoDriver,
+                (None, false) => Self::Absent,
             };
         }
-        let redirected = std::env::var_os("HFI_SYSFS_PATH").is_some();
-        let active: Vec<_> = units.iter().filter(|unit| is_active(unit)).collect();
-        match active.first() {
+        let redirected = host.environment.contains_key("HFI_SYSFS_PATH");
+        let active = || units(&host).filter(|(_, unit)| is_active(unit)).map(|(name, _)| name);
+        match active().next() {
             None => Self::PortDown,
-            Some(unit) if !redirected && !units.iter().any(|unit| is_hfi1(unit)) => {
-                Self::Renamed(name(unit))
+            Some(name) if !redirected && !units(&host).any(|(name, _)| is_hfi1(name)) => {
+                Self::Renamed(name.clone())
             }
-            _ if active.iter().all(|unit| read(unit, "nfreectxts") == "0") => Self::NoFreeContext,
+            _ if active().all(|name| host.contexts(name).is_some_and(|its| its.free == 0)) => {
+                Self::NoFreeContext
+            }
             _ => Self::Ready,
         }
-    }
-
-    /// Whether the library can start, if only for shared memory.
-    pub fn has_device_node(&self) -> bool {
-        !matches!(self, Self::Absent | Self::NoDriver | Self::NoDeviceNode)
     }
 
     /// What stands in the way of using the adapter, and what to do about it.
@@ -90,69 +85,41 @@ impl Hardware {
     }
 }
 
-/// The sysfs folders of the devices that hfi1 drives, whatever their names.
-pub(super) fn units(root: &Path) -> Vec<PathBuf> {
-    let driven = |unit: &PathBuf| {
-        fs::read_link(unit.join("device/driver")).is_ok_and(|driver| driver.ends_with("hfi1"))
-    };
-    children(&root.join("sys/class/infiniband")).into_iter().filter(driven).collect()
+/// The Omni-Path adapters, whatever their names.
+pub(super) fn units(host: &Inventory) -> impl Iterator<Item = (&String, &Device)> {
+    host.devices.iter().filter(|(_, device)| device.kind == Kind::OmniPath)
 }
 
-pub(super) fn is_active(unit: &Path) -> bool {
-    children(&unit.join("ports")).iter().any(|port| read(port, "state").starts_with("4:"))
+pub(super) fn is_active(unit: &Device) -> bool {
+    unit.ports.values().any(|port| port.state == PortState::Active)
 }
 
-pub(super) fn name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+fn is_hfi1(name: &str) -> bool {
+    name.strip_prefix("hfi1_").is_some_and(|unit| unit.parse::<u8>().is_ok())
 }
 
-pub(super) fn read(folder: &Path, file: &str) -> String {
-    fs::read_to_string(folder.join(file)).unwrap_or_default().trim().to_owned()
-}
-
-fn is_hfi1(path: &Path) -> bool {
-    name(path).strip_prefix("hfi1_").is_some_and(|unit| unit.parse::<u8>().is_ok())
-}
-
-fn has_device_node(root: &Path) -> bool {
-    children(&root.join("dev")).iter().any(|node| is_hfi1(node))
-}
-
-fn is_on_the_bus(root: &Path) -> bool {
-    children(&root.join("sys/bus/pci/devices")).iter().any(|device| {
-        read(device, "vendor") == INTEL && ADAPTERS.contains(&read(device, "device").as_str())
-    })
-}
-
-fn children(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+/// Whether the library can start, if only for shared memory. It looks at nothing but a node's name.
+pub(crate) fn has_device_node(root: &Path) -> bool {
+    let mut nodes = std::fs::read_dir(root.join("dev")).into_iter().flatten().flatten();
+    nodes.any(|node| node.file_name().to_str().is_some_and(is_hfi1))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use fabbench_mockhost::{Card, MockHost};
 
     #[test]
     fn each_step_towards_a_working_port_is_told_apart() {
-        let root = tempfile::tempdir().unwrap();
-        let at = |path: &str| root.path().join(path);
-        let after = |path: &str, text: &str| {
-            fs::create_dir_all(at(path).parent().unwrap()).unwrap();
-            fs::write(at(path), text).unwrap();
-            Hardware::find(root.path())
-        };
-        assert_eq!(after("sys/bus/pci/devices/a/vendor", "0x8086\n"), Hardware::Absent);
-        assert_eq!(after("sys/bus/pci/devices/a/device", "0x24f0\n"), Hardware::NoDriver);
-        let unit = "sys/class/infiniband/opap1s0";
-        fs::create_dir_all(at(unit).join("device")).unwrap();
-        std::os::unix::fs::symlink("../drivers/hfi1", at(unit).join("device/driver")).unwrap();
-        let state = format!("{unit}/ports/1/state");
-        assert_eq!(after(&state, "2: INIT\n"), Hardware::NoDeviceNode);
-        assert_eq!(after("dev/hfi1_0", ""), Hardware::PortDown);
-        assert_eq!(after(&state, "4: ACTIVE\n"), Hardware::Renamed("opap1s0".into()));
-        fs::rename(at(unit), at("sys/class/infiniband/hfi1_0")).unwrap();
-        let free = "sys/class/infiniband/hfi1_0/nfreectxts";
-        assert_eq!(after(free, "0\n"), Hardware::NoFreeContext);
-        assert_eq!(after(free, "16\n"), Hardware::Ready);
+        let find = |host: &MockHost| Hardware::find(host.root());
+        assert_eq!(find(&MockHost::infiniband(1)), Hardware::Absent);
+        let renamed = MockHost::bare(1).with("opap1s0", &Card::OMNI_PATH);
+        assert_eq!(find(&renamed), Hardware::Renamed("opap1s0".into()));
+        let host = MockHost::omni_path(1);
+        assert_eq!(find(&host), Hardware::Ready);
+        assert_eq!(find(host.device("nfreectxts", 0)), Hardware::NoFreeContext);
+        assert_eq!(find(host.port("state", "2: INIT")), Hardware::PortDown);
+        assert_eq!(find(host.remove("dev/hfi1_0")), Hardware::NoDeviceNode);
+        assert_eq!(find(host.remove("sys/class/infiniband")), Hardware::NoDriver);
     }
 }

@@ -1,6 +1,6 @@
 //! Starting libpsm2, which a process can do only once, and hearing its errors.
 
-use super::{Hardware, explain};
+use super::{Hardware, explain, has_device_node};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::psm2::*;
 use std::cell::Cell;
@@ -31,8 +31,10 @@ impl Library {
     ///
     /// Without a device node this fails at once: some releases would wait 15 s for one.
     pub fn init() -> Result<Self> {
-        let hardware = Hardware::find(Path::new("/"));
-        if let Some(obstacle) = hardware.obstacle().filter(|_| !hardware.has_device_node()) {
+        let root = Path::new("/");
+        if !has_device_node(root)
+            && let Some(obstacle) = Hardware::find(root).obstacle()
+        {
             return Err(obstacle);
         }
         Self::init_regardless()
@@ -87,7 +89,7 @@ impl Library {
     }
 
     #[cold]
-    pub(super) fn failure(&self, call: &str, code: psm2_error) -> Error {
+    fn failure(&self, call: &str, code: psm2_error) -> Error {
         let words = WORDS.take().unwrap_or_else(|| {
             // SAFETY: the library has a static text for any number.
             unsafe { text((self.calls.psm2_error_get_string)(code)) }

@@ -15,6 +15,7 @@ pub use endpoint::{Endpoint, Statistics};
 pub use environment::{Environment, set_environment};
 pub use explain::explain_last_words;
 pub use hardware::Hardware;
+pub(crate) use hardware::has_device_node;
 pub use library::Library;
 pub(crate) use library::text;
 pub use tagged::{MatchedQueue, Message, Peer, Posted, Tagged};
@@ -68,13 +69,23 @@ impl Config {
         variables
     }
 
-    /// Left to its default, the library would measure another path than the one asked for.
-    fn check_environment(&self) -> Result<()> {
-        if self.devices == Devices::Both || std::env::var_os("PSM2_DEVICES").is_some() {
-            return Ok(());
+    /// Refuses an environment in which the library would measure another path than the one asked for.
+    fn check_environment(&self, variable: impl Fn(&str) -> Option<String>) -> Result<()> {
+        let invalid = |cause| Error::new(ErrorKind::InvalidInput, cause);
+        if self.devices != Devices::Both && variable("PSM2_DEVICES").is_none() {
+            return Err(invalid("PSM2_DEVICES is not set".to_owned())
+                .advise("Start the process with the variables of `Config::environment`"));
         }
-        Err(Error::new(ErrorKind::InvalidInput, "PSM2_DEVICES is not set")
-            .advise("Start the process with the variables of `Config::environment`"))
+        for (name, asked) in [("HFI_UNIT", self.unit), ("HFI_PORT", self.port)] {
+            if let (Some(asked), Some(set)) = (asked, variable(name))
+                && !set.is_empty()
+                && set.trim().parse() != Ok(asked)
+            {
+                return Err(invalid(format!("{name}={set} would override the {asked} asked for"))
+                    .advise(format_args!("Unset {name}, or leave out --device")));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -90,4 +101,20 @@ pub fn leftover_prefixes() -> Vec<String> {
 
 fn shared_memory_prefix(endpoint: u64) -> String {
     format!("/dev/shm/psm2_shm.{}{endpoint:016x}", rustix::process::getuid().as_raw())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_may_not_override_the_named_adapter() {
+        let any = Config::new(Devices::Both).unwrap();
+        let named = Config { unit: Some(1), ..any.clone() };
+        let check = |config: &Config, unit: &str| {
+            config.check_environment(|name| (name == "HFI_UNIT").then(|| unit.into()))
+        };
+        assert!(check(&any, "0").is_ok() && check(&named, "1").is_ok());
+        assert!(check(&named, "0").unwrap_err().to_string().contains("Unset HFI_UNIT"));
+    }
 }

@@ -4,13 +4,16 @@
 //! every host. So the higher rank tries each address of the lower, and both show a token.
 
 use super::Config;
+use super::names::{look_up, resolve};
+use crate::interface::{line_rate, number};
 use crate::mailbox::{Token, new_token};
 use crate::transport::poll_until;
 use crate::{Description, Error, ErrorKind, Mailbox, Result, exchange};
 use if_addrs::Interface;
 use serde::{Deserialize, Serialize};
+use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -23,6 +26,14 @@ struct Offer {
     host_name: Option<String>,
     addresses: Vec<SocketAddr>,
     token: Token,
+}
+
+impl Offer {
+    /// The host's name, where there is a choice of addresses for it to make.
+    fn deciding_name(&self) -> Option<&str> {
+        let routes = self.addresses.iter().filter(|address| !address.ip().is_loopback());
+        self.host_name.as_deref().filter(|_| routes.count() > 1)
+    }
 }
 
 /// Returns a stream per link, and what the first one runs on.
@@ -45,15 +56,27 @@ pub(super) fn connect(
     };
     let offers = exchange(mailbox, peers, offer)?;
 
+    let (rank, patience) = (mailbox.rank(), mailbox.patience());
+    let lower = peers.iter().zip(&offers).filter(|(peer, _)| **peer < rank);
+    let names: BTreeSet<_> = lower.filter_map(|(_, offer)| offer.deciding_name()).collect();
+    let resolved = resolve(&names, patience / 4, look_up);
+
     let mut streams = Vec::new();
     for ((&peer, offer), token) in peers.iter().zip(&offers).zip(&tokens) {
-        let dialled = (peer < mailbox.rank())
-            .then(|| dial(peer, offer, token, &interfaces, mailbox.patience()));
+        let named = offer.deciding_name().and_then(|name| resolved.get(name));
+        let named = named.map_or(&[][..], Vec::as_slice);
+        let dialled = (peer < rank).then(|| dial(peer, offer, named, token, &interfaces, patience));
         streams.push(dialled.transpose()?);
     }
-    answer(&listeners, &offers, &tokens, &mut streams, Instant::now() + mailbox.patience())?;
+    answer(&listeners, &offers, &tokens, &mut streams, Instant::now() + patience)?;
     let streams: Vec<_> = streams.into_iter().flatten().collect();
-    let description = describe(streams.first(), &interfaces);
+    let mut description = describe(streams.first(), &interfaces);
+    if let Some(late) = names.iter().find(|name| !resolved.contains_key(**name)) {
+        description.notes.push(format!(
+            "The name {late} did not resolve in time, so it had no part in the choice of network; \
+             name the interface with --device."
+        ));
+    }
     Ok((streams, description))
 }
 
@@ -81,18 +104,15 @@ fn listen(config: &Config, interfaces: &[Interface]) -> Result<Vec<TcpListener>>
     Ok(listeners)
 }
 
+/// `named` are the addresses that the peer's name resolves to.
 fn dial(
     peer: usize,
     offer: &Offer,
+    named: &[IpAddr],
     own: &Token,
     interfaces: &[Interface],
     patience: Duration,
 ) -> Result<TcpStream> {
-    // A lookup can take many seconds, so it is made only where there is a choice to make.
-    let routes = offer.addresses.iter().filter(|address| !address.ip().is_loopback()).count();
-    let host_name = offer.host_name.as_deref().filter(|_| routes > 1);
-    let resolved = host_name.and_then(|name| (name, 0).to_socket_addrs().ok());
-    let named: Vec<IpAddr> = resolved.into_iter().flatten().map(|address| address.ip()).collect();
     let mut addresses = offer.addresses.clone();
     addresses.sort_by_key(|address| {
         let also_ours = interfaces.iter().any(|interface| interface.ip() == address.ip());
@@ -141,7 +161,7 @@ fn answer(
     streams: &mut [Option<TcpStream>],
     deadline: Instant,
 ) -> Result<()> {
-    let mut unproven = std::collections::VecDeque::new();
+    let mut unproven = VecDeque::new();
     let mut out_of_files = false;
     let answered = poll_until(deadline, "a peer's TCP connection", || {
         let mut note =
@@ -181,13 +201,9 @@ fn describe(stream: Option<&TcpStream>, interfaces: &[Interface]) -> Description
     let address = stream.and_then(|stream| stream.local_addr().ok()).map(|address| address.ip());
     if let Some(interface) = interfaces.iter().find(|interface| Some(interface.ip()) == address) {
         let folder = Path::new("/sys/class/net").join(&interface.name);
-        let number =
-            |file| std::fs::read_to_string(folder.join(file)).ok()?.trim().parse::<u32>().ok();
         description.device = Some(interface.name.clone());
-        description.mtu = number("mtu").map(|mtu| mtu as usize);
-        // Virtual interfaces make up a speed.
-        let megabits = number("speed").filter(|_| folder.join("device").exists());
-        description.line_rate = megabits.map(|megabits| u64::from(megabits) * 1_000_000);
+        description.mtu = number(&folder, "mtu").map(|mtu| mtu as usize);
+        description.line_rate = line_rate(&folder);
         description.settings.insert("address".into(), interface.ip().to_string());
     }
     description
@@ -213,7 +229,8 @@ mod tests {
         let mut streams = [None];
         std::thread::scope(|scope| {
             scope.spawn(|| impostor.accept().unwrap().0.write_all(&[9; 16]));
-            let dialled = scope.spawn(|| dial(0, &lower, &high, &interfaces, patience).unwrap());
+            let dialled =
+                scope.spawn(|| dial(0, &lower, &[], &high, &interfaces, patience).unwrap());
             answer(
                 &listeners,
                 &[offer(vec![], high)],

@@ -78,6 +78,7 @@ impl Link {
             format_args!("the TCP connection to rank {} broke", self.peer),
             error,
         )
+        .advise("Check that the peer is still running, and the network between the hosts")
     }
 }
 

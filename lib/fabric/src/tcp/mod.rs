@@ -5,6 +5,7 @@
 
 mod connect;
 mod link;
+mod names;
 
 use crate::{
     Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
@@ -56,6 +57,9 @@ impl Transport for Tcp {
         let (streams, mut description) = connect::connect(config, mailbox, peers)?;
         let batch = config.batch.clamp(1, MOST_PER_CALL);
         description.settings.insert("batch".into(), batch.to_string());
+        if batch < config.batch {
+            description.notes.push(format!("TCP hands over at most {batch} messages in a call."));
+        }
         let links =
             streams.into_iter().zip(peers).map(|(stream, &peer)| Link::new(stream, peer, batch));
         Ok(Self { links: links.collect::<Result<_>>()?, description })

@@ -1,10 +1,11 @@
 //! Adapters: finding, opening and querying them.
 
-use super::handle::{Handle, listed, readable, status, unsupported};
+use super::handle::{Handle, readable, status, unsupported};
 use super::path::mtu_bytes;
 use super::port::{PARTITION, line_rate};
 use super::{Event, Gid, Network, Port, PortState};
-use crate::{Error, ErrorKind, Result};
+use crate::error::listed;
+use crate::{Error, ErrorKind, Result, interface};
 use fabbench_sys::verbs::*;
 use libc::c_char;
 use std::ffi::CStr;
@@ -163,6 +164,9 @@ impl Device {
             _ => PortState::Down,
         };
         let software = SOFTWARE_VENDORS.contains(&self.0.attributes.vendor_id);
+        let of_interface = (network != Network::InfiniBand)
+            .then(|| interface::line_rate_of_port(self.0.sysfs.as_ref(), number));
+        let rate = of_interface.flatten().or(line_rate(network, port.active_width, speed));
         let gid_slots = (0..=u8::MAX).take(port.gid_tbl_len.max(0) as usize);
         Ok(Port {
             device: self.0.name.clone(),
@@ -170,7 +174,7 @@ impl Device {
             network,
             state,
             software,
-            line_rate: line_rate(network, port.active_width, speed).filter(|_| !software),
+            line_rate: rate.filter(|_| !software),
             mtu: mtu_bytes(port.active_mtu),
             max_message: port.max_msg_sz.min(1 << 31) as usize,
             lid: port.lid,

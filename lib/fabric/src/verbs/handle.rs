@@ -87,12 +87,6 @@ pub(super) fn invalid(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidInput, cause)
 }
 
-/// Joins items with commas, for a message.
-pub(super) fn listed(items: impl IntoIterator<Item: fmt::Display>) -> String {
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    if items.is_empty() { "none".into() } else { items.join(", ") }
-}
-
 /// Whether `fd` has something to read within `wait`.
 pub(super) fn readable(fd: c_int, wait: std::time::Duration) -> bool {
     let mut watch = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };

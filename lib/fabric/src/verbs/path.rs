@@ -1,9 +1,9 @@
 //! How two ends agree on ports, addresses, MTU and partition. Both run the same pure functions on
 //! the same data, and break ties by the order of the end that leads.
 
-use super::handle::listed;
 use super::port::PARTITION;
 use super::{Gid, Network, Port};
+use crate::error::listed;
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::verbs::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_mtu};
 use std::cmp::Reverse;

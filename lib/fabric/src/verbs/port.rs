@@ -1,7 +1,8 @@
 //! What is known of a port, as plain data.
 
 use super::Config;
-use super::handle::{invalid, listed, unsupported};
+use super::handle::{invalid, unsupported};
+use crate::error::listed;
 use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;

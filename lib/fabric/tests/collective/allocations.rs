@@ -4,30 +4,7 @@ use crate::PATIENCE;
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Credited, Program, Schedule};
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::{Mailbox, ThreadMailbox, Transport};
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Instant;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn only_the_first_run_allocates() {
@@ -40,12 +17,14 @@ fn only_the_first_run_allocates() {
             let mut transport = Credited::<Shm>::connect(&config, mailbox, &peers).unwrap();
             let mut buffer = transport.allocate(schedule.footprint()).unwrap().lend();
             let mut program = Program::new(&schedule, &peers).unwrap();
-            let counts = [(); 50].map(|()| {
+            let mut run = |_| {
                 program.run_until(&mut transport, &mut buffer, Instant::now() + PATIENCE).unwrap();
-                ALLOCATIONS.get()
+            };
+            let counts = [1, 49].map(|runs| {
+                allocation_counter::measure(|| (0..runs).for_each(&mut run)).count_total
             });
             assert!(counts[0] > 0, "the allocator is not counting");
-            assert_eq!(counts[0], counts[49]);
+            assert_eq!(counts[1], 0);
         });
     }
 }

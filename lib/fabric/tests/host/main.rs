@@ -78,3 +78,14 @@ fn tcp_reports_a_peer_that_has_gone_and_keeps_a_forgotten_buffer() {
         }
     });
 }
+
+#[test]
+fn tcp_says_when_it_lowers_the_batch() {
+    for (batch, notes) in [(64, 0), (65, 1)] {
+        let config = tcp::Config { batch, ..tcp::Config::loopback() };
+        let described = ThreadMailbox::run(1, PATIENCE, |mailbox| {
+            Tcp::connect(&config, mailbox, &[]).unwrap().describe()
+        });
+        assert_eq!((&*described[0].settings["batch"], described[0].notes.len()), ("64", notes));
+    }
+}

@@ -6,7 +6,7 @@ mod types;
 pub use types::*;
 
 use crate::load::function_table;
-use crate::verbs::{ibv_context, ibv_qp_attr};
+use crate::verbs::ibv_qp_attr;
 use libc::{c_char, c_int, c_void, sockaddr};
 
 /// The level of [`RDMA_OPTION_ID_TOS`].
@@ -18,8 +18,6 @@ function_table! {
     /// The exported functions of librdmacm.
     RdmaCm from "librdmacm.so.1";
     required {
-        fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
-        fn rdma_free_devices(*mut *mut ibv_context);
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_destroy_event_channel(*mut rdma_event_channel);
         fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space) -> c_int;
@@ -33,7 +31,6 @@ function_table! {
         fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
-        fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
         fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
         fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
         fn rdma_event_str(rdma_cm_event_type) -> *const c_char;

@@ -20,7 +20,6 @@ function_table! {
     required {
         fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         fn ibv_free_device_list(*mut *mut ibv_device);
-        fn ibv_get_device_name(*mut ibv_device) -> *const libc::c_char;
         fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
         fn ibv_close_device(*mut ibv_context) -> c_int;
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
