@@ -1,13 +1,12 @@
 //! One request to independent groups of ranks, where one group's failure leaves the others alone.
 
-use super::session::{PINGS_PER_TIMEOUT, Watch, rounded};
-use super::{KEEP_ALIVE, Order, Phase, Report, Session};
+use super::session::{News, rounded};
+use super::watch::Watch;
+use super::{Order, Phase, Report, Session};
 use crate::exit::Failure;
-use fabbench_launch::Event;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::Instant;
 
 /// A rank that is connecting notices a call-off only when its own deadlines have passed.
@@ -27,7 +26,6 @@ pub enum Mishap {
 struct Group<'a> {
     /// Awaits the replies or, after a mishap, word that each rank has been called off.
     watch: Watch<'a>,
-    replies: BTreeMap<usize, Value>,
     mishap: Option<(Mishap, Instant)>,
 }
 
@@ -38,19 +36,15 @@ impl Session {
         phase: &Phase,
         requests: &[Vec<(usize, impl Serialize)>],
     ) -> Result<Vec<Result<Vec<A>, Mishap>>, Failure> {
-        if self.kept_alive.elapsed() > KEEP_ALIVE {
-            self.ping()?;
-        }
+        self.keep_alive()?;
         let (mut groups, mut group_of) = (Vec::new(), HashMap::new());
         for members in requests {
             let ranks = Vec::from_iter(members.iter().map(|(rank, _)| *rank));
             group_of.extend(ranks.iter().map(|&rank| (rank, groups.len())));
             let whole = ranks.iter().all(|rank| !self.departed.contains_key(rank));
-            let mut group =
-                Group { watch: Watch::new(phase, ranks), replies: BTreeMap::new(), mishap: None };
+            let mut group = Group { watch: Watch::new(phase, ranks, self.timeout), mishap: None };
             for (rank, request) in members.iter().filter(|_| whole) {
-                let body = serde_json::to_value(request).map_err(Failure::incomplete)?;
-                self.send(*rank, &Order::Request(body))?;
+                self.request(*rank, request)?;
             }
             if !whole {
                 self.call_off(&mut group, Mishap::Departed)?;
@@ -67,28 +61,23 @@ impl Session {
         groups: &mut [Group],
         group_of: &HashMap<usize, usize>,
     ) -> Result<(), Failure> {
-        let interval = (self.timeout / PINGS_PER_TIMEOUT).min(KEEP_ALIVE);
-        let mut next_ping = Instant::now() + interval;
+        let mut check = self.next_check();
         while groups.iter().any(|group| !group.watch.pending.is_empty()) {
-            match self.job.next_event(next_ping) {
-                Event::Message(rank, report) => {
+            match self.news(phase, &mut check)? {
+                News::Report(rank, report) => {
                     if let Some(&group) = group_of.get(&rank) {
                         self.hear(&mut groups[group], rank, report)?;
                     }
                 }
-                Event::Lost { rank, cause, output } => {
-                    let why = self.lost(phase, rank, &cause, &output).message;
-                    self.depart(rank, why, group_of.get(&rank).map(|&group| &mut groups[group]))?;
+                News::Lost(rank, why) => {
+                    let group = group_of.get(&rank).map(|&group| &mut groups[group]);
+                    self.depart(rank, why.message, group)?;
                 }
-                Event::Interrupted => return Err(Failure::interrupted(&phase.doing)),
-                Event::TimedOut => {
-                    let delay = next_ping.elapsed();
+                News::Check(delay) => {
                     for group in groups.iter_mut().filter(|group| !group.watch.pending.is_empty()) {
                         group.watch.excuse(delay);
                         self.check_group(group)?;
                     }
-                    self.ping()?;
-                    next_ping = Instant::now() + interval;
                 }
             }
         }
@@ -101,38 +90,29 @@ impl Session {
             Report::Pong(pulse) => group.watch.note_pulse(rank, pulse),
             Report::CalledOff => group.watch.finish(rank),
             _ if group.mishap.is_some() => {}
-            Report::Reply(body) => {
-                group.watch.finish(rank);
-                group.replies.insert(rank, body);
-            }
-            Report::Mail { to, letter } if group.watch.asked.contains(&to) => {
-                group.watch.note_mail(rank);
-                self.send(to, &Order::Mail { from: rank, letter })?;
-            }
-            Report::Mail { .. } => {}
             Report::Failed { message, refused } => {
                 self.call_off(group, Mishap::Failed { rank, message, refused })?;
             }
+            Report::Mail { to, .. } if !group.watch.asked.contains(&to) => {}
+            report => self.note(&mut group.watch, rank, report)?,
         }
         Ok(())
     }
 
     fn check_group(&mut self, group: &mut Group) -> Result<(), Failure> {
-        let patience = self.timeout.max(group.watch.phase.patience);
-        for rank in Vec::from_iter(group.watch.pending.keys().copied()) {
-            let Some(pending) = group.watch.pending.get(&rank) else { continue };
-            let unwinding = group.mishap.as_ref().map(|(_, since)| since.elapsed());
-            if pending.heard.elapsed() > self.timeout {
-                self.depart(rank, self.silent(&group.watch, rank).message, Some(group))?;
-            } else if unwinding.is_some_and(|time| time > patience * TIMEOUTS_TO_UNWIND) {
-                let why = format!(
-                    "rank {rank} is stuck in a library or the kernel since {}",
-                    group.watch.phase.doing
-                );
-                self.depart(rank, why, Some(group))?;
-            }
+        let (watch, patience) = (&group.watch, group.watch.patience());
+        let silent = watch.silent().map(|rank| (rank, self.silent(watch, rank).message));
+        let mut gone = Vec::from_iter(silent);
+        let unwinding = group.mishap.as_ref().map(|(_, since)| since.elapsed());
+        if unwinding.is_some_and(|time| time > patience * TIMEOUTS_TO_UNWIND) {
+            let stuck = |rank| {
+                let (name, doing) = (self.name(rank), &watch.phase.doing);
+                format!("{name} is stuck in a library or the kernel since {doing}")
+            };
+            gone.extend(watch.pending.keys().map(|&rank| (rank, stuck(rank))));
         }
-        if group.watch.moved.elapsed() > patience {
+        gone.into_iter().try_for_each(|(rank, why)| self.depart(rank, why, Some(group)))?;
+        if group.watch.is_stalled() {
             self.call_off(
                 group,
                 Mishap::Stalled(format!("no progress for {}", rounded(patience))),
@@ -161,7 +141,7 @@ impl Session {
             return Ok(());
         }
         group.mishap = Some((mishap, Instant::now()));
-        group.watch = Watch::new(group.watch.phase, group.watch.asked.clone());
+        group.watch = Watch::new(group.watch.phase, group.watch.asked.clone(), self.timeout);
         group.watch.pending.retain(|rank, _| !self.departed.contains_key(rank));
         group.watch.pending.keys().try_for_each(|&rank| self.send(rank, &Order::CallOff))
     }
@@ -169,7 +149,7 @@ impl Session {
     /// A rank's death explains whatever its partners reported before the news came.
     fn conclude<A: DeserializeOwned>(
         &self,
-        mut group: Group,
+        group: Group,
     ) -> Result<Result<Vec<A>, Mishap>, Failure> {
         let ranks = &group.watch.asked;
         match group.mishap {
@@ -177,16 +157,7 @@ impl Session {
                 Ok(Err(Mishap::Departed))
             }
             Some((mishap, _)) => Ok(Err(mishap)),
-            None => {
-                let decode =
-                    |rank| serde_json::from_value(group.replies.remove(rank).unwrap_or_default());
-                ranks
-                    .iter()
-                    .map(decode)
-                    .collect::<Result<_, _>>()
-                    .map(Ok)
-                    .map_err(Failure::incomplete)
-            }
+            None => group.watch.into_replies().map(Ok),
         }
     }
 }

@@ -5,6 +5,7 @@
 mod groups;
 mod rank;
 mod session;
+mod watch;
 
 pub use groups::Mishap;
 pub use rank::{Rank, Survey};

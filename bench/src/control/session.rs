@@ -1,5 +1,6 @@
 //! The launcher's side of control: it asks ranks for work, carries their mail, and keeps the deadlines.
 
+use super::watch::{PINGS_PER_TIMEOUT, Watch};
 use super::{KEEP_ALIVE, Order, Report, Seat, Survey};
 use crate::exit::{Failure, Status};
 use fabbench_fabric::ofi::explain_last_words;
@@ -9,7 +10,6 @@ use fabbench_results::text;
 use humantime::format_duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,6 @@ use std::time::{Duration, Instant};
 const FIRST_CAUSE_LAG: Duration = Duration::from_millis(150);
 /// How long agents get to say what their stalled ranks have printed.
 const QUOTING: Duration = Duration::from_millis(250);
-pub(super) const PINGS_PER_TIMEOUT: u32 = 10;
 
 /// What the ranks are doing, for messages, and how long it may go without progress.
 #[derive(Clone, Debug)]
@@ -36,28 +35,19 @@ impl Phase {
 
 /// A running job whose ranks serve requests.
 pub struct Session {
-    pub(super) job: Job,
+    job: Job,
     pub(super) timeout: Duration,
-    pub(super) kept_alive: Instant,
+    kept_alive: Instant,
     /// The ranks that [`ask_groups`](Self::ask_groups) has gone on without, and why.
     pub departed: BTreeMap<usize, String>,
 }
 
-/// What is known of a rank that has yet to reply.
-pub(super) struct Pending {
-    pub heard: Instant,
-    pulse: Option<u64>,
-    /// When its pulse last changed, or it was last seen waiting for mail.
-    moved: Instant,
-}
-
-/// One request to some ranks, until all have replied.
-pub(super) struct Watch<'a> {
-    pub phase: &'a Phase,
-    pub asked: Vec<usize>,
-    pub pending: BTreeMap<usize, Pending>,
-    /// When any rank last got something done.
-    pub moved: Instant,
+/// What a wait for the ranks brings.
+pub(super) enum News {
+    Report(usize, Report),
+    Lost(usize, Failure),
+    /// It is time to check the deadlines, and has been for this long.
+    Check(Duration),
 }
 
 impl Session {
@@ -91,27 +81,70 @@ impl Session {
         phase: &Phase,
         requests: impl IntoIterator<Item = (usize, impl Serialize)>,
     ) -> Result<Vec<A>, Failure> {
-        if self.kept_alive.elapsed() > KEEP_ALIVE {
-            self.ping()?;
-        }
+        self.keep_alive()?;
         let mut asked = Vec::new();
         for (rank, request) in requests {
-            self.send(
-                rank,
-                &Order::Request(serde_json::to_value(request).map_err(Failure::incomplete)?),
-            )?;
+            self.request(rank, request)?;
             asked.push(rank);
         }
         self.collect(phase, asked)
+    }
+
+    pub(super) fn request(&mut self, rank: usize, request: impl Serialize) -> Result<(), Failure> {
+        let body = serde_json::to_value(request).map_err(Failure::incomplete)?;
+        self.send(rank, &Order::Request(body))
     }
 
     pub(super) fn send(&mut self, rank: usize, order: &Order) -> Result<(), Failure> {
         self.job.send(rank, order).map_err(Failure::incomplete)
     }
 
-    pub(super) fn ping(&mut self) -> Result<(), Failure> {
+    /// Requests that end before their first check send no ping, yet idle ranks need some.
+    pub(super) fn keep_alive(&mut self) -> Result<(), Failure> {
+        if self.kept_alive.elapsed() > KEEP_ALIVE { self.ping() } else { Ok(()) }
+    }
+
+    fn ping(&mut self) -> Result<(), Failure> {
         self.kept_alive = Instant::now();
         self.job.broadcast(&Order::Ping).map_err(Failure::incomplete)
+    }
+
+    pub(super) fn next_check(&self) -> Instant {
+        Instant::now() + (self.timeout / PINGS_PER_TIMEOUT).min(KEEP_ALIVE)
+    }
+
+    /// Sleeps until there is news. At `check` it pings the ranks, and sets the next.
+    pub(super) fn news(&mut self, phase: &Phase, check: &mut Instant) -> Result<News, Failure> {
+        match self.job.next_event(*check) {
+            Event::Message(rank, report) => Ok(News::Report(rank, report)),
+            Event::Lost { rank, cause, output } => {
+                Ok(News::Lost(rank, self.lost(phase, rank, &cause, &output)))
+            }
+            Event::Interrupted => Err(Failure::interrupted(&phase.doing)),
+            Event::TimedOut => {
+                let delay = std::mem::replace(check, self.next_check()).elapsed();
+                self.ping().map(|()| News::Check(delay))
+            }
+        }
+    }
+
+    /// Keeps a reply or a pulse, or passes mail on. What else a rank reports is the caller's.
+    pub(super) fn note(
+        &mut self,
+        watch: &mut Watch,
+        rank: usize,
+        report: Report,
+    ) -> Result<(), Failure> {
+        match report {
+            Report::Reply(body) => watch.note_reply(rank, body),
+            Report::Pong(pulse) => watch.note_pulse(rank, pulse),
+            Report::Mail { to, letter } => {
+                watch.note_mail(rank);
+                self.send(to, &Order::Mail { from: rank, letter })?;
+            }
+            Report::Failed { .. } | Report::CalledOff => {}
+        }
+        Ok(())
     }
 
     fn collect<A: DeserializeOwned>(
@@ -119,65 +152,40 @@ impl Session {
         phase: &Phase,
         asked: Vec<usize>,
     ) -> Result<Vec<A>, Failure> {
-        let mut watch = Watch::new(phase, asked);
-        let mut replies = BTreeMap::<usize, Value>::new();
-        let interval = (self.timeout / PINGS_PER_TIMEOUT).min(KEEP_ALIVE);
-        let mut next_ping = Instant::now() + interval;
+        let (mut watch, mut check) = (Watch::new(phase, asked, self.timeout), self.next_check());
         while !watch.pending.is_empty() {
-            match self.job.next_event(next_ping) {
-                Event::Message(rank, Report::Reply(body)) => {
-                    watch.finish(rank);
-                    replies.insert(rank, body);
-                }
-                Event::Message(from, Report::Mail { to, letter }) => {
-                    watch.note_mail(from);
-                    self.send(to, &Order::Mail { from, letter })?;
-                }
-                Event::Message(rank, Report::Pong(pulse)) => watch.note_pulse(rank, pulse),
-                Event::Message(rank, Report::Failed { message, refused }) => {
+            match self.news(phase, &mut check)? {
+                News::Report(rank, Report::Failed { message, refused }) => {
                     return Err(self.first_cause(&watch, rank, &message, refused));
                 }
-                Event::Message(_, Report::CalledOff) => {}
-                Event::Lost { rank, cause, output } => {
-                    return Err(self.lost(phase, rank, &cause, &output));
-                }
-                Event::Interrupted => return Err(Failure::interrupted(&phase.doing)),
-                Event::TimedOut => {
-                    watch.excuse(next_ping.elapsed());
+                News::Report(rank, report) => self.note(&mut watch, rank, report)?,
+                News::Lost(_, failure) => return Err(failure),
+                News::Check(delay) => {
+                    watch.excuse(delay);
                     self.check_deadlines(&watch).map_err(|stall| self.quote(&watch, stall))?;
-                    self.ping()?;
-                    next_ping = Instant::now() + interval;
                 }
             }
         }
-        let decode = |rank| serde_json::from_value(replies.remove(rank).unwrap_or_default());
-        watch.asked.iter().map(decode).collect::<Result<_, _>>().map_err(Failure::incomplete)
+        watch.into_replies()
     }
 
     fn check_deadlines(&self, watch: &Watch) -> Result<(), Failure> {
-        let patience = self.timeout.max(watch.phase.patience);
-        // Checks come a ping apart, so one that is nearly due must count.
-        let due = |since: Instant, limit: Duration| {
-            since.elapsed() + self.timeout / PINGS_PER_TIMEOUT / 2 >= limit
-        };
-        if let Some(rank) = watch.find(|pending| due(pending.heard, self.timeout)) {
+        if let Some(rank) = watch.silent().next() {
             return Err(self.silent(watch, rank));
         }
-        if !due(watch.moved, patience)
-            && watch.find(|pending| due(pending.moved, patience)).is_none()
-        {
+        if !watch.is_stalled() {
             return Ok(());
         }
-        if let Some(rank) = self.gone_quiet(watch) {
+        if let Some(rank) = watch.gone_quiet() {
             return Err(self.silent(watch, rank));
         }
-        let stuck = watch.pending.iter().filter(|(_, pending)| due(pending.moved, patience / 2));
-        let stuck: Vec<_> = stuck.map(|(&rank, _)| self.name(rank)).take(4).collect();
+        let stuck: Vec<_> =
+            watch.stuck_for(watch.patience() / 2).map(|rank| self.name(rank)).take(4).collect();
         Err(Failure::incomplete(format_args!(
             "no progress for {} while {}: {} still running, but nothing completes. \
              The link is probably down or dropping these messages: run `fabbench doctor` on these hosts. \
              If it is only slow, raise --timeout",
-            rounded(patience),
+            rounded(watch.patience()),
             watch.phase.doing,
             match &stuck[..] {
                 [] => "the ranks are".to_owned(),
@@ -201,11 +209,6 @@ impl Session {
         stall
     }
 
-    /// A rank that has missed several pings, and so explains its peers' troubles.
-    fn gone_quiet(&self, watch: &Watch) -> Option<usize> {
-        watch.find(|pending| pending.heard.elapsed() > self.timeout / 2)
-    }
-
     pub(super) fn silent(&self, watch: &Watch, rank: usize) -> Failure {
         Failure::incomplete(format_args!(
             "{} has not answered for {} while {}: it is stopped, or its host is down or cut off. \
@@ -216,7 +219,7 @@ impl Session {
         ))
     }
 
-    pub(super) fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
+    fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
         if let Cause::NotStarted(_) = cause {
             return Failure::incomplete(format_args!("{} {cause}", self.name(rank)));
         }
@@ -232,7 +235,7 @@ impl Session {
     }
 
     fn first_cause(&mut self, watch: &Watch, rank: usize, message: &str, refused: bool) -> Failure {
-        if let Some(quiet) = self.gone_quiet(watch).filter(|&quiet| quiet != rank) {
+        if let Some(quiet) = watch.gone_quiet().filter(|&quiet| quiet != rank) {
             return self.silent(watch, quiet);
         }
         let deadline = Instant::now() + if refused { Duration::ZERO } else { FIRST_CAUSE_LAG };
@@ -252,53 +255,8 @@ impl Session {
         }
     }
 
-    fn name(&self, rank: usize) -> String {
+    pub(super) fn name(&self, rank: usize) -> String {
         format!("rank {rank} on {}", self.ranks()[rank].host)
-    }
-}
-
-impl<'a> Watch<'a> {
-    pub fn new(phase: &'a Phase, asked: Vec<usize>) -> Self {
-        let now = Instant::now();
-        let pending = asked
-            .iter()
-            .map(|&rank| (rank, Pending { heard: now, pulse: None, moved: now }))
-            .collect();
-        Self { phase, asked, pending, moved: now }
-    }
-
-    fn find(&self, wanted: impl Fn(&Pending) -> bool) -> Option<usize> {
-        self.pending.iter().find(|(_, pending)| wanted(pending)).map(|(&rank, _)| rank)
-    }
-
-    pub fn finish(&mut self, rank: usize) {
-        self.pending.remove(&rank);
-        self.moved = Instant::now();
-    }
-
-    pub fn note_mail(&mut self, rank: usize) {
-        self.moved = Instant::now();
-        self.note_pulse(rank, None);
-    }
-
-    pub fn note_pulse(&mut self, rank: usize, pulse: Option<u64>) {
-        let Some(pending) = self.pending.get_mut(&rank) else { return };
-        pending.heard = Instant::now();
-        if pulse.is_none() || pulse != pending.pulse {
-            pending.moved = pending.heard;
-        }
-        if pulse.is_some() && pulse != pending.pulse {
-            (pending.pulse, self.moved) = (pulse, pending.heard);
-        }
-    }
-
-    /// Time during which the launcher itself was held up counts against nobody.
-    pub fn excuse(&mut self, delay: Duration) {
-        self.moved += delay;
-        for pending in self.pending.values_mut() {
-            pending.heard += delay;
-            pending.moved += delay;
-        }
     }
 }
 
