@@ -4,10 +4,37 @@ use crate::exit::{Failure, Status, tell};
 use crate::options::Saving;
 use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Stdout};
 use std::path::PathBuf;
 use std::time::Instant;
+
+/// What the reader should know besides the figures.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Remark {
+    Note(String),
+    Warning(String),
+}
+
+impl Remark {
+    fn add_to(&self, info: &mut RunInfo) {
+        match self {
+            Self::Note(note) => info.notes.push(note.clone()),
+            Self::Warning(warning) => info.warnings.push(warning.clone()),
+        }
+    }
+}
+
+impl fmt::Display for Remark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Note(note) => write!(f, "note: {note}"),
+            Self::Warning(warning) => write!(f, "warning: {warning}"),
+        }
+    }
+}
 
 pub struct Output {
     saving: Saving,
@@ -19,7 +46,10 @@ pub struct Output {
     printer: Option<Printer<Stdout>>,
     writer: Option<RunWriter>,
     begun: bool,
-    warnings: Vec<String>,
+    /// On this run.
+    remarks: Vec<Remark>,
+    /// On any run so far: the user hears each once.
+    told: HashSet<Remark>,
     bar: ProgressBar,
     started: Instant,
 }
@@ -33,13 +63,17 @@ impl Output {
         let mut output = Self::new(saving)?;
         let outcome = (1..=saving.repeat).try_for_each(|repeat| {
             (output.repeat, output.begun) = (repeat, false);
+            output.remarks.clear();
             output.announce(format_args!("starting the ranks"));
             let outcome = run(&mut output);
             let saved = output.end_run(&outcome);
             first_of(outcome, saved)
         });
         let printed = output.end_printing(&outcome);
-        first_of(outcome, printed).map(|()| Status::Fine)
+        match first_of(outcome, printed) {
+            Err(failure) if failure.status != Status::Fine => Err(failure),
+            _ => Ok(Status::Fine),
+        }
     }
 
     fn new(saving: &Saving) -> Result<Self, Failure> {
@@ -52,7 +86,8 @@ impl Output {
             printer: None,
             writer: None,
             begun: false,
-            warnings: Vec::new(),
+            remarks: Vec::new(),
+            told: HashSet::new(),
             bar,
             started: Instant::now(),
         })
@@ -69,14 +104,14 @@ impl Output {
             return Ok(());
         }
         let mut info = describe();
-        info.warnings.clone_from(&self.warnings);
+        self.remarks.iter().for_each(|remark| remark.add_to(&mut info));
         if !self.saving.no_save {
             self.writer = Some(RunWriter::create(self.folder()?.as_deref(), info.clone())?);
         }
         if self.printer.is_none() {
             if matches!(self.saving.format, Format::Csv | Format::Json) {
-                info.notes.iter().for_each(|note| tell(format_args!("note: {note}")));
-                info.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+                info.notes.iter().cloned().map(Remark::Note).for_each(tell);
+                info.warnings.iter().cloned().map(Remark::Warning).for_each(tell);
             }
             self.printer =
                 Some(Printer::new(self.saving.format, io::stdout(), &info).map_err(unprintable)?);
@@ -96,19 +131,36 @@ impl Output {
         Ok(Some(parent.join(format!("run-{:0digits$}", self.repeat))))
     }
 
+    /// States a choice that was made, once.
+    pub fn note(&mut self, note: String) -> Result<(), Failure> {
+        self.remark(Remark::Note(note))
+    }
+
     /// Gives a reason to distrust the figures, once.
     pub fn warn(&mut self, warning: String) -> Result<(), Failure> {
-        if self.warnings.contains(&warning) {
+        self.remark(Remark::Warning(warning))
+    }
+
+    /// Goes into the header, or if that has been printed, to standard error.
+    fn remark(&mut self, remark: Remark) -> Result<(), Failure> {
+        if self.remarks.contains(&remark) {
             return Ok(());
         }
-        if self.printer.is_some() {
-            self.bar.suspend(|| tell(format_args!("warning: {warning}")));
+        if self.told.insert(remark.clone())
+            && let Some(printer) = &mut self.printer
+        {
+            printer.update(|info| remark.add_to(info));
+            self.bar.suspend(|| tell(&remark));
         }
-        self.warnings.push(warning.clone());
-        Ok(self
-            .writer
-            .as_mut()
-            .map_or(Ok(()), |writer| writer.update(|info| info.warnings.push(warning)))?)
+        let saved = self.writer.as_mut().map(|writer| writer.update(|info| remark.add_to(info)));
+        self.remarks.push(remark);
+        Ok(saved.unwrap_or(Ok(()))?)
+    }
+
+    /// Changes the description of a run that has begun.
+    pub fn amend(&mut self, change: impl Fn(&mut RunInfo)) -> Result<(), Failure> {
+        self.printer.iter_mut().for_each(|printer| printer.update(&change));
+        Ok(self.writer.as_mut().map_or(Ok(()), |writer| writer.update(change))?)
     }
 
     /// Under `--verbose`, says what is about to happen.
@@ -127,8 +179,13 @@ impl Output {
         self.bar = ProgressBar::new(steps).with_style(style).with_message(title.to_owned());
     }
 
-    pub fn step(&self) {
+    /// Counts a step. Ends the command, with no complaint, if its rows would reach nobody.
+    pub fn step(&self) -> Result<(), Failure> {
         self.bar.inc(1);
+        if self.saving.no_save && reader_has_gone() {
+            return Err(Failure { status: Status::Fine, message: "nobody reads".to_owned() });
+        }
+        Ok(())
     }
 
     /// Saves and prints a row. A full disk does not keep it from being printed.
@@ -161,7 +218,7 @@ impl Output {
 }
 
 /// The earlier failure, which also tells of a later one.
-fn first_of(earlier: Result<(), Failure>, later: Result<(), Failure>) -> Result<(), Failure> {
+pub fn first_of(earlier: Result<(), Failure>, later: Result<(), Failure>) -> Result<(), Failure> {
     match (earlier, later) {
         (Err(earlier), Err(later)) if !earlier.message.contains(&later.message) => {
             Err(Failure { message: format!("{earlier}\nand then: {later}"), ..earlier })
@@ -170,10 +227,35 @@ fn first_of(earlier: Result<(), Failure>, later: Result<(), Failure>) -> Result<
     }
 }
 
+/// As `head` has, once it has its lines. Asked for no event, `poll` reports only a broken end.
+fn reader_has_gone() -> bool {
+    let stdout = io::stdout();
+    poll(&mut [PollFd::new(&stdout, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+}
+
 fn why(outcome: &Result<(), Failure>) -> Result<(), &str> {
     outcome.as_ref().copied().map_err(|failure| failure.message.as_str())
 }
 
 fn unprintable(error: io::Error) -> Failure {
     Failure::incomplete(format_args!("cannot write to standard output: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use fabbench_results::Run;
+
+    #[test]
+    fn a_repeat_keeps_its_own_warnings_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let saving = Saving { out: Some(folder.path().into()), repeat: 3, ..Saving::unsaved() };
+        Output::runs(&Saving { no_save: false, ..saving }, |output| {
+            output.begin(|| RunInfo::new(().into()))?;
+            if output.repeat == 2 { Ok(()) } else { output.warn("disturbed".to_owned()) }
+        })
+        .unwrap();
+        let warnings = |name| Run::open(&folder.path().join(name)).unwrap().info.warnings.len();
+        assert_eq!(["run-1", "run-2", "run-3"].map(warnings), [1, 0, 1]);
+    }
 }

@@ -10,7 +10,7 @@ use crate::stopwatch::Stopwatch;
 use fabbench_fabric::conformance::{self, Check, Outcome};
 use fabbench_fabric::{Datagram, Error, ErrorKind, Messaging, Result, Rma, Transport};
 use fabbench_launch::DefaultRanks;
-use fabbench_results::{Format, write_out};
+use fabbench_results::write_out;
 use quanta::Clock;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -45,15 +45,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     }
     args.site.check(&placement)?;
     let mut status = Status::Fine;
-    let unsaved = Saving {
-        format: Format::Table,
-        out: None,
-        no_save: true,
-        label: String::new(),
-        repeat: 1,
-        verbose: false,
-    };
-    Output::runs(&unsaved, |output| {
+    Output::runs(&Saving::unsaved(), |output| {
         let mut crew = Crew::start(&args.site, &placement, "selftest", false)?;
         crew.connect(RANKS.map(|rank| (rank, crew.fabric(rank, NEEDS))).into(), output)?;
         print_header(&crew)?;

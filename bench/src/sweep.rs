@@ -4,7 +4,7 @@
 
 use crate::exit::Failure;
 use crate::options::Amount;
-use crate::output::Output;
+use crate::output::{Output, first_of};
 use fabbench_results::{Round, Series, text};
 use serde::Serialize;
 use std::time::Duration;
@@ -17,7 +17,7 @@ const FIRST_BYTES: u64 = 32 << 10;
 /// The most by which a probe may outweigh, or outnumber, the one before.
 const GROWTH: u64 = 16;
 /// How much slower than last seen a link may get before it is taken for dead.
-const SLACK: u32 = 4;
+pub const SLACK: u32 = 4;
 /// The slowest that a host may map, register and fill its buffers, in bytes a second.
 pub const FILL_RATE: f64 = 20e6;
 
@@ -109,10 +109,10 @@ pub fn sweep(
                 if !failure.is_interruption() {
                     tracks[index].rounds.clear();
                 }
-                tracks.iter_mut().try_for_each(|track| track.deliver(output))?;
-                return Err(failure);
+                let delivered = tracks.iter_mut().try_for_each(|track| track.deliver(output));
+                return first_of(Err(failure), delivered);
             }
-            output.step();
+            output.step()?;
             if left == 1 {
                 tracks[index].deliver(output)?;
             }

@@ -3,6 +3,10 @@
 use crate::exit::Failure;
 use crate::options::TransportName;
 use fabbench_inventory::{Interface, Readiness};
+use fabbench_results::text;
+
+/// The most hosts that a message names.
+const SHOWN: usize = 8;
 
 /// A transport, and the sentence that says why.
 #[derive(Debug, PartialEq, Eq)]
@@ -45,7 +49,7 @@ pub fn choose(
     if !without.is_empty() {
         return Err(refusal(format!(
             "{first} has RDMA hardware, but none was found on {}.",
-            without.join(", ")
+            text::some_of(without, SHOWN)
         )));
     }
     let on_all = |interface: &&Interface| {
@@ -60,14 +64,11 @@ pub fn choose(
             chosen(TransportName::Ofi, "the hosts' adapters have no RC and work through libfabric")
         }
         None => {
-            let devices: Vec<_> = offers
-                .iter()
-                .take(8)
-                .map(|(host, ports)| format!("{host} has {}", ports[0].device))
-                .collect();
+            let devices =
+                offers.iter().map(|(host, ports)| format!("{host} has {}", ports[0].device));
             Err(refusal(format!(
                 "the hosts have no RDMA transport in common: {}.",
-                devices.join(", ")
+                text::some_of(devices, SHOWN)
             )))
         }
     }

@@ -58,7 +58,11 @@ impl Crew {
         role: &str,
         one_sided: bool,
     ) -> Result<Self, Failure> {
-        Self::muster(site, Job::start(placement, role, site.timeout)?, one_sided, false)
+        let job = Job::start(placement, role, site.timeout)?;
+        if placement.is_joined() {
+            site.check_hosts(&Vec::from_iter(job.ranks().iter().map(|rank| rank.host.as_str())))?;
+        }
+        Self::muster(site, job, one_sided, false)
     }
 
     /// The same for a job that has started. If `tolerant`, hosts without a usable port have no say

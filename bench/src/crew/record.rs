@@ -102,6 +102,15 @@ impl Crew {
         info
     }
 
+    /// Adds the links and CPUs of the hosts that had not connected when the run was described.
+    pub fn describe_latecomers(&self, info: &mut RunInfo) {
+        for (record, host) in info.hosts.iter_mut().zip(&self.hosts) {
+            if record.ranks.iter().all(|rank| rank.get("transport").is_none()) {
+                *record = self.host_record(host);
+            }
+        }
+    }
+
     fn host_record(&self, host: &Host) -> fabbench_results::Host {
         let link = self.descriptions(&host.ranks).next();
         fabbench_results::Host {

@@ -50,15 +50,22 @@ pub struct Site {
 impl Site {
     /// Refuses a per-host setting for a host that is not in the job, and options that cannot apply.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
-        PerHost::check(&self.device, "--device", placement)?;
-        PerHost::check(&self.cpu, "--cpu", placement)?;
-        PerHost::check(&self.verbs.gid_index, "--gid-index", placement)?;
+        if !placement.is_joined() {
+            self.check_hosts(&Vec::from_iter(placement.hosts()))?;
+        }
         match (self.transport, self.implied_transport()) {
             (TransportName::Auto, None) => Ok(()),
             (TransportName::Auto, Some((transport, _))) | (transport, _) => {
                 self.check_options(transport)
             }
         }
+    }
+
+    /// The first of those checks. Ranks that join by themselves name their hosts only then.
+    pub fn check_hosts(&self, hosts: &[&str]) -> Result<(), Failure> {
+        PerHost::check_among(&self.device, "--device", hosts)?;
+        PerHost::check_among(&self.cpu, "--cpu", hosts)?;
+        PerHost::check_among(&self.verbs.gid_index, "--gid-index", hosts)
     }
 
     /// The transport that an option belongs to, which `auto` then takes, and that option.
@@ -187,6 +194,12 @@ pub struct Saving {
 }
 
 impl Saving {
+    /// One run that is only printed.
+    pub fn unsaved() -> Self {
+        let (format, out, label, verbose) = Default::default();
+        Self { format, out, no_save: true, label, repeat: 1, verbose }
+    }
+
     /// Refuses repeats on ranks that cannot be started afresh.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
         if self.repeat > 1 && placement.is_joined() {

@@ -2,6 +2,8 @@
 
 use crate::exit::Failure;
 use fabbench_launch::Placement;
+use fabbench_results::text;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -24,14 +26,20 @@ impl<T> PerHost<T> {
         uses.iter().flat_map(|one| &one.0).map(|(_, value)| value)
     }
 
+    /// Refuses a value for a host that is not in the job, if its hosts are known yet.
     pub fn check(uses: &[Self], flag: &str, placement: &Placement) -> Result<(), Failure> {
+        if placement.is_joined() {
+            return Ok(());
+        }
+        Self::check_among(uses, flag, &Vec::from_iter(placement.hosts()))
+    }
+
+    pub fn check_among(uses: &[Self], flag: &str, hosts: &[&str]) -> Result<(), Failure> {
         let mut names = uses.iter().flat_map(|one| &one.0).filter_map(|(name, _)| name.as_ref());
-        // Ranks that join by themselves name their hosts only then.
-        match names.find(|name| {
-            !placement.is_joined() && !placement.hosts().any(|host| host.eq_ignore_ascii_case(name))
-        }) {
+        match names.find(|name| !hosts.iter().any(|host| host.eq_ignore_ascii_case(name))) {
             Some(name) => Err(Failure::bad_input(format_args!(
-                "{flag} names the host {name}, which is not in this job"
+                "{flag} names the host {name}, which is not in this job. Its hosts are {}",
+                text::some_of(BTreeSet::from_iter(hosts), 4)
             ))),
             None => Ok(()),
         }

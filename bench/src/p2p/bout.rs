@@ -12,7 +12,7 @@ use crate::exit::Failure;
 use crate::fabric::Needs;
 use crate::options::{TransportName, name_of};
 use crate::output::Output;
-use crate::sweep::{Benchmark, Case, Dose, FILL_RATE, sweep};
+use crate::sweep::{Benchmark, Case, Dose, FILL_RATE, SLACK, sweep};
 use fabbench_results::{Round, Series, text};
 use std::collections::HashSet;
 use std::time::Duration;
@@ -26,6 +26,8 @@ struct Bout<'a> {
     planned: &'a Planned,
     parts: &'a Parts,
     sizes: Vec<Message>,
+    /// The size of each buffer, for each of the parts.
+    capacities: Vec<usize>,
     counter_readers: HashSet<usize>,
     steps: u64,
 }
@@ -44,11 +46,13 @@ pub fn run(
         planned,
         parts,
         sizes: planned.sizes.clone(),
+        capacities: Vec::new(),
         counter_readers: HashSet::new(),
         steps: 0,
     };
     bout.connect(output)?;
-    bout.fit_sizes(bout.crew.max_message(&ranks))?;
+    bout.fit_sizes(bout.crew.max_message(&ranks), output)?;
+    bout.capacities = parts.iter().map(|(_, part)| bout.capacity(part)).collect();
     bout.counter_readers = bout.crew.counter_readers(&ranks);
     output.begin(|| bout.crew.run_info(plan))?;
     let cases = bout.cases(&ranks, output.label());
@@ -81,17 +85,18 @@ impl Bout<'_> {
     fn setup(&self, rank: usize, part: &Part) -> Setup {
         let window = self.shapes(part).map(|(_, window)| window).max().unwrap_or(1);
         let needs = Needs { buffer_bytes: self.memory(part), in_flight: window * self.depth(part) };
-        let interval = self
-            .plan
-            .rate
-            .map_or(Duration::ZERO, |rate| Duration::from_secs(1).div_f64(rate as f64));
         Setup {
             fabric: self.crew.fabric(rank, needs),
             part: part.clone(),
             op: self.planned.op,
             handling: self.plan.handling,
-            interval,
+            interval: self.rate().map_or(Duration::ZERO, interval),
         }
+    }
+
+    /// Exchanges a second, if this test is paced.
+    fn rate(&self) -> Option<u64> {
+        self.plan.rate.filter(|_| self.planned.test.pattern == Pattern::Paced)
     }
 
     /// Every (size, window) that a rank will meet.
@@ -125,7 +130,7 @@ impl Bout<'_> {
     }
 
     /// Leaves out default sizes that the transport cannot carry, and refuses named ones.
-    fn fit_sizes(&mut self, limit: usize) -> Result<(), Failure> {
+    fn fit_sizes(&mut self, limit: usize, output: &mut Output) -> Result<(), Failure> {
         let Some(over) = self.sizes.iter().find(|message| message.bytes > limit) else {
             return Ok(());
         };
@@ -139,8 +144,7 @@ impl Bout<'_> {
             )));
         }
         self.sizes.retain(|message| message.bytes <= limit);
-        self.crew.notes.push(format!("sizes above {most} are left out: that is {why}"));
-        Ok(())
+        output.note(format!("sizes above {most} are left out: that is {why}"))
     }
 
     fn cases(&self, ranks: &[usize], label: &str) -> Vec<Case> {
@@ -186,13 +190,12 @@ impl Bout<'_> {
         let from_cache = self.crew.transport == TransportName::Shm
             && !handling.hands_on()
             && handling.cold_bytes == 0;
-        let paced = self.plan.rate.filter(|_| self.planned.test.pattern == Pattern::Paced);
         let parts = [
             outcomes.first().map(|outcome| outcome.method.clone()),
             from_cache.then(|| "cache-resident".to_owned()),
             handling.touch.then(|| "buffers touched".to_owned()),
             (handling.cold_bytes > 0).then(|| "cold cache".to_owned()),
-            paced.map(|rate| format!("from intended starts at {rate}/s")),
+            self.rate().map(|rate| format!("from intended starts at {rate}/s")),
         ];
         text::join(parts.iter().flatten(), ", ")
     }
@@ -220,12 +223,11 @@ impl Bout<'_> {
         } else {
             message.bytes.div_ceil(dose.shrink.div_ceil(message.window) as usize)
         };
-        let step = |(rank, part): &(usize, Part)| {
+        let step = |((rank, part), &capacity): (&(usize, Part), &usize)| {
             let (size, window) = self.shape(part, (size, window));
             let (warm_up, samples) =
                 if part.probe.is_some() { (2, 0) } else { (dose.warm_up, dose.samples) };
-            let (depth, capacity, read_counters) =
-                (self.depth(part), self.capacity(part), self.counter_readers.contains(rank));
+            let (depth, read_counters) = (self.depth(part), self.counter_readers.contains(rank));
             (
                 *rank,
                 Some(Step {
@@ -244,12 +246,13 @@ impl Bout<'_> {
         let requests: Vec<_> = self
             .parts
             .iter()
-            .filter(|(_, part)| loaded || part.probe.is_none())
+            .zip(&self.capacities)
+            .filter(|((_, part), _)| loaded || part.probe.is_none())
             .map(step)
             .collect();
-        let filling = self.parts.iter().map(|(_, part)| self.capacity(part)).max().unwrap_or(0)
-            as f64
-            / FILL_RATE;
+        let filling = self.capacities.iter().copied().max().unwrap_or(0) as f64 / FILL_RATE;
+        // The follower of a paced test sees nothing between one exchange and the next.
+        let pause = self.rate().map_or(Duration::ZERO, interval) * SLACK;
         let phase = Phase {
             doing: format!(
                 "measuring {} at size {} {}",
@@ -257,7 +260,7 @@ impl Bout<'_> {
                 text::size(size as u64),
                 self.between()
             ),
-            patience: dose.patience.max(Duration::from_secs_f64(filling)),
+            patience: dose.patience.max(Duration::from_secs_f64(filling)).max(pause),
         };
         let first = requests[0].1.expect("just made");
         let outcomes: Vec<Outcome> = self.crew.session.ask(&phase, requests.iter().copied())?;
@@ -266,6 +269,10 @@ impl Bout<'_> {
         }
         Ok((first, outcomes))
     }
+}
+
+fn interval(rate: u64) -> Duration {
+    Duration::from_secs(1).div_f64(rate as f64)
 }
 
 impl Benchmark for Bout<'_> {

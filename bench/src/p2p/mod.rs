@@ -15,7 +15,7 @@ pub use rank::serve;
 use crate::crew::Crew;
 use crate::exit::{Failure, Status};
 use crate::options::{Amount, Saving, Site, count, parse_size};
-use crate::output::Output;
+use crate::output::{Output, first_of};
 use catalog::{TESTS, Test};
 use fabbench_launch::{DefaultRanks, Placement, Where};
 use fabbench_results::write_out;
@@ -69,16 +69,25 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     plan.check_ranks(placement.size())?;
     Output::runs(&args.saving, |output| {
         let mut crew = Crew::start(&args.site, &placement, "p2p", plan.is_one_sided())?;
-        for planned in &plan.tests {
-            if let Some(route) = planned.test.route() {
-                everyone::run(&mut crew, &plan, planned, route, output)?;
-            }
-            for parts in cast::groups(&planned.test, &crew) {
-                bout::run(&mut crew, &plan, planned, &parts, output)?;
-            }
+        let outcome = measure(&mut crew, &plan, output);
+        // The first two hosts are in every first measurement.
+        if crew.hosts.len() <= 2 {
+            return outcome;
         }
-        Ok(())
+        first_of(outcome, output.amend(|info| crew.describe_latecomers(info)))
     })
+}
+
+fn measure(crew: &mut Crew, plan: &Plan, output: &mut Output) -> Result<(), Failure> {
+    for planned in &plan.tests {
+        if let Some(route) = planned.test.route() {
+            everyone::run(crew, plan, planned, route, output)?;
+        }
+        for parts in cast::groups(&planned.test, crew) {
+            bout::run(crew, plan, planned, &parts, output)?;
+        }
+    }
+    Ok(())
 }
 
 /// Adds ranks where a test needs more than the default and the user has named no number.

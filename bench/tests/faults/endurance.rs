@@ -51,6 +51,7 @@ fn run_in_a_row(transport: Transport, launcher: Launcher) {
         job.hold_at("starting").and_then(|()| job.hold_at("timing latency")).unwrap();
         usage.note(job.launcher().unwrap());
     }
+    // glibc keeps up to seven freed blocks of each small size, and that cache takes long to fill.
     usage.assert_flat(job.launcher().unwrap(), 128);
     job.finish(DEADLINE).unwrap().checked().unwrap();
     for number in 1..=RUNS {

@@ -21,6 +21,16 @@ fn rank_0_decides_when_the_ends_get_different_flags() {
 }
 
 #[test]
+fn a_setting_for_a_host_that_never_joins_is_refused() {
+    require!(Stage::available(), Stage::NEEDS);
+    let stage = Stage::new(Transport::Tcp, Launcher::Join).unwrap();
+    let (mut leader, follower) =
+        stage.commands("--device node2=lo --sizes 8 --iters 1 --timeout 1m").unwrap();
+    let _follower = Running::start(&mut follower.unwrap());
+    run(&mut leader).assert_failed(2, &["names the host node2", "node01, node02"]);
+}
+
+#[test]
 fn repeats_are_refused_at_once_where_ranks_join() {
     for command in ["p2p", "coll"] {
         let line = format!("{command} --repeat 2 --join 127.0.0.1:7471 --ranks 2 --rank 0");

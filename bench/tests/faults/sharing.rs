@@ -3,7 +3,7 @@
 use crate::cases::{Launcher, Transport};
 use crate::job::Job;
 use crate::stage::{LAUNCHER_HOST, Stage, TOKEN, command_line};
-use crate::support::{DEADLINE, fabbench, run};
+use crate::support::{DEADLINE, fabbench, run, run_on_model};
 use crate::verdict::check_nothing_stays;
 use anyhow::{Context, Result};
 use fabbench_model::{Fabric, Host, Kind};
@@ -99,11 +99,9 @@ fn peers_can_reach_only_the_buffers_of_a_one_sided_test() {
         ("--op write --sizes 8K", &["b 8192"]),
         ("--op read --sizes 8K", &["b 8192"]),
     ] {
-        let mut fabric = Fabric::new();
-        fabric.add(Host::new("a"));
-        fabric.add(Host::new("b"));
-        let line = format!("p2p --hosts a,b {BRIEF} {arguments} --ssh");
-        run(fabbench(&line).arg(fabric.ssh())).rows();
+        let line = format!("p2p --hosts a,b {BRIEF} {arguments}");
+        let (ended, fabric) = run_on_model(["a", "b"].map(Host::new), &line);
+        ended.rows();
         let exposed = fabric.report().events.into_iter().filter(|it| it.kind == Kind::Exposed);
         let exposed: Vec<_> = exposed.map(|it| format!("{} {}", it.host, it.detail)).collect();
         assert_eq!(exposed, expected, "{arguments}");

@@ -1,15 +1,14 @@
 //! Fresh hosts for one case, so that whatever is found on them afterwards is the job's.
 
 use crate::cases::{Launcher, Transport};
-use crate::support::{DEADLINE, FABBENCH, status};
+use crate::support::{DEADLINE, FABBENCH, has_library, placeholder, status};
 use anyhow::{Context, Result};
-use fabbench_lab::{Cluster, workspace_root};
+use fabbench_lab::Cluster;
 use fabbench_model::{Fabric, Fault, Host};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub const LAUNCHER_HOST: &str = "node01";
@@ -36,13 +35,7 @@ impl Stage {
     pub const NEEDS: &str = "root, sshd, Slurm, libfabric and libpsm2 (cargo xtask setup)";
 
     pub fn available() -> bool {
-        static LIBRARIES: LazyLock<bool> = LazyLock::new(|| {
-            Command::new("/sbin/ldconfig").arg("-p").output().is_ok_and(|listed| {
-                let listed = String::from_utf8_lossy(&listed.stdout);
-                listed.contains("libfabric.so.1") && listed.contains("libpsm2.so.2")
-            })
-        });
-        Cluster::slurm_available() && *LIBRARIES
+        Cluster::slurm_available() && has_library("libfabric.so.1") && has_library("libpsm2.so.2")
     }
 
     pub fn new(transport: Transport, launcher: Launcher) -> Result<Self> {
@@ -76,8 +69,7 @@ impl Stage {
         }
         if self.hosts.contains(&host) && self.transport == Transport::Psm2 {
             // The host has a mount namespace of its own already.
-            let placeholder = workspace_root().join("tools/with-psm2-placeholder");
-            let line = format!("{placeholder:?} --unshared printenv HFI_SYSFS_PATH");
+            let line = format!("{:?} --unshared printenv HFI_SYSFS_PATH", placeholder());
             self.profile(host, &format!("export HFI_SYSFS_PATH={}", self.shell(host, &line)?))?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Verbs on the adapter model, which refuses what hardware refuses and can be made to fail.
 
-use crate::support::{Ended, fabbench, run};
+use crate::support::{Ended, fabbench, run, run_on_model};
 use fabbench_model::{Fabric, Fault, Host, Link, Stage};
 use fabbench_results::Row;
 
@@ -8,10 +8,7 @@ const BRIEF: &str = "--iters 6 --rounds 2";
 const OPERATIONS: [&str; 6] = ["send", "write", "write-imm", "read", "fetch-add", "cmp-swap"];
 
 fn between(a: Host, b: Host, arguments: &str) -> (Ended, Fabric) {
-    let mut fabric = Fabric::new();
-    fabric.add(a);
-    fabric.add(b);
-    (run(fabbench(&format!("p2p --hosts a,b {arguments}")).arg("--ssh").arg(fabric.ssh())), fabric)
+    run_on_model([a, b], &format!("p2p --hosts a,b {arguments}"))
 }
 
 /// The rows of a run on healthy hosts, which must break no rule and meet no empty receive queue.
@@ -37,9 +34,7 @@ fn rc_is_chosen_and_described() {
     let rows = ended.rows();
     assert!(rows.iter().all(|row| row.transport == "rc" && (&*row.src, &*row.dst) == ("a", "b")));
     assert!(rows[2].line_rate_pct.is_some() && !rows[2].firmware.is_empty());
-    for phrase in ["chose rc", "link 100 Gb/s", "MTU 4096"] {
-        assert!(ended.output.stdout.contains(phrase), "no {phrase:?} in {}", ended.output);
-    }
+    ended.assert_printed(0, &["chose rc", "link 100 Gb/s", "MTU 4096"]);
 }
 
 #[test]
@@ -196,6 +191,19 @@ fn ud_stops_at_the_mtu_and_counts_what_is_lost() {
         let sent = if row.test == "latency" { timed + lost } else { timed };
         assert!((lost / sent - 0.1).abs() < 0.02, "{row:?}");
     }
+}
+
+#[test]
+fn what_only_a_later_pair_shows_is_told_and_saved() {
+    let narrow = Host::new("c").port(0, |port| port.mtu = 1024);
+    let line = "p2p --hosts a,b,c --transport ud --test latency --iters 1 --format json";
+    let (ended, _) = run_on_model([Host::new("a"), Host::new("b"), narrow], line);
+    ended.assert_failed(0, &["note: sizes above 1K are left out"]);
+    let info = ended.saved().info;
+    assert_eq!(info.notes.iter().filter(|note| note.contains("are left out")).count(), 2);
+    assert_eq!((info.hosts[2].mtu, &*info.hosts[2].device), (Some(1024), "model0:1"));
+    let printed: serde_json::Value = serde_json::from_str(&ended.output.stdout).unwrap();
+    assert_eq!(printed["run"], serde_json::json!(info));
 }
 
 #[test]

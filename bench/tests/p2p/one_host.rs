@@ -1,5 +1,6 @@
-use crate::support::{Running, children, fabbench, run, status};
+use crate::support::{FABBENCH, Running, children, fabbench, run, status};
 use std::collections::BTreeMap;
+use std::process::Command;
 
 const PAIR_TESTS: &str = "latency,bw,bibw,PingPing,paced-latency --rate 100000";
 
@@ -17,16 +18,8 @@ fn the_default_run_covers_three_tests_to_4_mib_and_says_what_it_measured() {
         assert_eq!(row.bandwidth_mb_s.is_some(), row.test != "latency");
         assert!(row.spread_pct.is_some() && row.p99_us.is_none(), "{row:?}");
     }
-    for phrase in [
-        "Transport: shm",
-        "all ranks share a host",
-        "on one host",
-        "half a round trip",
-        "Gb/s",
-        "kernel",
-    ] {
-        assert!(ended.output.stdout.contains(phrase), "no {phrase:?} in {}", ended.output);
-    }
+    ended.assert_printed(0, &["Transport: shm", "all ranks share a host", "on one host"]);
+    ended.assert_printed(0, &["half a round trip", "Gb/s", "kernel"]);
 }
 
 #[test]
@@ -82,6 +75,22 @@ fn ranks_that_share_a_cpu_are_flagged() {
     assert_eq!(ended.rows().len(), 1);
     assert!(ended.output.stdout.contains("more ranks than cores"), "{}", ended.output);
     assert_eq!(ended.saved().info.hosts[0].ranks[1]["cpu"].to_string(), cpu);
+}
+
+#[test]
+fn a_run_that_is_neither_read_nor_saved_stops_quietly() {
+    // Its thousand rounds would take twice the deadline.
+    let line =
+        r#"set -o pipefail; "$0" p2p --no-save --sizes 8 --duration 10m --rounds 1000 | true"#;
+    let ended = run(Command::new("bash").args(["-c", line, FABBENCH]));
+    assert!(ended.output.success() && ended.output.stderr.is_empty(), "{}", ended.output);
+}
+
+#[test]
+#[ignore = "long: waits out a slow timetable"]
+fn a_pause_between_paced_exchanges_is_not_a_dead_link() {
+    let line = "p2p --test paced-latency --rate 1 --sizes 8 --iters 1 --timeout 700ms";
+    assert_eq!(run(&mut fabbench(line)).rows().len(), 1);
 }
 
 #[test]

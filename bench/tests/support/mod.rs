@@ -1,6 +1,7 @@
 //! Runs the fabbench binary and reads what it saved.
 
-use fabbench_lab::{Output, shell_code};
+use fabbench_lab::{Output, shell_code, workspace_root};
+use fabbench_model::{Fabric, Host};
 use fabbench_results::{Row, Run};
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -22,6 +23,31 @@ pub fn fabbench(arguments: &str) -> Command {
 /// Runs a command in a folder of its own, where a run is saved by default.
 pub fn run(command: &mut Command) -> Ended {
     Running::start(command).wait()
+}
+
+/// Runs fabbench with these hosts of the adapter model behind `--ssh`.
+pub fn run_on_model(hosts: impl IntoIterator<Item = Host>, arguments: &str) -> (Ended, Fabric) {
+    let mut fabric = Fabric::new();
+    for host in hosts {
+        fabric.add(host);
+    }
+    (run(fabbench(arguments).arg("--ssh").arg(fabric.ssh())), fabric)
+}
+
+/// Whether the loader knows a library, such as `libfabric.so.1`.
+pub fn has_library(name: &str) -> bool {
+    let listed = Command::new("/sbin/ldconfig").arg("-p").output();
+    listed.is_ok_and(|listed| String::from_utf8_lossy(&listed.stdout).contains(name))
+}
+
+/// Runs its arguments where libpsm2 starts without an adapter, and `/dev/shm` is private.
+pub fn placeholder() -> Command {
+    Command::new(workspace_root().join("tools/with-psm2-placeholder"))
+}
+
+/// Whether libpsm2 can run under the [`placeholder`].
+pub fn has_psm2() -> bool {
+    has_library("libpsm2.so.2") && run(placeholder().arg("true")).output.success()
 }
 
 /// Polls until `found` gives something.
@@ -116,6 +142,15 @@ impl Ended {
     #[track_caller]
     pub fn assert_failed(&self, code: i32, phrases: &[&str]) {
         assert_failed(&self.output, code, phrases);
+    }
+
+    /// The same for standard output.
+    #[track_caller]
+    pub fn assert_printed(&self, code: i32, phrases: &[&str]) {
+        assert_eq!(self.output.code, code, "{}", self.output);
+        for phrase in phrases {
+            assert!(self.output.stdout.contains(phrase), "no {phrase:?} in {}", self.output);
+        }
     }
 }
 
