@@ -13,10 +13,10 @@ mod visit;
 pub use visit::{Visit, examine};
 
 use crate::exit::{Failure, Status};
-use crate::options::{Device, PerHost, TransportName, parse_time};
+use crate::options::{Device, PerHost, TransportName, parse_pkey, parse_time};
 use fabbench_doctor::{Check, Host, Recognised, Report, Verdict, Wants, diagnose};
 use fabbench_inventory::{Interface, default_root};
-use fabbench_launch::{DefaultRanks, Where};
+use fabbench_launch::{DefaultRanks, Placement, Where};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -69,10 +69,6 @@ enum Format {
     Json,
 }
 
-fn parse_pkey(text: &str) -> Result<u16, std::num::ParseIntError> {
-    u16::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16)
-}
-
 pub fn run(args: Args) -> Result<Status, Failure> {
     let messages = args.explain.as_deref().map(read_output).transpose()?;
     let good_run = args.against.as_deref().map(against::open).transpose()?;
@@ -105,10 +101,12 @@ pub fn run(args: Args) -> Result<Status, Failure> {
 
 impl Args {
     fn gather(&self, messages: &[Recognised]) -> Result<(Vec<Host>, Vec<Check>), Failure> {
+        let job = self.hosts.resolve(DefaultRanks::OnePerHost)?;
+        let ranks = ranks_per_host(&job);
         let one_each = Where { ranks: None, ppn: None, ..self.hosts.clone() };
-        let placement = one_each.resolve(DefaultRanks::OnePerHost)?;
+        let placement =
+            if job.is_joined() { job } else { one_each.resolve(DefaultRanks::OnePerHost)? };
         PerHost::check(&self.device, "--device", &placement)?;
-        let ranks = self.ranks_per_host()?;
         let implied = messages.iter().find_map(|message| message.known.interface);
         let wants = |host: &str| {
             let asked = wants(self.transport, PerHost::get(&self.device, host));
@@ -122,7 +120,8 @@ impl Args {
         };
         let visit = Visit { root: self.root.clone(), live: self.live, timeout: self.timeout };
         let root = self.root.clone().unwrap_or_else(default_root);
-        if root == Path::new("/") || self.hosts.hosts.is_some() || self.hosts.hostfile.is_some() {
+        let named = self.hosts.hosts.is_some() || self.hosts.hostfile.is_some();
+        if root == Path::new("/") || named || placement.is_joined() {
             return examine(&placement, &visit, wants);
         }
         if !root.is_dir() {
@@ -137,14 +136,13 @@ impl Args {
         let checks = diagnose(&hosts);
         Ok((hosts, checks))
     }
+}
 
-    /// How many ranks `--ranks` and `--ppn` would put on each host.
-    fn ranks_per_host(&self) -> Result<HashMap<String, u32>, Failure> {
-        let placement = self.hosts.resolve(DefaultRanks::OnePerHost)?;
-        let mut counts = HashMap::new();
-        placement.hosts().for_each(|host| *counts.entry(host.to_owned()).or_default() += 1);
-        Ok(counts)
-    }
+/// How many ranks `--ranks` and `--ppn` would put on each host.
+fn ranks_per_host(job: &Placement) -> HashMap<String, u32> {
+    let mut counts = HashMap::new();
+    job.hosts().for_each(|host| *counts.entry(host.to_owned()).or_default() += 1);
+    counts
 }
 
 fn read_output(path: &Path) -> Result<Vec<Recognised>, Failure> {

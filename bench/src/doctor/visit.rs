@@ -66,7 +66,9 @@ impl Round {
         let mut awaited: BTreeSet<_> =
             (0..names.len()).filter(|&rank| seen.insert(&names[rank])).collect();
         for &rank in &awaited {
-            self.send(rank, &Order::Examine(visit.clone(), wants(&names[rank])))?;
+            let (mut wants, started) = (wants(&names[rank]), self.job.ranks()[rank].local_count);
+            wants.ranks_per_host = wants.ranks_per_host.max(Some(started as u32));
+            self.send(rank, &Order::Examine(visit.clone(), wants))?;
         }
         let mut hosts = BTreeMap::new();
         while let Some((rank, report)) = self.next(&mut awaited, "being examined")? {

@@ -6,6 +6,7 @@ mod verbs;
 
 pub use per_host::{Cpus, Device, PerHost};
 pub use sizes::{Sizes, parse_size};
+pub use verbs::parse_pkey;
 
 use crate::exit::Failure;
 use clap::ValueEnum;

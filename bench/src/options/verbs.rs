@@ -94,7 +94,7 @@ impl Verbs {
 }
 
 /// Partition keys are always written in hexadecimal, with or without the prefix.
-fn parse_pkey(text: &str) -> Result<u16, &'static str> {
+pub fn parse_pkey(text: &str) -> Result<u16, &'static str> {
     u16::from_str_radix(text.to_ascii_lowercase().trim_start_matches("0x"), 16)
         .map_err(|_| "expected up to four hexadecimal digits, such as 0x8001")
 }

@@ -1,6 +1,6 @@
 //! Arguments, exit statuses and copies of hosts.
 
-use crate::support::{fabbench, run};
+use crate::support::{Running, fabbench, run};
 use crate::{Report, doctor};
 use fabbench_doctor::Status::{Fail, Pass, Skip, Warn};
 use fabbench_inventory::Inventory;
@@ -86,4 +86,19 @@ fn a_job_that_cannot_start_prints_the_finding() {
     {
         start(&container, command).assert_failed(3, &["/dev/infiniband/uverbs0 is missing"]);
     }
+}
+
+#[test]
+fn ranks_that_were_started_by_others_are_counted() {
+    let (host, folder) = (MockHost::omni_path(1), tempfile::tempdir().unwrap());
+    host.device("nfreectxts", 1);
+    let rank = |number: &str| {
+        let mut command = on(&host);
+        command.envs([("OMPI_COMM_WORLD_RANK", number), ("OMPI_COMM_WORLD_SIZE", "2")]);
+        command.arg("--join-dir").arg(folder.path());
+        command
+    };
+    let follower = Running::start(&mut rank("1"));
+    Report::of(&mut rank("0")).has(Warn, "contexts", &["2 ranks per host"]);
+    assert_eq!(follower.wait().output.checked().unwrap(), "");
 }

@@ -1,6 +1,6 @@
 //! Libraries that stall, crash or refuse: stand-ins for the first two, and the real ones.
 
-use crate::{FABBENCH, Report, doctor};
+use crate::{FABBENCH, Report, doctor, fabbench};
 use fabbench_doctor::Status::{Fail, Pass, Skip, Warn};
 use fabbench_inventory::{Inventory, Readiness, Stack};
 use fabbench_lab::workspace_root;
@@ -82,4 +82,14 @@ fn libpsm2s_error_23_is_reported_or_traced_to_its_cause() {
     let report = examine();
     report.has(Fail, "contexts", &["0 of 16"]);
     report.has(Skip, "loopback", &["error 23", "follows from"]);
+}
+
+#[test]
+fn a_library_that_is_still_working_at_the_deadline_draws_only_a_warning() {
+    require!(works("cc", &["--version"]), "a C compiler");
+    let source = "__attribute__((constructor)) static void spin(void) { for (;;); }";
+    let (folder, host) = (stand_in(source, Stack::Ucx), MockHost::bare(1));
+    let mut command = fabbench("doctor --format json --timeout 500ms --live --root");
+    let report = Report::of(command.arg(host.root()).env("LD_LIBRARY_PATH", folder.path()));
+    report.has(Warn, "discovery", &["UCX was still working", "raise --timeout"]);
 }

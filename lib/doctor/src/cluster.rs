@@ -102,8 +102,7 @@ impl Comparison<'_> {
         use Status::{Fail, Warn};
         let fit = "Fit or reseat the adapter, or leave this host out";
         self.compare(("odd-host", "RDMA hardware"), Fail, fit, |m| {
-            let has = !m.inventory.devices.is_empty() || !m.inventory.pci.is_empty();
-            if has { ranked("present", 1.0) } else { plain("absent") }
+            if m.inventory.has_hardware() { ranked("present", 1.0) } else { plain("absent") }
         });
         let choose = "Name ports of one kind with --device";
         self.compare(("odd-host", "the fabric"), Warn, choose, |m| plain(m.best.as_ref()?.kind));

@@ -82,8 +82,6 @@ pub struct Wants {
     pub gid_index: Option<u8>,
     /// The partition that hosts must be in.
     pub pkey: Option<u16>,
-    /// Bytes that each rank registers, if known; else they are estimated from the number of ranks.
-    pub registered_bytes: Option<u64>,
 }
 
 impl Wants {

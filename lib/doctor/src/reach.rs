@@ -68,8 +68,10 @@ pub fn judge_legs(hosts: &[Host], legs: &[(Leg, ProbeResult)]) -> Vec<Check> {
             Some(_) => "no neighbouring host has a working port of the same kind",
             None => "no port has passed a loopback transfer, so no other host was tried",
         };
-        let has_hardware = !host.inventory.devices.is_empty() || !host.inventory.pci.is_empty();
-        checks[n] = has_hardware.then(|| Check::new("reach", &host.name, Status::Skip, reason));
+        checks[n] = host
+            .inventory
+            .has_hardware()
+            .then(|| Check::new("reach", &host.name, Status::Skip, reason));
     }
     checks.into_iter().flatten().collect()
 }

@@ -67,6 +67,11 @@ pub enum Readiness {
 }
 
 impl Inventory {
+    /// Whether there is an adapter or a software device, working or not.
+    pub fn has_hardware(&self) -> bool {
+        !self.devices.is_empty() || !self.pci.is_empty()
+    }
+
     /// Says whether RDMA should work here, without trying it.
     pub fn readiness(&self) -> Readiness {
         let ports = self.usable_ports();

@@ -83,7 +83,7 @@ impl Exam<'_> {
     }
 
     fn rdma_lack(&self) -> Lack {
-        (self.inventory.devices.is_empty() && self.inventory.pci.is_empty())
+        (!self.inventory.has_hardware())
             .then(|| "needs an RDMA device, and this host has none".to_owned())
             .or_else(|| self.library_lack(Stack::Verbs))
     }

@@ -21,7 +21,7 @@ const EARLIER_CAUSES: [&str; 9] = [
 
 impl Exam<'_> {
     pub(super) fn live(&mut self) {
-        let has_hardware = !self.inventory.devices.is_empty() || !self.inventory.pci.is_empty();
+        let has_hardware = self.inventory.has_hardware();
         let Some(results) = &self.host.probes else {
             if has_hardware {
                 self.skip("loopback", "live probes were not run, so no transfer proves the above");

@@ -74,8 +74,7 @@ impl Exam<'_> {
 
     fn memlock(&mut self, ranks: u64) {
         let limits = &self.inventory.limits;
-        let estimate = BYTES_PER_RANK + BYTES_PER_PEER * ranks.saturating_sub(1);
-        let needed = self.wants.registered_bytes.unwrap_or(estimate);
+        let needed = BYTES_PER_RANK + BYTES_PER_PEER * ranks.saturating_sub(1);
         match limits.memlock {
             _ if limits.memlock_exempt => self.pass(
                 "memlock",
@@ -84,9 +83,8 @@ impl Exam<'_> {
             None => self.skip("memlock", "proc/self/limits cannot be read"),
             Some(Limit::Unlimited) => self.pass("memlock", "unlimited"),
             Some(Limit::AtMost(allowed)) => {
-                let about = if self.wants.registered_bytes.is_some() { "" } else { "about " };
                 let message =
-                    format!("memlock allows {allowed} bytes, and a rank needs {about}{needed}");
+                    format!("memlock allows {allowed} bytes, and a rank needs about {needed}");
                 if allowed >= needed {
                     self.pass("memlock", message);
                 } else if limits.memlock_hard >= Some(Limit::AtMost(needed)) {

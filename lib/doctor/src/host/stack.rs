@@ -10,7 +10,7 @@ use crate::addresses::or_none;
 impl Exam<'_> {
     pub(super) fn stack(&mut self) {
         let inventory = self.inventory;
-        if inventory.devices.is_empty() && inventory.pci.is_empty() {
+        if !inventory.has_hardware() {
             return self.no_hardware();
         }
         if !self.has_what_is_wanted() {
@@ -68,6 +68,11 @@ impl Exam<'_> {
             }
             _ if wants.interface == Some(Interface::Psm2) && !kinds.contains(&Kind::OmniPath) => {
                 "Omni-Path PCI device, which PSM2 needs".to_owned()
+            }
+            _ if wants.interface == Some(Interface::Verbs)
+                && !kinds.any(|kind| kind.interfaces().contains(&Interface::Verbs)) =>
+            {
+                "adapter that fabbench drives through libibverbs".to_owned()
             }
             _ => return true,
         };

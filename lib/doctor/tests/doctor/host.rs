@@ -228,3 +228,11 @@ fn a_transport_that_is_asked_for_needs_its_library() {
     host.remove("usr/lib64/libfabric.so.1");
     only(&findings_for(&host, ofi), Fail, "library", &["libfabric1"]);
 }
+
+#[test]
+fn an_adapter_without_rc_does_not_pass_for_verbs() {
+    let host = MockHost::bare(1).with("efa_0", &Card::EFA);
+    let through = |interface| Wants { interface: Some(interface), ..Wants::default() };
+    assert_eq!(findings_for(&host, through(Interface::Ofi)), []);
+    only(&findings_for(&host, through(Interface::Verbs)), Fail, "hardware", &["libibverbs", "EFA"]);
+}
