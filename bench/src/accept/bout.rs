@@ -31,7 +31,18 @@ const GROWTH: u64 = 256;
 pub enum Request {
     /// Of this device and port.
     Counters(String, u8),
+    /// Opens the transport with no peer, and describes it.
+    Open(Fabric),
     Pair(Box<Setup>),
+}
+
+/// A rank's transport. libfabric may fall back to sockets only where `--provider` names them.
+pub fn fabric(crew: &Crew, rank: usize, needs: Needs) -> Fabric {
+    let mut fabric = crew.fabric(rank, needs);
+    if let Fabric::Ofi(config) = &mut fabric {
+        config.refuse_sockets = config.provider.is_none();
+    }
+    fabric
 }
 
 /// A pair's round, or what went wrong.
@@ -109,7 +120,7 @@ impl Bout {
         let needs =
             Needs { buffer_bytes: 3 * self.capacity(), in_flight: self.window * self.depth };
         let request = |crew: &Crew, _: &Pair, (rank, part): &(usize, Part)| {
-            let mut fabric = crew.fabric(*rank, needs);
+            let mut fabric = fabric(crew, *rank, needs);
             if let Fabric::Rc(config) = &mut fabric {
                 config.relaxed_ordering |= self.order.relaxed;
             }
@@ -155,21 +166,33 @@ impl Bout {
         };
         let phase = Phase::new(format!("measuring {}", self.test.name));
         let unfinished = pairs.iter_mut().filter(|pair| pair.ending.is_none()).collect();
-        for (pair, outcomes) in
-            ask::<Outcome, _>(crew, &phase, unfinished, |_, pair, _| Some(step(pair)))?
-        {
+        let replied = ask::<Outcome, _>(crew, &phase, unfinished, |_, pair, _| Some(step(pair)))?;
+        let rounds = replied.into_iter().map(|(pair, outcomes)| {
             let round = figures::round(&self.test, Op::Send, &step(pair), &outcomes);
-            let shortfall =
-                self.order.time.div_duration_f64(round.elapsed.max(Duration::from_nanos(1)));
-            if shortfall <= 2.0 && !probing {
+            (pair, round)
+        });
+        self.settle(rounds.collect(), probing);
+        Ok(())
+    }
+
+    /// Ends the pairs whose rounds count, and gives the others their next counts. The bisection's
+    /// rates are added up, so they must all come from one step.
+    fn settle(&self, rounds: Vec<(&mut Pair, Round)>, probing: bool) {
+        let shortfall = |round: &Round| {
+            self.order.time.div_duration_f64(round.elapsed.max(Duration::from_nanos(1)))
+        };
+        let counts = |round: &Round| !probing && shortfall(round) <= 2.0;
+        let held =
+            self.order.test == Test::Bisection && !rounds.iter().all(|(_, round)| counts(round));
+        for (pair, round) in rounds {
+            if counts(&round) && !held {
                 pair.ending = Some(Ok(round));
             } else {
-                let wanted = (pair.samples as f64 * shortfall).ceil() as u64;
-                pair.samples =
-                    wanted.clamp(self.least_samples, pair.samples.saturating_mul(GROWTH));
+                // Counts never fall, so the steps come to an end.
+                let wanted = (pair.samples as f64 * shortfall(&round)).ceil() as u64;
+                pair.samples = wanted.clamp(pair.samples, pair.samples.saturating_mul(GROWTH));
             }
         }
-        Ok(())
     }
 
     fn capacity(&self) -> usize {
@@ -196,4 +219,32 @@ fn ask<'a, A: DeserializeOwned, Q: Serialize>(
         }
     }
     Ok(replied)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use fabbench_accept::Setting;
+    use fabbench_results::Recorder;
+
+    /// Each pair's next count, or `None` if it has ended, after a step of 100 samples.
+    fn settled(test: Test, milliseconds: [u64; 2]) -> [Option<u64>; 2] {
+        let (setting, time) = (Setting::Company, Duration::from_secs(1));
+        let order = Order { test, setting, relaxed: false, all_rails: false, time };
+        let mut pairs = [(); 2].map(|()| Pair { parts: Vec::new(), samples: 100, ending: None });
+        let rounds = milliseconds.map(|elapsed| Round {
+            elapsed: Duration::from_millis(elapsed),
+            ..Round::new(Recorder::new().samples())
+        });
+        let bout = Bout::new(order, true, false, time).unwrap();
+        bout.settle(pairs.iter_mut().zip(rounds).collect(), false);
+        pairs.map(|pair| pair.ending.is_none().then_some(pair.samples))
+    }
+
+    #[test]
+    fn no_pair_of_the_bisection_is_measured_after_another_has_stopped() {
+        assert_eq!(settled(Test::TwoWay, [500, 250]), [None, Some(400)]);
+        assert_eq!(settled(Test::Bisection, [500, 250]), [Some(200), Some(400)]);
+        assert_eq!(settled(Test::Bisection, [500, 2000]), [None, None]);
+    }
 }

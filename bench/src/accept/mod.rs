@@ -2,6 +2,7 @@
 
 mod bout;
 mod muster;
+mod opening;
 mod rig;
 
 pub use rig::serve;

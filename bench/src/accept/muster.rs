@@ -1,6 +1,6 @@
 //! Before anything is measured: doctor's checks, the rails, and a rank for each port.
 
-use super::Args;
+use super::{Args, opening};
 use crate::crew::Crew;
 use crate::doctor::{self, Visit};
 use crate::exit::Failure;
@@ -31,6 +31,11 @@ pub struct Muster {
 impl Muster {
     pub fn new(args: &Args, spec: Spec) -> Result<Self, Failure> {
         let site = &Site { transport: transport(args.site.transport, &spec)?, ..args.site.clone() };
+        if !site.device.is_empty() && spec.ports_per_host > Some(1) {
+            return Err(Failure::bad_input(
+                "the spec's ports_per_host cannot be judged on the one --device; leave out either",
+            ));
+        }
         let placement = place(site)?;
         placement.follow(site.timeout);
         // Ranks that joined by themselves cannot be started twice, and sockets need no adapter.
@@ -47,10 +52,15 @@ impl Muster {
             true => Vec::from_iter(crew.hosts.iter().map(|host| host.name.clone())),
             false => Vec::from_iter(placement.hosts().map(str::to_owned)),
         };
+        check_count(names.len())?;
         let mut circumstances =
             Circumstances { checks, notes: crew.notes.clone(), problems: Vec::new() };
         let layout = lay_out(site, &crew, names, &spec, &mut circumstances);
         let roster = Roster::new(&layout, &mut crew, &unreached)?;
+        if chooses_device(crew.transport) {
+            let ranks = Vec::from_iter(roster.ranks.values().copied());
+            circumstances.notes.extend(opening::open(&mut crew, &ranks)?);
+        }
         let plan = Plan {
             layout,
             spec,
@@ -93,17 +103,34 @@ fn place(site: &Site) -> Result<Placement, Failure> {
         ..2 => Err(Failure::bad_input(
             "accept needs at least two hosts; name them with --hosts or --hostfile",
         )),
-        hosts if hosts > MOST_HOSTS => Err(Failure::bad_input(format_args!(
-            "accept tests up to {MOST_HOSTS} hosts at a time, not {hosts}; split them into overlapping runs"
-        ))),
-        _ => Ok(placement),
+        hosts => check_count(hosts).map(|()| placement),
     }
 }
 
+fn check_count(hosts: usize) -> Result<(), Failure> {
+    if hosts <= MOST_HOSTS {
+        return Ok(());
+    }
+    Err(Failure::bad_input(format_args!(
+        "accept tests up to {MOST_HOSTS} hosts at a time, not {hosts}; split them into overlapping runs"
+    )))
+}
+
+/// Whether the transport finds its own way, by devices that the inventory does not know.
+fn chooses_device(transport: TransportName) -> bool {
+    matches!(transport, TransportName::Tcp | TransportName::Ofi)
+}
+
 fn wants(site: &Site, transport: TransportName, host: &str) -> Wants {
-    // libfabric's devices are domains, which the inventory does not know.
-    let device = PerHost::get(&site.device, host).filter(|_| transport != TransportName::Ofi);
-    doctor::wants(transport, device)
+    // An option such as --provider settles the transport before any host is seen.
+    let implied = site.implied_transport().filter(|_| transport == TransportName::Auto);
+    let transport = implied.map_or(transport, |(implied, _)| implied);
+    let device = PerHost::get(&site.device, host).filter(|_| !chooses_device(transport));
+    Wants {
+        gid_index: PerHost::get(&site.verbs.gid_index, host).copied(),
+        pkey: site.verbs.config(None).pkey,
+        ..doctor::wants(transport, device)
+    }
 }
 
 /// Starts as many ranks on each host as any host has ports.
@@ -161,7 +188,10 @@ fn lay_out(
         }
         _ => {}
     }
-    if matches!(crew.transport, TransportName::Tcp | TransportName::Ofi) {
+    if crew.transport == TransportName::Ofi {
+        said.notes.push("with ofi, no error counters are read".to_owned());
+    }
+    if chooses_device(crew.transport) {
         return Layout::plain(names);
     }
     let inventories: HashMap<&str, _> =

@@ -2,11 +2,12 @@
 
 use super::bout::{Bout, Ending, Request};
 use super::muster::Roster;
+use super::opening::Alone;
 use super::{Args, unwritable};
 use crate::control::{Mishap, Phase, Rank};
-use crate::crew::Crew;
+use crate::crew::{Crew, Host};
 use crate::exit::{Failure, tell};
-use crate::options::name_of;
+use crate::options::{TransportName, name_of};
 use crate::p2p::figures::sample_kind;
 use crate::p2p::protocol::Op;
 use crate::payload::VERIFICATION_FAILED;
@@ -23,12 +24,13 @@ const FAST_GBPS: f64 = 9.0;
 /// How often progress goes into a log, where no bar can be drawn.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Serves one turn: a reading of counters, or one of p2p's tests.
+/// Serves one turn: a reading of counters, an opening, or one of p2p's tests.
 pub fn serve(rank: &mut Rank) -> fabbench_fabric::Result<()> {
     match rank.request()? {
         Request::Counters(device, port) => {
             rank.reply(&Counters::read(&default_root(), &device, port))
         }
+        Request::Open(fabric) => fabric.run(rank, Alone),
         Request::Pair(setup) => setup.fabric.run(rank, &*setup),
     }
 }
@@ -91,9 +93,10 @@ impl<'a> Ranks<'a> {
         let ports = self.plan.layout.rails[link.rail].ports.iter().flatten();
         let mut rates =
             ports.filter_map(|port| Some(port.wire_gbps.unwrap_or(port.rate.as_ref()?.gbps)));
-        // libfabric shows no rate, and is there for the fastest adapters.
+        // libfabric shows no rate, and the adapters that need it are the fastest.
+        let has_adapter = |host: &Host| host.inventory.usable_ports().iter().any(|p| !p.software);
         rates.any(|gbps| gbps >= FAST_GBPS)
-            || self.crew.transport == crate::options::TransportName::Ofi
+            || self.crew.transport == TransportName::Ofi && self.crew.hosts.iter().any(has_adapter)
     }
 
     fn outcome(

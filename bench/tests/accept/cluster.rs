@@ -2,6 +2,7 @@
 
 use crate::support::{Ended, FABBENCH, Running, eventually, run, signal};
 use crate::{alone, assert_blames};
+use fabbench_inventory::{Inventory, Stack};
 use fabbench_lab::{Cluster, Rate};
 use fabbench_testkit::require;
 use std::fs;
@@ -99,6 +100,42 @@ fn sockets_are_tested_only_when_asked_for() {
     let mut command = cluster.command("node01", FABBENCH).unwrap();
     run(command.args(["accept", "--hosts", "node01,node02"]))
         .assert_failed(3, &["--transport tcp"]);
+}
+
+#[test]
+fn a_device_that_no_host_has_accuses_nobody() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), Cluster::start(2).unwrap());
+    run(accept(&cluster).args(["--device", "eht0"])).assert_failed(3, &["node01", "eht0", "eth0"]);
+}
+
+/// Under Slurm too, both from an allocation and as the tasks of a step.
+#[test]
+fn libfabric_is_tested_on_sockets_only_where_they_are_named() {
+    require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
+    require!(
+        Inventory::read("/".as_ref()).software.has(Stack::Libfabric) == Some(true),
+        "libfabric"
+    );
+    let (_alone, cluster) = (alone(), Cluster::with_slurm(2).unwrap());
+    // On a busy machine the two directions may differ widely.
+    let spec = cluster.out().join("spec.toml");
+    fs::write(&spec, "transport = 'ofi'\nmax_percent_below_peers = 100").unwrap();
+    let accept = |launcher: &str, arguments: &str| {
+        let mut command = cluster.command("node01", launcher).unwrap();
+        command.args(["-N2", FABBENCH, "accept", "--format", "json", "--timeout", "30s", "--spec"]);
+        run(command.arg(&spec).args(arguments.split_whitespace()))
+    };
+    let refused = accept("salloc", "").output;
+    assert!(refused.code == 3 && refused.stderr.contains("--provider tcp"), "{refused}");
+    let ended = accept("srun", "--provider tcp --duration 50ms");
+    assert_blames(&ended.output, 0, &[]);
+    assert!(ended.output.stdout.contains("uses sockets, not RDMA"), "{}", ended.output);
+    let rows = ended.rows();
+    assert!(
+        rows.iter().all(|row| row.transport == "ofi" && row.size_bytes <= 64 << 10),
+        "{rows:?}"
+    );
 }
 
 #[test]

@@ -100,6 +100,19 @@ fn ports_that_all_carry_less_than_they_claim_fail_together() {
 }
 
 #[test]
+fn doctor_checks_the_partition_that_is_named() {
+    let (ended, _) =
+        accept(LENIENT, "--pkey 0xffff --timeout 3s", |port| port.pkeys = vec![0x8012]);
+    assert!(ended.output.stdout.contains("is not in partition 0xffff"), "{}", ended.output);
+}
+
+#[test]
+fn a_count_of_ports_is_refused_with_one_device() {
+    let (ended, _) = accept("ports_per_host = 2", "--device model0", |_| {});
+    ended.assert_failed(2, &["ports_per_host", "--device"]);
+}
+
+#[test]
 fn bad_arguments_are_refused_before_any_host_is_reached() {
     for (arguments, phrase) in [
         ("", "at least two hosts"),

@@ -131,7 +131,11 @@ impl<R: Rig> Campaign<'_, R> {
         let mut broken = BTreeMap::new();
         for (test, mut links) in round.steps() {
             let order = self.order(test, Setting::Company);
-            links.retain(|&link| self.evidence.cell(test, link).state == State::Untested);
+            let untested = |&link: &Link| self.evidence.cell(test, link).state == State::Untested;
+            // The bisection's rates are added up, so a resumed run takes them all again or none.
+            if test != Test::Bisection || !links.iter().any(untested) {
+                links.retain(untested);
+            }
             let out = links
                 .iter()
                 .filter_map(|&link| Some(entry(order, link, broken.get(&link.unordered())?)));
@@ -217,6 +221,9 @@ impl<R: Rig> Campaign<'_, R> {
         let members = Vec::from_iter((0..layout.rails.len()).map(|rail| layout.members(rail)));
         let interval =
             (*soak / (2 * layout.hosts.len() as u32)).min(LONGEST_INTERVAL).max(*duration);
+        if members.iter().all(|hosts| hosts.len() < 2) {
+            return Ok(());
+        }
         let mut round = 0;
         while self.evidence.soaked < *soak && self.evidence.dead.len() + 1 < layout.hosts.len() {
             self.rig.progress("seconds of soak", self.evidence.soaked.as_secs(), soak.as_secs());

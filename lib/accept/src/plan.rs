@@ -75,11 +75,16 @@ impl Plan {
             let tests = &[(Test::OneWay, false), (Test::OneWay, true)];
             rounds.extend(self.pairings(all, ALL_RAILS_ROUNDS).map(|links| Round { links, tests }));
         }
-        let members = self.layout.members(all);
-        let (near, far) = members.split_at(members.len().div_ceil(2));
-        let links = near.iter().zip(far).map(|(&from, &to)| Link { rail: all, from, to }).collect();
-        rounds.push(Round { links, tests: &[(Test::Bisection, false)] });
+        rounds.push(Round { links: self.bisection(), tests: &[(Test::Bisection, false)] });
         rounds
+    }
+
+    /// The first half of the host list with the second, on all rails.
+    pub(crate) fn bisection(&self) -> Vec<Link> {
+        let rail = self.layout.all_rails();
+        let members = self.layout.members(rail);
+        let (near, far) = members.split_at(members.len().div_ceil(2));
+        near.iter().zip(far).map(|(&from, &to)| Link { rail, from, to }).collect()
     }
 
     /// Up to `most` rounds of a rail's tournament, evenly spread over it.

@@ -39,7 +39,7 @@ impl Judge<'_> {
         self.blame_troubles(&self.evidence.corruptions, true, "corrupted data", |_| true);
         let is_news = |link| self.evidence.is_alive(link) && !inquiry.explains(link);
         self.blame_troubles(&self.evidence.flaps, false, "failures during the soak", is_news);
-        self.judge_bisection();
+        self.judge_bisection(is_news);
         self.find_untested();
     }
 
@@ -143,12 +143,24 @@ impl Judge<'_> {
         }
     }
 
-    fn judge_bisection(&mut self) {
-        let all = self.plan.layout.all_rails();
-        let grid = self.evidence.grids.get(&(all, Test::Bisection));
-        let figures = Vec::from_iter(
-            grid.iter().flat_map(|grid| grid.measured()).map(|(_, cell)| f64::from(cell.best)),
-        );
+    /// A total that lacks a pair is only a lower bound, and cannot fail the fabric.
+    fn judge_bisection(&mut self, is_news: impl Fn(Link) -> bool) {
+        let (all, pairs) = (self.plan.layout.all_rails(), self.plan.bisection());
+        let mut figures = Vec::new();
+        for &link in &pairs {
+            let cell = self.evidence.cell(Test::Bisection, link);
+            match (cell.state, self.evidence.errors.get(&link)) {
+                // Not `best`, which may be from the lesser company before a resumption.
+                (State::Measured, _) => figures.push(f64::from(cell.first)),
+                (State::Broken, Some(error)) if is_news(link) => self.problems.push(format!(
+                    "{} broke off in the bisection ({}); run again",
+                    self.link_name(link, false),
+                    error.message
+                )),
+                _ => {}
+            }
+        }
+        let is_whole = !figures.is_empty() && figures.len() == pairs.len();
         let total: f64 = figures.iter().sum();
         self.bisection_gbps = (!figures.is_empty()).then_some(total);
         if !figures.is_empty() {
@@ -156,18 +168,18 @@ impl Judge<'_> {
             let total = Test::Bisection.show(total);
             self.notes.push(format!("bisection bandwidth is {total} with {hosts} hosts sending at once, {pair} for the median pair"));
         }
-        match (self.bisection_gbps, self.plan.spec.min_bisection_gbps) {
-            (Some(total), Some(least)) if total < least => {
+        match self.plan.spec.min_bisection_gbps.filter(|&least| total < least) {
+            Some(least) if is_whole => {
                 let [total, least] = [total, least].map(|gbps| Test::Bisection.show(gbps));
                 self.blame.add(
                     Subject::Fabric(all),
                     format!("bisection bandwidth is {total}, and the spec asks for {least}"),
                 );
             }
-            (None, Some(_)) => {
-                self.problems.push("the spec's bisection bandwidth was not measured".to_owned())
-            }
-            _ => {}
+            Some(_) => self
+                .problems
+                .push("the spec's bisection bandwidth was not measured with all hosts".to_owned()),
+            None => {}
         }
     }
 

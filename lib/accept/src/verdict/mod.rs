@@ -103,6 +103,11 @@ impl Judge<'_> {
                 Some(_) => format!("{subject}, so bandwidth was judged only by the other links and the spec"),
                 None => format!("{subject}, so only the relative test was made: a uniformly slow fabric would pass"),
             });
+            if spec.min_percent_of_expected > Some(0.0) {
+                self.problems.push(format!(
+                    "{subject}, so the spec's min_percent_of_expected cannot be judged; use min_bandwidth_gbps"
+                ));
+            }
         }
         if self.plan.crowded {
             self.notes

@@ -36,7 +36,11 @@ impl Judge<'_> {
                 self.blame.add(Subject::Host(host), words);
             }
             let ports = layout.ports_of(host).count();
-            if let Some(least) = self.plan.spec.ports_per_host.filter(|&least| ports < least) {
+            let least = self.plan.spec.ports_per_host.filter(|&least| ports < least);
+            if least.is_some() && layout.ports_of(host).any(|(_, port)| port.device.is_empty()) {
+                let why = format!("the spec counts ports, but {} shows none", self.plan.transport);
+                gaps.entry(why).or_default().push(name.clone());
+            } else if let Some(least) = least {
                 let words = format!(
                     "it has {}, and the spec asks for {least}",
                     count(ports, "active port")
@@ -51,14 +55,12 @@ impl Judge<'_> {
                     );
                 }
                 let (unknown, remarks) = self.judge_counters(host, rail, port);
+                lacks.extend(unknown);
                 for (reasons, all) in [(lacks, &mut gaps), (remarks, &mut asides)] {
                     reasons
                         .into_iter()
                         .for_each(|why| all.entry(why).or_default().push(layout.end(host, rail)));
                 }
-                unknown
-                    .into_iter()
-                    .for_each(|why| gaps.entry(why).or_default().push(layout.end(host, rail)));
             }
         }
         let lines = |gaps: Gaps| {

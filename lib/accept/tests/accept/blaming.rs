@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use fabbench_accept::{Link, Plan, Setting};
+use fabbench_accept::{Layout, Link, Plan, Setting, Test};
 
-use crate::simulation::{Moment, Simulation, plain, touches};
+use crate::simulation::{Moment, Simulation, names, plain, plan, touches};
 
 fn slow_if(slow: bool) -> f64 {
     if slow { 0.7 } else { 1.0 }
@@ -116,4 +116,20 @@ fn a_soak_names_the_host_that_flaps_and_the_worst_interval() {
         text.contains("during the soak") && text.contains("two-way, between n0 and n1"),
         "{text}"
     );
+}
+
+#[test]
+fn a_pair_that_breaks_only_in_the_bisection_is_no_pass() {
+    let breaks = |at: Moment| at.order.test == Test::Bisection && touches(at.link, 1);
+    let (verdict, _, text) =
+        Simulation::new(1, |at| if breaks(at) { 0.0 } else { 1.0 }).judge(&plain(4));
+    assert!(verdict == "incomplete" && text.contains("n1 and n3 broke off"), "{text}");
+}
+
+#[test]
+fn with_no_link_there_is_no_soak_to_wait_for() {
+    let portless = plan(Layout { hosts: names(3), rails: Vec::new() });
+    let (_, _, text) =
+        Simulation::new(1, |_| 1.0).judge(&Plan { soak: Duration::from_secs(5), ..portless });
+    assert!(text.contains("the soak ended after 0s of 5s"), "{text}");
 }

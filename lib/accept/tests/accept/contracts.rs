@@ -74,8 +74,24 @@ fn every_term_can_fail() {
 
 #[test]
 fn a_term_that_cannot_be_checked_never_passes() {
-    for terms in ["max_p99_us = 5", "rate_gbps = 100", "firmware = '1'"] {
+    for terms in [
+        "max_p99_us = 5",
+        "rate_gbps = 100",
+        "firmware = '1'",
+        "ports_per_host = 2",
+        "min_percent_of_expected = 95",
+    ] {
         let plan = Plan { spec: parse(terms).unwrap(), crowded: true, ..plain(3) };
         assert_eq!(Simulation::new(1, |_| 1.0).judge(&plan).0, "incomplete", "{terms}");
     }
+}
+
+#[test]
+fn a_host_that_is_missing_from_the_bisection_does_not_fail_the_fabric() {
+    let plan = Plan { spec: parse("min_bisection_gbps = 540").unwrap(), ..plain(6) };
+    let mut simulation = Simulation::new(1, |_| 1.0);
+    assert_eq!(simulation.judge(&plan).0, "pass");
+    simulation.death = Some((2, 0));
+    let (_, blamed, text) = simulation.judge(&plan);
+    assert!(blamed == ["n2"] && text.contains("not measured with all hosts"), "{text}");
 }

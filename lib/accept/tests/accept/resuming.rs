@@ -1,9 +1,9 @@
 use std::io::Write;
 
-use fabbench_accept::conduct;
 use fabbench_accept::journal::{Earlier, FILE, Journal};
+use fabbench_accept::{Test, conduct};
 
-use crate::simulation::{Simulation, blamed, plain, touches, verdict};
+use crate::simulation::{GBPS, Simulation, blamed, plain, touches, verdict};
 
 #[test]
 fn a_run_cut_short_anywhere_accuses_nobody_wrongly_and_resumes() {
@@ -42,4 +42,27 @@ fn a_journal_of_other_hosts_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     Journal::create(folder.path(), &plain(4)).unwrap().keep(&[]).unwrap();
     assert!(Earlier::open(folder.path(), &plain(5)).unwrap_err().to_string().contains("hosts"));
+}
+
+#[test]
+fn a_resumed_bisection_is_measured_with_all_hosts_at_once() {
+    let (plan, [old, new]) = (plain(4), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    // The pairs share one link's worth.
+    let simulation = || {
+        let mut simulation = Simulation::new(1, |at| match at.order.test {
+            Test::Bisection => 1.0 / at.company as f64,
+            _ => 1.0,
+        });
+        simulation.noise = 0.0;
+        simulation
+    };
+    let mut first = simulation();
+    (first.death, first.journal) =
+        (Some((3, 0)), Some(Journal::create(old.path(), &plan).unwrap()));
+    first.run(&plan);
+    let mut journal = Journal::create(new.path(), &plan).unwrap();
+    let mut evidence =
+        Earlier::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
+    conduct(&plan, &mut evidence, &mut simulation()).unwrap();
+    assert_eq!(verdict(&plan, &evidence).bisection_gbps, Some(2.0 * GBPS));
 }
