@@ -2,7 +2,7 @@
 
 use crate::cases::{Launcher, Transport};
 use crate::stage::Stage;
-use crate::support::{FABBENCH, Running, fabbench, run};
+use crate::support::{FABBENCH, Running, fabbench, has_library, run};
 use fabbench_model::{Fabric, Host};
 use fabbench_testkit::require;
 use std::process::Command;
@@ -59,24 +59,35 @@ fn relaxed_ordering_is_off_unless_asked_and_is_recorded() {
     }
 }
 
+#[track_caller]
+fn assert_too_few_files_are_named(transport: &str, variables: &[(&str, String)]) {
+    // With fewer, the loader cannot start the program.
+    let enough = (4..64).find(|limit| {
+        let line = format!(
+            r#"ulimit -n {limit}; exec "$0" p2p --transport {transport} --sizes 8 --iters 2"#
+        );
+        let ended = run(Command::new("sh").args(["-c", &line, FABBENCH]).envs(variables.to_vec()));
+        if !ended.output.success() {
+            ended.assert_failed(3, &["ulimit -n"]);
+        }
+        ended.output.success()
+    });
+    assert!(enough > Some(4), "{transport} ran with {enough:?}");
+}
+
 #[test]
 fn every_open_file_limit_gives_a_run_or_is_named() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a"));
     for transport in ["shm", "tcp", "rc"] {
-        // With fewer, the loader cannot start the program.
-        let enough = (4..64).find(|limit| {
-            let line = format!(
-                r#"ulimit -n {limit}; exec "$0" p2p --transport {transport} --sizes 8 --iters 2"#
-            );
-            let ended = run(Command::new("sh").args(["-c", &line, FABBENCH]).envs(node.env()));
-            if !ended.output.success() {
-                ended.assert_failed(3, &["ulimit -n"]);
-            }
-            ended.output.success()
-        });
-        assert!(enough > Some(4), "{transport} ran with {enough:?}");
+        assert_too_few_files_are_named(transport, &node.env());
     }
+}
+
+#[test]
+fn so_does_one_that_libfabric_keeps_quiet_about() {
+    require!(has_library("libfabric.so.1"), "libfabric");
+    assert_too_few_files_are_named("ofi --provider tcp", &[]);
 }
 
 #[test]
