@@ -72,6 +72,14 @@ impl Rate {
         }
     }
 
+    /// An Ethernet interface's own speed. The port's `rate` is that put in InfiniBand's terms, in
+    /// which older kernels make 100 Gb/s of every speed above 40.
+    fn of_interface(interface: &Tree) -> Option<Self> {
+        const UNKNOWN: [u32; 3] = [0, u16::MAX as u32, u32::MAX];
+        let megabits = interface.parse("speed").filter(|speed| !UNKNOWN.contains(speed))?;
+        Some(Self { gbps: f64::from(megabits) / 1000.0, lanes: None, speed: None })
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let mut words = text.split([' ', '(', ')']).filter(|word| !word.is_empty());
         let gbps = words.next()?.parse().ok().filter(|gbps| (0.001..1e6).contains(gbps))?;
@@ -159,6 +167,14 @@ impl Port {
         let gids: BTreeMap<u16, Gid> = (port.at("gids").numbered(""))
             .filter_map(|(index, _)| Some((index, Gid::read(port, index, kind)?)))
             .collect();
+        let netdev = (gids.values().find_map(|gid| gid.netdev.clone()))
+            .or_else(|| device.text("parent"))
+            .or_else(|| netdev_of(device, number));
+        let rate = port.text("rate").and_then(|rate| Rate::parse(&rate));
+        let ethernet = netdev.as_ref().filter(|_| matches!(kind, Kind::Roce | Kind::Iwarp));
+        let corrected = ethernet
+            .and_then(|name| Rate::of_interface(&device.at("device/net").at(name)))
+            .filter(|own| rate.as_ref().is_none_or(|rate| rate.gbps != own.gbps));
         Self {
             kind,
             state: match code("state") {
@@ -176,13 +192,11 @@ impl Port {
                 Some(9) => PhysicalState::Offline,
                 _ => PhysicalState::Unknown,
             },
-            rate: port.text("rate").and_then(|rate| Rate::parse(&rate)),
+            rate: corrected.or(rate),
             lid: lid("lid"),
             sm_lid: lid("sm_lid"),
             pkeys: partition_keys(&port.at("pkeys")),
-            netdev: (gids.values().find_map(|gid| gid.netdev.clone()))
-                .or_else(|| device.text("parent"))
-                .or_else(|| netdev_of(device, number)),
+            netdev,
             gids,
         }
     }

@@ -37,6 +37,17 @@ fn reads_a_roce_host_and_survives_json() {
 }
 
 #[test]
+fn an_ethernet_ports_rate_is_that_of_its_interface() {
+    let host = MockHost::roce(1);
+    for (speed, rate) in
+        [(50_000, "50 Gb/s"), (100_000, "100 Gb/s (4X EDR)"), (-1, "100 Gb/s (4X EDR)")]
+    {
+        host.device("device/net/eth0/speed", speed);
+        assert_eq!(read(&host).port("mlx5_0", 1).unwrap().rate.as_ref().unwrap().to_string(), rate);
+    }
+}
+
+#[test]
 fn knows_each_family_by_its_driver_whatever_its_name() {
     for (card, kind, interface) in [
         (Card::INFINIBAND, Kind::InfiniBand, Interface::Verbs),
