@@ -99,6 +99,21 @@ impl<'a> Ranks<'a> {
             || self.crew.transport == TransportName::Ofi && self.crew.hosts.iter().any(has_adapter)
     }
 
+    /// An option that no pair takes is no fault of the fabric. One that some take blames the others.
+    fn check_options(&self, endings: &[Ending]) -> Result<(), Failure> {
+        let refusal = |ending: &Ending| match ending {
+            Err(Mishap::Failed { rank, message, refused: true }) => {
+                Some(format!("{}: {message}", self.crew.label(*rank)))
+            }
+            _ => None,
+        };
+        let in_doubt = !self.works && self.args.site.verbs.any_given();
+        match endings.iter().map(refusal).collect::<Option<Vec<_>>>().as_deref() {
+            Some([first, ..]) if in_doubt => Err(Failure::bad_input(first)),
+            _ => Ok(()),
+        }
+    }
+
     fn outcome(
         &mut self,
         order: Order,
@@ -111,17 +126,13 @@ impl<'a> Ranks<'a> {
             Ok(round) => self.figure(order, bout, (from, to), round)?,
             Err(Mishap::Departed) => return Ok(None),
             Err(Mishap::Stalled(message)) => Outcome::Broken(message),
-            Err(Mishap::Failed { rank, message, refused }) => {
+            Err(Mishap::Failed { rank, message, .. }) => {
                 let (corrupt, host) =
                     (message.starts_with(VERIFICATION_FAILED), self.crew.label(rank));
                 let message = format!("{host}: {message}");
                 match corrupt {
                     true => {
                         Outcome::Corrupt(if rank == to { link } else { link.reversed() }, message)
-                    }
-                    // An option that the devices lack is no fault of the fabric.
-                    false if refused && !self.works && self.args.site.verbs.any_given() => {
-                        return Err(Failure::bad_input(message));
                     }
                     false => Outcome::Broken(message),
                 }
@@ -188,6 +199,7 @@ impl Rig for Ranks<'_> {
         let bout = Bout::new(order, fast, self.plan.crowded, self.args.site.timeout)?;
         let pairs = links.iter().map(|&link| self.pair(link)).collect::<Result<Vec<_>, _>>()?;
         let endings = bout.run(&mut self.crew, &pairs, &mut self.seed)?;
+        self.check_options(&endings)?;
         links
             .iter()
             .zip(endings)

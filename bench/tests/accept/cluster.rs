@@ -1,8 +1,7 @@
 //! Real ssh and TCP, on links shaped to a known rate.
 
-use crate::support::{Ended, FABBENCH, Running, eventually, run, signal};
+use crate::support::{Ended, FABBENCH, Running, eventually, has_library, run, signal};
 use crate::{alone, assert_blames};
-use fabbench_inventory::{Inventory, Stack};
 use fabbench_lab::{Cluster, Rate};
 use fabbench_testkit::require;
 use std::fs;
@@ -113,10 +112,7 @@ fn a_device_that_no_host_has_accuses_nobody() {
 #[test]
 fn libfabric_is_tested_on_sockets_only_where_they_are_named() {
     require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
-    require!(
-        Inventory::read("/".as_ref()).software.has(Stack::Libfabric) == Some(true),
-        "libfabric"
-    );
+    require!(has_library("libfabric.so.1"), "libfabric");
     let (_alone, cluster) = (alone(), Cluster::with_slurm(2).unwrap());
     // On a busy machine the two directions may differ widely.
     let spec = cluster.out().join("spec.toml");

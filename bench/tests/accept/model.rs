@@ -1,6 +1,6 @@
 //! Two rails on the adapter model.
 
-use crate::support::{Ended, fabbench, run};
+use crate::support::{Ended, fabbench, run, run_on_model};
 use crate::{alone, assert_blames};
 use fabbench_model::{Fabric, Fault, Host, Link, Port, Speed};
 use std::fs;
@@ -100,10 +100,18 @@ fn ports_that_all_carry_less_than_they_claim_fail_together() {
 }
 
 #[test]
-fn doctor_checks_the_partition_that_is_named() {
-    let (ended, _) =
-        accept(LENIENT, "--pkey 0xffff --timeout 3s", |port| port.pkeys = vec![0x8012]);
-    assert!(ended.output.stdout.contains("is not in partition 0xffff"), "{}", ended.output);
+fn a_partition_fails_the_host_that_lacks_it_and_is_refused_if_all_do() {
+    let _alone = alone();
+    let accept = |outside: &str| {
+        let host = |name| match outside.contains(name) {
+            true => Host::new(name),
+            false => Host::new(name).port(0, |port| port.pkeys.push(0x8012)),
+        };
+        let arguments = "accept --hosts a,b,c,d --pkey 0x8012 --duration 1ms";
+        run_on_model(["a", "b", "c", "d"].map(host), arguments).0
+    };
+    accept("b").assert_printed(1, &["b model0:1", "is not in partition 0x8012"]);
+    accept("abcd").assert_failed(2, &["lacks partition key 0x8012"]);
 }
 
 #[test]
