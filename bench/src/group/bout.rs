@@ -119,6 +119,12 @@ impl<W: Work> Bout<'_, W> {
                 self.test.name
             )));
         }
+        if self.mixes_shm() && matches!(&fabric, Fabric::Rc(config) if config.huge_pages) {
+            return Err(Failure::bad_input(
+                "--huge-pages cannot apply with several ranks on a host, whose buffers lie in shared \
+                 memory; leave it out, or use --ppn 1",
+            ));
+        }
         Ok(Setup { fabric, neighbours, shm: needs.shm() })
     }
 

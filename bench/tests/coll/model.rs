@@ -1,16 +1,13 @@
 //! RC on the adapter model, which counts every message that finds no receive.
 
-use crate::support::{Ended, fabbench, run};
+use crate::support::{Ended, run_on_model};
 use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
 use fabbench_model::{Fabric, Fault, Host};
 use fabbench_results::Row;
 
 fn on_three_hosts(arguments: &str, fault: Option<Fault>) -> (Ended, Fabric) {
-    let mut fabric = Fabric::new();
-    for name in ["a", "b", "c"] {
-        fabric.add(fault.into_iter().fold(Host::new(name), Host::fault));
-    }
-    (run(fabbench(arguments).args(["--hosts", "a,b,c", "--ssh"]).arg(fabric.ssh())), fabric)
+    let host = |name| fault.into_iter().fold(Host::new(name), Host::fault);
+    run_on_model(["a", "b", "c"].map(host), &format!("{arguments} --hosts a,b,c"))
 }
 
 #[track_caller]
@@ -32,6 +29,7 @@ fn ranks_on_one_host_talk_through_shm() {
     let rows = clean(&format!("{COLLECTIVES} --ranks 5"));
     assert_all_collectives(&rows, "rc", 5);
     assert!(rows[0].method.contains("shm within each of 3 hosts"), "{rows:?}");
+    on_three_hosts("coll --ranks 5 --huge-pages", None).0.assert_failed(2, &["--ppn 1"]);
 }
 
 #[test]

@@ -1,6 +1,5 @@
-use crate::support::{FABBENCH, fabbench, run};
+use crate::support::{FABBENCH, fabbench, has_library, has_psm2, placeholder, run};
 use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
-use fabbench_lab::workspace_root;
 use fabbench_results::Row;
 use fabbench_testkit::require;
 use std::process::Command;
@@ -20,11 +19,6 @@ fn passes_on(transport: &str, options: &str, ranks: u64, command: impl Fn() -> C
     }
 }
 
-fn has_library(name: &str) -> bool {
-    let listed = Command::new("/sbin/ldconfig").arg("-p").output();
-    listed.is_ok_and(|listed| String::from_utf8_lossy(&listed.stdout).contains(name))
-}
-
 #[test]
 fn all_pass_on_shm() {
     [1, 2, 3, 5, 8].into_iter().for_each(|ranks| passes_on("shm", "", ranks, || fabbench("")));
@@ -37,9 +31,7 @@ fn all_pass_on_tcp() {
 
 #[test]
 fn all_pass_on_psm2() {
-    let placeholder = || Command::new(workspace_root().join("tools/with-psm2-placeholder"));
-    let unshares = placeholder().arg("true").status().is_ok_and(|status| status.success());
-    require!(unshares && has_library("libpsm2.so.2"), "libpsm2 and user namespaces");
+    require!(has_psm2(), "libpsm2 and user namespaces");
     passes_on("psm2", "", 3, || {
         let mut command = placeholder();
         command.arg(FABBENCH);

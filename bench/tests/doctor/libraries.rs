@@ -1,19 +1,15 @@
 //! Libraries that stall, crash or refuse: stand-ins for the first two, and the real ones.
 
+use crate::support::{has_psm2, placeholder};
 use crate::{FABBENCH, Report, doctor, fabbench};
 use fabbench_doctor::Status::{Fail, Pass, Skip, Warn};
 use fabbench_inventory::{Inventory, Readiness, Stack};
-use fabbench_lab::workspace_root;
 use fabbench_mockhost::MockHost;
 use fabbench_testkit::require;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 use tempfile::TempDir;
-
-fn works(program: &str, arguments: &[&str]) -> bool {
-    Command::new(program).args(arguments).output().is_ok_and(|output| output.status.success())
-}
 
 /// Whether this machine has the library, and no adapter that would change the answers.
 fn has_only(stack: Stack) -> bool {
@@ -63,13 +59,12 @@ fn libfabrics_error_61_is_traced_to_the_setting() {
 #[test]
 fn libpsm2s_error_23_is_reported_or_traced_to_its_cause() {
     require!(has_only(Stack::Psm2), "libpsm2, and no RDMA adapter");
-    require!(works("unshare", &["--map-root-user", "--mount", "true"]), "user namespaces");
+    require!(has_psm2(), "user namespaces");
     let host = MockHost::omni_path(1);
     host.remove("usr/lib64/libibverbs.so.1");
     let examine = || {
-        let mut command = Command::new(workspace_root().join("tools/with-psm2-placeholder"));
         Report::of(
-            command
+            placeholder()
                 .arg(FABBENCH)
                 .args(doctor().get_args())
                 .arg("--live")
@@ -86,7 +81,6 @@ fn libpsm2s_error_23_is_reported_or_traced_to_its_cause() {
 
 #[test]
 fn a_library_that_is_still_working_at_the_deadline_draws_only_a_warning() {
-    require!(works("cc", &["--version"]), "a C compiler");
     let source = "__attribute__((constructor)) static void spin(void) { for (;;); }";
     let (folder, host) = (stand_in(source, Stack::Ucx), MockHost::bare(1));
     let mut command = fabbench("doctor --format json --timeout 500ms --live --root");
