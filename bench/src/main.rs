@@ -9,6 +9,8 @@ mod coll;
 mod control;
 mod crew;
 mod doctor;
+#[cfg(test)]
+mod documented;
 mod exit;
 mod fabric;
 mod group;
