@@ -147,6 +147,7 @@ fn start(
         _ => placement.clone(),
     };
     let (job, unreached) = Job::start_tolerant(&placement, "accept", site.timeout)?;
+    site.check_joined(&placement, &job)?;
     if job.ranks().iter().all(|rank| rank.identity == job.ranks()[0].identity) {
         return Err(match unreached.is_empty() {
             true => Failure::bad_input("all ranks are on one host, and accept needs at least two"),

@@ -34,6 +34,10 @@ impl Work for Operation {
         self.call.ranks
     }
 
+    fn size(&self) -> usize {
+        self.call.size
+    }
+
     fn volume(&self) -> usize {
         self.call.volume()
     }
@@ -90,7 +94,7 @@ impl Work for Operation {
     }
 
     fn describe(&self, series: &mut Series, by_shm: bool) {
-        let Call { collective, size, root, reduction, spread, .. } = self.call;
+        let Call { collective, root, reduction, spread, .. } = self.call;
         let from_cache = by_shm && self.verify != Verify::All && collective != Collective::Barrier;
         let method = [
             Some(std::mem::take(&mut series.method)),
@@ -101,7 +105,6 @@ impl Work for Operation {
         ];
         series.method = text::join(method.iter().flatten(), ", ");
         series.algorithm = self.algorithm.to_string();
-        series.size_bytes = size as u64;
         if collective.reduces() {
             series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());
         }

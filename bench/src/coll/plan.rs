@@ -98,6 +98,7 @@ impl Plan {
             rounds: args.amount.rounds,
             verify,
             cases,
+            sizes_named: args.amount.sizes.is_some(),
         });
         Ok(())
     }

@@ -28,6 +28,8 @@ pub struct Survey {
     /// The CPUs that this rank may use, before any pinning. Empty if the kernel will not say.
     pub allowed_cpus: Vec<usize>,
     pub memory_bytes: u64,
+    /// What a batch job or a container allows.
+    pub memory_limit: Option<u64>,
 }
 
 /// What the two threads share.
@@ -298,6 +300,7 @@ impl Survey {
             inventory: with_inventory.then(|| Box::new(Inventory::read(&default_root()))),
             allowed_cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect(),
             memory_bytes: system.totalram.saturating_mul(system.mem_unit.into()),
+            memory_limit: fabbench_inventory::memory_limit(&default_root()),
         }
     }
 }

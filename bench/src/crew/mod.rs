@@ -1,6 +1,7 @@
 //! A job's ranks, surveyed and ready to connect: their hosts, their transport and their CPUs.
 
 mod choice;
+mod memory;
 mod pinning;
 mod record;
 mod trouble;
@@ -25,6 +26,7 @@ pub struct Host {
     pub inventory: Inventory,
     pub ranks: Vec<usize>,
     memory_bytes: u64,
+    memory_limit: Option<u64>,
 }
 
 struct Member {
@@ -59,9 +61,7 @@ impl Crew {
         one_sided: bool,
     ) -> Result<Self, Failure> {
         let job = Job::start(placement, role, site.timeout)?;
-        if placement.is_joined() {
-            site.check_hosts(&Vec::from_iter(job.ranks().iter().map(|rank| rank.host.as_str())))?;
-        }
+        site.check_joined(placement, &job)?;
         Self::muster(site, job, one_sided, false)
     }
 
@@ -79,6 +79,7 @@ impl Crew {
                     inventory,
                     ranks: Vec::new(),
                     memory_bytes: survey.memory_bytes,
+                    memory_limit: survey.memory_limit,
                 });
             }
             hosts[host].ranks.push(rank);
@@ -159,28 +160,6 @@ impl Crew {
         self.members[rank].connected = Some(connected);
     }
 
-    /// Refuses buffers that a host cannot hold, given as (rank, bytes), before the kernel has to.
-    pub fn check_memory(
-        &self,
-        needs: impl IntoIterator<Item = (usize, u64)>,
-    ) -> Result<(), Failure> {
-        let mut totals = vec![0u64; self.hosts.len()];
-        for (rank, bytes) in needs {
-            let total = &mut totals[self.members[rank].host];
-            *total = total.saturating_add(bytes);
-        }
-        match self.hosts.iter().zip(totals).find(|(host, total)| *total > host.memory_bytes / 4 * 3)
-        {
-            None => Ok(()),
-            Some((host, total)) => Err(Failure::bad_input(format_args!(
-                "the buffers on {} would take {} of its {} of memory. Use smaller sizes, a smaller window or fewer ranks",
-                host.name,
-                text::size(total >> 20 << 20),
-                text::size(host.memory_bytes >> 20 << 20),
-            ))),
-        }
-    }
-
     /// Pins the listed ranks and gives them their requests, which they answer with [`Connected`].
     pub fn connect(
         &mut self,
@@ -203,6 +182,12 @@ impl Crew {
         // Only now is the adapter certain.
         self.seat(&ranks)?;
         self.warnings(&ranks).into_iter().try_for_each(|warning| output.warn(warning))
+    }
+
+    /// Ends a test for these ranks, by a request that asks for nothing.
+    pub fn dismiss(&mut self, ranks: &[usize]) -> Result<(), Failure> {
+        let farewells = ranks.iter().map(|&rank| (rank, None::<()>));
+        self.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
     }
 
     /// Gives each of the ranks that will work at once a CPU.

@@ -122,7 +122,13 @@ impl Args {
         let root = self.root.clone().unwrap_or_else(default_root);
         let named = self.hosts.hosts.is_some() || self.hosts.hostfile.is_some();
         if root == Path::new("/") || named || placement.is_joined() {
-            return examine(&placement, &visit, wants);
+            let (hosts, checks) = examine(&placement, &visit, wants)?;
+            // Ranks that join by themselves name their hosts only now, if they all answered.
+            if placement.is_joined() && checks.iter().all(|check| check.id != "launch") {
+                let names = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
+                PerHost::check_among(&self.device, "--device", &names)?;
+            }
+            return Ok((hosts, checks));
         }
         if !root.is_dir() {
             let root = root.display();

@@ -24,11 +24,16 @@ pub struct Test<W> {
     pub verify: Verify,
     /// Smallest size first. Never empty.
     pub cases: Vec<(W, Effort)>,
+    /// If not, sizes for which there is no memory are left out.
+    #[serde(skip)]
+    pub sizes_named: bool,
 }
 
 struct Bout<'a, W> {
     crew: &'a mut Crew,
     test: &'a Test<W>,
+    /// Those of the test's cases that fit in memory.
+    cases: &'a [(W, Effort)],
     ranks: Vec<usize>,
     counter_readers: HashSet<usize>,
     steps: u64,
@@ -46,6 +51,7 @@ pub fn run<W: Work>(
     let mut bout = Bout {
         crew,
         test,
+        cases: &test.cases,
         ranks,
         counter_readers: HashSet::new(),
         steps: 0,
@@ -57,17 +63,12 @@ pub fn run<W: Work>(
     sweep(&mut bout, cases, test.rounds, output)?;
     bout.crew.warn_of_interference(&test.name, output)?;
     output.announce(format_args!("disconnecting"));
-    let farewells = bout.ranks.iter().map(|&rank| (rank, None::<Step<W>>));
-    bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
+    bout.crew.dismiss(&bout.ranks)
 }
 
 impl<W: Work> Bout<'_, W> {
     fn connect(&mut self, output: &mut Output) -> Result<(), Failure> {
-        let works: Vec<W> = self.test.cases.iter().map(|(work, _)| *work).collect();
-        let requests = self.ranks.iter().map(|&rank| (rank, &works));
-        let demands: Vec<Demand> = self.crew.session.ask(&Phase::new("planning"), requests)?;
-        self.crew
-            .check_memory(demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate())?;
+        let demands = self.fit_sizes(output)?;
         let setup = |(rank, demand)| Ok((rank, self.setup(rank, demand)?));
         let setups = demands.iter().enumerate().map(setup).collect::<Result<_, Failure>>()?;
         self.crew.connect(setups, output)?;
@@ -80,6 +81,32 @@ impl<W: Work> Bout<'_, W> {
             ))?;
         }
         Ok(())
+    }
+
+    /// Leaves out the largest default sizes until the buffers fit, and refuses named ones.
+    fn fit_sizes(&mut self, output: &mut Output) -> Result<Vec<Demand>, Failure> {
+        let mut reason = None;
+        loop {
+            let works: Vec<W> = self.cases.iter().map(|(work, _)| *work).collect();
+            let requests = self.ranks.iter().map(|&rank| (rank, &works));
+            let demands: Vec<Demand> = self.crew.session.ask(&Phase::new("planning"), requests)?;
+            let needs = demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate();
+            let largest = works[works.len() - 1].size();
+            let smaller = works.partition_point(|work| work.size() < largest);
+            let may_shrink = !self.test.sizes_named && smaller > 0;
+            if let Some(shortage) = self.crew.memory_shortage(needs.clone()).filter(|_| may_shrink)
+            {
+                (self.cases, reason) = (&self.cases[..smaller], Some(shortage));
+                self.crew.dismiss(&self.ranks)?;
+                continue;
+            }
+            self.crew.check_memory(needs)?;
+            if let Some(reason) = reason {
+                let (test, most) = (&self.test.name, text::size(largest as u64));
+                output.note(format!("in {test}, sizes above {most} are left out: {reason}"))?;
+            }
+            return Ok(demands);
+        }
     }
 
     fn check_limit(&self, largest: usize) -> Result<(), Failure> {
@@ -140,11 +167,11 @@ impl<W: Work> Bout<'_, W> {
             ..self.crew.series(&self.ranks, label)
         };
         let case = |&(work, effort): &(W, Effort)| {
-            let mut series = common.clone();
+            let mut series = Series { size_bytes: work.size() as u64, ..common.clone() };
             work.describe(&mut series, by_shm);
             Case { series, effort, bytes_per_sample: work.volume() as u64 }
         };
-        self.test.cases.iter().map(case).collect()
+        self.cases.iter().map(case).collect()
     }
 
     fn phase(&self, work: &W, series: &Series, dose: Dose) -> Phase {
@@ -163,7 +190,7 @@ impl<W: Work> Bout<'_, W> {
 impl<W: Work> Benchmark for Bout<'_, W> {
     fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure> {
         self.steps += 1;
-        let work = self.test.cases[case].0.shrunk(dose.shrink as usize);
+        let work = self.cases[case].0.shrunk(dose.shrink as usize);
         let (Dose { warm_up, samples, .. }, seed) = (dose, self.steps);
         let request = |&rank: &usize| {
             let read_counters = self.counter_readers.contains(&rank);

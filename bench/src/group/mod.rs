@@ -29,6 +29,9 @@ pub trait Work: Copy + Serialize + DeserializeOwned {
 
     fn ranks(&self) -> usize;
 
+    /// The size that its row shows.
+    fn size(&self) -> usize;
+
     /// The most bytes that one rank moves in an iteration, roughly.
     fn volume(&self) -> usize;
 

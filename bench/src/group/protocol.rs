@@ -2,6 +2,7 @@
 //!
 //! The requests of one test are: its work, answered by a [`Demand`]; a [`Setup`], answered once
 //! connected; any number of [`Step`]s, each answered by a [`Timing`] and its costs; and then no step.
+//! No setup ends the test early.
 
 use crate::fabric::Fabric;
 use fabbench_fabric::shm;

@@ -19,7 +19,7 @@ use std::marker::PhantomData;
 pub fn serve<W: Work>(rank: &mut Rank, works: &[W]) -> Result<()> {
     let part = Part::new(rank.number, works)?;
     rank.reply(&part.demand())?;
-    let setup: Setup = rank.request()?;
+    let Some(setup) = rank.request::<Option<Setup>>()? else { return rank.reply(&()) };
     setup.fabric.run(rank, Member::<W> { setup: &setup, part, work: PhantomData })
 }
 

@@ -11,7 +11,7 @@ pub use verbs::parse_pkey;
 use crate::exit::Failure;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use fabbench_launch::{Placement, Where};
+use fabbench_launch::{Job, Placement, Where};
 use fabbench_results::Format;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -62,8 +62,15 @@ impl Site {
         }
     }
 
-    /// The first of those checks. Ranks that join by themselves name their hosts only then.
-    pub fn check_hosts(&self, hosts: &[&str]) -> Result<(), Failure> {
+    /// The first of those checks, for ranks that join by themselves and name their hosts only then.
+    pub fn check_joined(&self, placement: &Placement, job: &Job) -> Result<(), Failure> {
+        if !placement.is_joined() {
+            return Ok(());
+        }
+        self.check_hosts(&Vec::from_iter(job.ranks().iter().map(|rank| rank.host.as_str())))
+    }
+
+    fn check_hosts(&self, hosts: &[&str]) -> Result<(), Failure> {
         PerHost::check_among(&self.device, "--device", hosts)?;
         PerHost::check_among(&self.cpu, "--cpu", hosts)?;
         PerHost::check_among(&self.verbs.gid_index, "--gid-index", hosts)

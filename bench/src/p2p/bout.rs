@@ -59,8 +59,7 @@ pub fn run(
     sweep(&mut bout, cases, plan.rounds, output)?;
     bout.crew.warn_of_interference(planned.test.name, output)?;
     output.announce(format_args!("disconnecting"));
-    let farewells = ranks.iter().map(|&rank| (rank, None::<Step>));
-    bout.crew.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
+    bout.crew.dismiss(&ranks)
 }
 
 impl Bout<'_> {

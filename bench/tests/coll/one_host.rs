@@ -1,5 +1,6 @@
 use crate::support::{FABBENCH, fabbench, has_library, has_psm2, placeholder, run};
 use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
+use fabbench_mockhost::MockHost;
 use fabbench_results::Row;
 use fabbench_testkit::require;
 use std::process::Command;
@@ -114,4 +115,19 @@ fn what_cannot_be_measured_is_refused_with_the_reason() {
     ] {
         run(&mut fabbench(arguments)).assert_failed(2, &[phrase]);
     }
+}
+
+#[test]
+fn default_sizes_stop_at_the_jobs_memory_and_named_ones_are_refused() {
+    let host = MockHost::bare(1);
+    host.write("proc/self/cgroup", "0::/job/step").write("sys/fs/cgroup/job/memory.max", 8 << 20);
+    let limited = |sizes| {
+        let line = format!("coll --test alltoall --ranks 4 --iters 2 --rounds 1 {sizes}");
+        run(fabbench(&line).env("FABBENCH_ROOT", host.root()))
+    };
+    let fitted = limited("");
+    // Four ranks, with a block to and from each: 8 MiB at 256 KiB, and 4 MiB at half that.
+    assert_eq!(fitted.rows().last().unwrap().size_bytes, 128 << 10);
+    fitted.assert_printed(0, &["sizes above 128K are left out", "8M of memory that its job"]);
+    limited("--sizes 8,1M").assert_failed(2, &["8M of memory that its job"]);
 }

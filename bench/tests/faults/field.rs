@@ -31,6 +31,22 @@ fn a_setting_for_a_host_that_never_joins_is_refused() {
 }
 
 #[test]
+fn accept_and_doctor_refuse_that_too() {
+    require!(Stage::available(), Stage::NEEDS);
+    let cluster = fabbench_lab::Cluster::start(2).unwrap();
+    for command in ["accept --transport tcp", "doctor"] {
+        let rank = |rank: usize| {
+            let line =
+                format!("{command} --device node2=lo --join node01:7471 --ranks 2 --rank {rank}");
+            let mut joining = cluster.command(cluster.hosts()[rank], FABBENCH).unwrap();
+            Running::start(joining.args(line.split(' ')).env("FABBENCH_TOKEN", crate::stage::TOKEN))
+        };
+        let _follower = rank(1);
+        rank(0).wait().assert_failed(2, &["names the host node2", "node01, node02"]);
+    }
+}
+
+#[test]
 fn repeats_are_refused_at_once_where_ranks_join() {
     for command in ["p2p", "coll"] {
         let line = format!("{command} --repeat 2 --join 127.0.0.1:7471 --ranks 2 --rank 0");

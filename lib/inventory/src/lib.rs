@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod cgroup;
 mod counters;
 mod device;
 mod fault;
@@ -31,6 +32,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use cgroup::memory_limit;
 pub use counters::{CounterClass, Counters, Growth};
 pub use device::{Access, Contexts, Device};
 pub use fault::Fault;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fabbench_inventory::{
     Access, CounterClass, Counters, CpuList, Interface, Inventory, Kind, Limit, Readiness, Stack,
+    memory_limit,
 };
 use fabbench_mockhost::{BRIDGE, CARD, Card, MockHost};
 
@@ -165,4 +166,19 @@ fn odd_files_neither_crash_nor_block() {
     }
     assert_eq!(read(&host).devices.len(), 2);
     assert_eq!(Inventory::read(Path::new("/no/such/root")).readiness(), Readiness::NoHardware);
+}
+
+#[test]
+fn the_lowest_memory_limit_above_a_process_holds_in_either_kind_of_cgroup() {
+    let host = MockHost::bare(1);
+    assert_eq!(memory_limit(host.root()), None);
+    host.write("proc/self/cgroup", "0::/slurm/job_7/step_0");
+    host.write("sys/fs/cgroup/slurm/job_7/step_0/memory.max", "max");
+    assert_eq!(memory_limit(host.root()), None);
+    host.write("sys/fs/cgroup/slurm/job_7/memory.max", 4096);
+    host.write("sys/fs/cgroup/slurm/memory.max", 8192);
+    assert_eq!(memory_limit(host.root()), Some(4096));
+    host.write("proc/self/cgroup", "5:cpu,cpuacct:/docker/f00\n4:memory:/docker/f00\n0::/");
+    host.write("sys/fs/cgroup/memory/memory.limit_in_bytes", 1024);
+    assert_eq!(memory_limit(host.root()), Some(1024));
 }

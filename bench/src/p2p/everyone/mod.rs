@@ -43,7 +43,8 @@ pub fn run(
         .iter()
         .map(|message| (Traffic { route, ranks, size: message.bytes, handling }, message.effort));
     let (name, rounds, verify) = (planned.test.name.to_owned(), plan.rounds, handling.verify);
-    group::run(crew, plan, &group::Test { name, rounds, verify, cases: cases.collect() }, output)
+    let (cases, sizes_named) = (cases.collect(), plan.sizes_named);
+    group::run(crew, plan, &group::Test { name, rounds, verify, cases, sizes_named }, output)
 }
 
 impl Traffic {
@@ -62,6 +63,10 @@ impl Work for Traffic {
 
     fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    fn size(&self) -> usize {
+        self.size
     }
 
     fn volume(&self) -> usize {
@@ -110,7 +115,6 @@ impl Work for Traffic {
         ];
         series.method = text::join(method.iter().flatten(), ", ");
         series.op = "send".to_owned();
-        series.size_bytes = self.size as u64;
     }
 
     /// IMB divides by the longest of the ranks' total times. IMB-MPI1 counts what one rank sends and
