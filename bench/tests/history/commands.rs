@@ -20,6 +20,13 @@ fn compare_leaves_tonight_out_of_the_history_and_sets_the_status() {
 }
 
 #[test]
+fn a_history_of_tonight_alone_is_no_baseline() {
+    let site = Site::with_nights(1);
+    assert!(site.expect(3, "compare nights nights/0").contains("there is no baseline"));
+    site.expect(0, "compare nights/0 nights/0");
+}
+
+#[test]
 fn a_host_name_stays_text_in_every_format() {
     let site = Site::with_nights(9);
     let printed = |format| site.expect(1, &format!("compare nights nights/8 --format {format}"));

@@ -137,7 +137,7 @@ pub fn compare(
     };
     comparison.notes =
         summary::notes(&comparison, &design, &matching, [base, new], judge.identical);
-    summary::conclude(&mut comparison, new);
+    summary::conclude(&mut comparison, [base, new]);
     Ok(comparison)
 }
 

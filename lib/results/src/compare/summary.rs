@@ -9,8 +9,14 @@ use crate::history::{Entry, History, SeriesId};
 use crate::text::{count, join, some_of};
 
 /// Sets the problems, the outcome and the headline.
-pub(super) fn conclude(comparison: &mut Comparison, new: &History) {
+pub(super) fn conclude(comparison: &mut Comparison, [base, new]: [&History; 2]) {
     let mut problems: Vec<String> = new.runs.iter().filter_map(Entry::problem).collect();
+    if base.only_surrounds(new) {
+        problems.push(format!(
+            "there is no baseline: {} holds only the new runs. Keep that folder for the next night",
+            base.root.display()
+        ));
+    }
     if !comparison.missing.is_empty() {
         let names = some_of(comparison.missing.iter().map(SeriesId::name), 3);
         let missing = comparison.missing.len();

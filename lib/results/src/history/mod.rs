@@ -57,6 +57,10 @@ pub struct Entry {
     figures: Vec<(usize, Figures)>,
 }
 
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
 impl History {
     /// Reads a run, a CSV file, a log, or all of those that are below a folder.
     pub fn open(root: &Path) -> Result<Self, Error> {
@@ -76,11 +80,18 @@ impl History {
 
     /// Leaves out the runs that `other` also holds, unless none would remain.
     pub fn exclude(&mut self, other: &Self) {
-        let real = |run: &Entry| run.path.canonicalize().unwrap_or_else(|_| run.path.clone());
-        let theirs: HashSet<PathBuf> = other.runs.iter().map(real).collect();
-        if !self.runs.iter().all(|run| theirs.contains(&real(run))) {
-            self.runs.retain(|run| !theirs.contains(&real(run)));
+        let theirs: HashSet<PathBuf> = other.runs.iter().map(|run| real(&run.path)).collect();
+        if !self.runs.iter().all(|run| theirs.contains(&real(&run.path))) {
+            self.runs.retain(|run| !theirs.contains(&real(&run.path)));
         }
+    }
+
+    /// Whether this is a folder around `other` with no run of its own, as on a history's first night.
+    pub(crate) fn only_surrounds(&self, other: &Self) -> bool {
+        let inner = real(&other.root);
+        let is_inside = |run: &Entry| real(&run.path).starts_with(&inner);
+        inner.parent().is_some_and(|around| around.starts_with(real(&self.root)))
+            && self.runs.iter().all(is_inside)
     }
 
     /// A run's path below the root, or its own name.
