@@ -69,6 +69,12 @@ fn osu() {
 }
 
 #[test]
+fn a_gpu_ping_pong_is_half_a_round_trip_under_its_own_name() {
+    let row = open(OSU.replace("MPI Latency", "MPI-CUDA Latency")).unwrap().rows.remove(0);
+    assert_eq!((&*row.test, row.sample), ("osu_mpi_cuda_latency", Some(SampleKind::HalfRoundTrip)));
+}
+
+#[test]
 fn imb_and_its_change_of_megabyte() {
     let run = open(IMB).unwrap();
     let [multi, barrier] = &run.rows[..] else { panic!("{:?}", run.rows) };

@@ -54,17 +54,16 @@ fn read_fact(row: &mut Row, line: &str) {
 }
 
 fn template(title: &str) -> Row {
-    let row = Row { tool: TOOL.into(), ..Row::default() };
-    match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(title)) {
-        Some(test) => Row {
-            test: test.osu.into(),
-            sample: Some(test.sample),
-            ranks: pair_ranks(test.sample, test.name),
-            ..row
-        },
-        None => {
-            let words = title.split(|c: char| !c.is_ascii_alphanumeric());
-            Row { test: format!("osu_{}", join(words, "_").to_lowercase()), ..row }
-        }
+    // On a GPU's buffers, as in "MPI-CUDA Latency", a test samples alike but keeps a name of its own.
+    let plain = pattern!(r"^MPI-\S+ ").replace(title, "");
+    let known = catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(&plain));
+    let words = title.split(|c: char| !c.is_ascii_alphanumeric());
+    let own_name = || format!("osu_{}", join(words, "_").to_lowercase());
+    Row {
+        test: known.filter(|_| plain == title).map_or_else(own_name, |test| test.osu.into()),
+        sample: known.map(|test| test.sample),
+        ranks: known.and_then(|test| pair_ranks(test.sample, test.name)),
+        tool: TOOL.into(),
+        ..Row::default()
     }
 }
