@@ -130,9 +130,10 @@ impl Adapter {
         self.record("relaxed_ordering", self.config.relaxed_ordering);
     }
 
-    /// Records the path to the first peer.
+    /// Records the path to the first peer, passing over any that have this port's own GID.
     fn record_path(&mut self) {
-        let Some(path) = self.paths.values().next().cloned() else { return };
+        let loops_back = |path: &&Path| path.gids.is_some_and(|(own, far)| own.ip() == far.ip());
+        let Some(path) = self.paths.values().min_by_key(loops_back).cloned() else { return };
         self.record("traffic_class", path.traffic_class);
         if self.config.mtu.is_none() && path.mtu < self.port.mtu {
             let note =
