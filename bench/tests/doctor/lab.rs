@@ -13,9 +13,14 @@ fn healthy_guests_pass_and_memlock_mtu_and_gid_faults_are_named() {
     require!(Guests::available(), Guests::NEEDS);
     let guests = Guests::boot(&Kernel::ALL).unwrap();
     let on_b = |command: &str| drop(guests.run("b", command, DEADLINE).unwrap().checked().unwrap());
+    // The checkout may lie in a home that is closed to the ordinary user below.
+    let install = format!("install {FABBENCH} /tmp/fabbench");
+    for host in guests.hosts() {
+        guests.run(host, &install, DEADLINE).unwrap().checked().unwrap();
+    }
     let doctor = |prefix: &str, arguments: &str| {
         let command =
-            format!("{prefix} {FABBENCH} doctor --format json --timeout 120s {arguments}");
+            format!("{prefix} /tmp/fabbench doctor --format json --timeout 120s {arguments}");
         let output = guests.run("a", &command, DEADLINE).unwrap();
         Report::parse(output.code, &output.stdout, &output.stderr)
     };

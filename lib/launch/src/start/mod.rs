@@ -131,7 +131,7 @@ impl<'a> Muster<'a> {
             Some(ssh) if agent.route == Route::Ssh => {
                 (Peer::through(ssh, &agent.host), Phase::Connecting, ssh.name())
             }
-            _ => (Peer::local(), Phase::Starting, "the agent"),
+            _ => (Peer::local(), Phase::Starting, "this program again by its own path"),
         };
         match peer {
             Ok(peer) => drop(
