@@ -17,7 +17,7 @@ const BASELINES: &str = "--manifest-path=tools/baselines/Cargo.toml";
 pub fn all() -> Result<Vec<(&'static str, Command)>> {
     let mut shellcheck = at_root("shellcheck");
     shellcheck.arg("--external-sources").args(shell_scripts()?);
-    let clippy = |which| cargo(&format!("clippy {which} --all-targets -- -D warnings"));
+    let clippy = |which| cargo(&format!("clippy {which} --locked --all-targets -- -D warnings"));
     let mut doc = cargo("doc --workspace --no-deps");
     doc.env("RUSTDOCFLAGS", "-D warnings");
     Ok(vec![
