@@ -55,21 +55,26 @@ fn main() -> Result<()> {
         &args.contests[..]
     };
     println!("{}", verdict::HEADING);
+    // One contest's failure need not cost the figures of the others.
+    let mut failures = 0;
     for &name in names {
-        let contest =
-            contests::build(name, &stage).with_context(|| format!("cannot set up {name}"))?;
-        let observations = contest.hold(&stage, args.turns)?;
-        contest
-            .claims
-            .iter()
-            .flat_map(|claim| claim.verdicts(&observations))
-            .for_each(|line| println!("{line}"));
-        if args.record {
-            verdict::record(
-                &observations,
-                &workspace_root().join(format!("results/speed/{name}.csv")),
-            )?;
+        if let Err(error) = hold(name, &stage, args.turns, args.record) {
+            eprintln!("error: {name}: {error:#}");
+            failures += 1;
         }
+    }
+    ensure!(failures == 0, "{failures} of {} contests failed", names.len());
+    Ok(())
+}
+
+fn hold(name: Name, stage: &Stage, turns: usize, record: bool) -> Result<()> {
+    let contest = contests::build(name, stage).context("cannot set it up")?;
+    let observations = contest.hold(stage, turns)?;
+    let verdicts = contest.claims.iter().flat_map(|claim| claim.verdicts(&observations));
+    verdicts.for_each(|line| println!("{line}"));
+    if record {
+        let file = workspace_root().join(format!("results/speed/{name}.csv"));
+        verdict::record(&observations, &file)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::contest::Contest;
 use crate::stage::{Stage, output, serve_and_run, shell};
 use crate::verdict::Target::EverySize;
 use crate::verdict::{Claim, FABBENCH};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fabbench_lab::{Guests, Kernel};
 use fabbench_model::{Fabric, Host, Node};
 use std::rc::Rc;
@@ -90,9 +90,8 @@ pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
     let mut enter = |measure: String, ours: String, theirs: Vec<String>| {
         let (lab, own_measure) = (Rc::clone(&guests), measure.clone());
         let line = stage.fabbench(&format!("p2p --hosts a,b {ours}"));
-        contest.enter(FABBENCH, move || {
-            figures(&own_measure, &stage.rows(&lab.run("a", &line, DEADLINE)?.checked()?)?)
-        });
+        contest
+            .enter(FABBENCH, move || figures(&own_measure, &stage.rows(&on_first(&lab, &line)?)?));
         for command in theirs {
             let (lab, measure) = (Rc::clone(&guests), measure.clone());
             contest.enter(PERFTEST, move || {
@@ -135,9 +134,7 @@ pub fn rxe_loopback(stage: &Stage) -> Result<Contest<'_>> {
     let guest = Rc::new(Guests::builder(&[Kernel::V6_1]).show(&stage.fabbench).boot()?);
     let (mut contest, measure, lab) = (Contest::default(), "write k/s", Rc::clone(&guest));
     let line = stage.fabbench("p2p --test bw --op write --sizes 8");
-    contest.enter(FABBENCH, move || {
-        figures(measure, &stage.rows(&lab.run("a", &line, DEADLINE)?.checked()?)?)
-    });
+    contest.enter(FABBENCH, move || figures(measure, &stage.rows(&on_first(&lab, &line)?)?));
     contest.enter(PERFTEST, move || {
         figures(measure, &stage.rows(&perftest(&guest, "ib_write_bw -s 8")?)?)
     });
@@ -149,13 +146,19 @@ pub fn rxe_loopback(stage: &Stage) -> Result<Contest<'_>> {
     Ok(contest)
 }
 
+/// What a command printed on the first guest. A failure comes with what the kernels said.
+fn on_first(guests: &Guests, command: &str) -> Result<String> {
+    let consoles = || guests.hosts().iter().flat_map(|host| guests.console(host));
+    guests.run("a", command, DEADLINE)?.checked().with_context(|| String::from_iter(consoles()))
+}
+
 /// Runs the client on the first guest and the server on the last.
 fn perftest(guests: &Guests, command: &str) -> Result<String> {
     let last = guests.hosts()[guests.hosts().len() - 1];
     let command = format!("{command} -F -x 1");
     let server = guests.spawn(last, &command)?;
     guests.run(last, "until ss -ltn | grep -q :18515; do sleep 0.05; done", DEADLINE)?.checked()?;
-    let printed = guests.run("a", &format!("{command} {last}"), DEADLINE)?.checked()?;
+    let printed = on_first(guests, &format!("{command} {last}"))?;
     server.wait(DEADLINE)?;
     Ok(printed)
 }
