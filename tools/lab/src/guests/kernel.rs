@@ -16,6 +16,7 @@ use crate::process::{STEP, check, poll};
 const INIT: &str = include_str!("../../scripts/initrd.sh");
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p crc32_generic \
                        rdma_rxe rdma_ucm ib_uverbs dummy sch_netem sch_tbf";
+const SECURITY_SOURCE: &str = "deb http://deb.debian.org/debian-security bookworm-security main\n";
 const DOWNLOAD: Duration = Duration::from_secs(900);
 
 /// A kernel series of Debian 12.
@@ -62,8 +63,7 @@ impl Kernel {
         }
         let work = tempfile::tempdir_in(cache())?;
         let (tree, staged) = (work.path().join("tree"), work.path().join("staged"));
-        let package = self.package()?;
-        check(Command::new("apt-get").args(["download", &package]).current_dir(&work), DOWNLOAD)?;
+        self.download(work.path())?;
         check(
             Command::new("sh").args(["-c", "dpkg -x ./*.deb tree"]).current_dir(&work),
             DOWNLOAD,
@@ -76,14 +76,29 @@ impl Kernel {
         Ok(fs::rename(staged, folder)?)
     }
 
+    fn download(self, work: &Path) -> Result<()> {
+        // A minimal system's sources lack the security archive, and only that has Linux 6.12.
+        let (package, options) = match self.package(&[]) {
+            Ok(package) => (package, Vec::new()),
+            Err(_) => {
+                let options = security_archive(work)?;
+                (self.package(&options)?, options)
+            }
+        };
+        let mut download = Command::new("apt-get");
+        check(download.args(options).args(["download", &package]).current_dir(work), DOWNLOAD)
+            .map(drop)
+    }
+
     /// Numbered packages leave the archive, so ask the series' meta-package for today's.
-    fn package(self) -> Result<String> {
+    fn package(self, apt_options: &[String]) -> Result<String> {
         let meta = match self {
             Self::V6_1 => "linux-image-amd64",
             Self::V6_12 => "linux-image-6.12-amd64",
         };
         let mut query = Command::new("apt-cache");
-        let depends = check(query.args(["depends", meta]).env("LC_ALL", "C"), STEP)?;
+        let depends =
+            check(query.args(apt_options).args(["depends", meta]).env("LC_ALL", "C"), STEP)?;
         let prefix = format!("linux-image-{self}.");
         let package = depends.split_whitespace().find(|word| word.starts_with(&prefix));
         let advice = || format!("{meta} offers no {prefix}*; run `apt-get update` on Debian 12");
@@ -107,6 +122,21 @@ impl FromStr for Kernel {
         let known = Self::ALL.into_iter().find(|kernel| kernel.to_string() == text.trim());
         known.context("the lab's kernels are 6.1 and 6.12")
     }
+}
+
+/// Options that turn apt to Debian's security archive, leaving the system's own lists as they are.
+fn security_archive(work: &Path) -> Result<Vec<String>> {
+    fs::write(work.join("sources.list"), SECURITY_SOURCE)?;
+    fs::create_dir_all(work.join("lists/partial"))?;
+    let work = work.display();
+    let options = vec![
+        format!("-oDir::Etc::SourceList={work}/sources.list"),
+        "-oDir::Etc::SourceParts=/dev/null".to_owned(),
+        format!("-oDir::State::Lists={work}/lists"),
+        format!("-oDir::Cache={work}"),
+    ];
+    check(Command::new("apt-get").args(&options).arg("update"), DOWNLOAD)?;
+    Ok(options)
 }
 
 fn cache() -> PathBuf {
