@@ -33,8 +33,10 @@ impl Spec<'_> {
     fn arguments(&self) -> Result<Vec<String>> {
         let Self { name, number, cpus, .. } = self;
         let kernel = self.kernel.fetch()?;
+        // Unless there is room for a second CPU, QEMU makes no barrier of a locked instruction.
+        // Virtio needs those against QEMU's own thread, or a queue may miss a wake-up.
         let options = format!(
-            "-nodefaults -display none -no-reboot -accel tcg -cpu max -smp {cpus} -m 2048 \
+            "-nodefaults -display none -no-reboot -accel tcg -cpu max -smp {cpus},maxcpus=2 -m 2048 \
              -serial file:{name}.console -chardev stdio,id=jobs,signal=off \
              -device virtio-serial-pci -device virtserialport,chardev=jobs,nr=1 {}",
             NETWORKS.map(|network| self.network(network)).join(" ")
@@ -43,7 +45,7 @@ impl Spec<'_> {
         // QEMU before 8.1 may then run the half-patched code on the other CPU, which panics.
         let boot = format!(
             "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 no_timer_check \
-             tsc=nowatchdog cryptomgr.notests lab_name={name} lab_number={number}"
+             tsc=nowatchdog nr_cpus={cpus} cryptomgr.notests lab_name={name} lab_number={number}"
         );
         let read_only = "readonly=on,multidevs=remap";
         let with_spaces = [
@@ -79,7 +81,9 @@ impl Spec<'_> {
             (_, number) => cable(number, &format!("net{network}"), "off"),
         };
         let mac = format!("52:54:00:00:{network:02x}:{:02x}", self.number);
-        format!("{backend} -device virtio-net-pci,netdev=net{network},mac={mac},romfile=")
+        // With event indexes, one missed wake-up would silence the link for good.
+        let card = "virtio-net-pci,event_idx=off,romfile=";
+        format!("{backend} -device {card},netdev=net{network},mac={mac}")
     }
 }
 
