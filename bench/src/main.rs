@@ -4,29 +4,25 @@
 // Tests implement `Messaging`, which is an unsafe trait.
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
-mod accept;
-mod coll;
+mod benchmarks;
+mod catalog;
+mod cli;
+mod commands;
 mod control;
-mod crew;
-mod doctor;
 #[cfg(test)]
 mod documented;
+mod driver;
 mod exit;
-mod fabric;
-mod group;
-mod history;
+mod job;
 #[cfg(feature = "manuals")]
 mod manuals;
-mod meter;
-mod options;
+mod measure;
 mod output;
-mod p2p;
-mod payload;
-mod selftest;
-mod stopwatch;
-mod sweep;
+mod protocol;
+mod transport;
 
 use clap::{Parser, Subcommand, ValueEnum};
+use commands::{accept, coll, doctor, history, p2p, selftest};
 use control::Rank;
 use std::process::ExitCode;
 

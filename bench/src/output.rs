@@ -1,7 +1,7 @@
 //! Where a live run's rows go: standard output and the run's folder. Notes go to standard error.
 
+use crate::cli::Saving;
 use crate::exit::{Failure, Status, tell};
-use crate::options::Saving;
 use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

@@ -1,7 +1,7 @@
 //! One request to independent groups of ranks, where one group's failure leaves the others alone.
 
-use super::session::{News, rounded};
-use super::watch::Watch;
+use super::launcher::{News, rounded};
+use super::watchdog::Watch;
 use super::{Order, Phase, Report, Session};
 use crate::exit::Failure;
 use serde::Serialize;

@@ -3,13 +3,13 @@
 //! All of it travels on the launcher's own links, never on the fabric under test.
 
 mod groups;
+mod launcher;
 mod rank;
-mod session;
-mod watch;
+mod watchdog;
 
 pub use groups::Mishap;
+pub use launcher::{Phase, Session};
 pub use rank::{Rank, Survey};
-pub use session::{Phase, Session};
 
 use fabbench_fabric::psm2::Environment;
 use fabbench_fabric::{Error, ErrorKind, Result};

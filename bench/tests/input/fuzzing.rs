@@ -1,6 +1,6 @@
 //! Each parser, and what uses its result, on mutated input. None may panic.
 
-#[path = "../../src/options/sizes.rs"]
+#[path = "../../src/cli/sizes.rs"]
 pub mod sizes;
 
 use crate::FORMAT_1;

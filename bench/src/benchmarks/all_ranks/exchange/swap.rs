@@ -1,0 +1,158 @@
+//! One rank's timed loop: turn after turn of sends and receives, with no barrier between them.
+
+use super::Traffic;
+use crate::benchmarks::all_ranks::{Gear, Runner, Step, Timing};
+use crate::catalog::route::{Course, MOST_AT_ONCE, Route};
+use crate::cli::Verify;
+use crate::measure::layout::Layout;
+use crate::measure::payload::{Area, Payload, read_touched, write_touched};
+use fabbench_fabric::{Burst, Messaging, Received, Result, Sent};
+
+/// What a loop does to its messages.
+const LEAVE: u8 = 0;
+const TOUCH: u8 = 1;
+const CHECK: u8 = 2;
+
+const OUTBOX: usize = 0;
+const INBOX: usize = 1;
+
+struct Swapper {
+    rank: usize,
+    /// The link to each rank that has one.
+    links: Vec<usize>,
+    layout: Layout,
+    seed: u64,
+    /// This rank's turns so far, which say where the next messages lie.
+    turns: u64,
+}
+
+/// `REPLACE` if each message leaves from the place where the next one arrives.
+pub fn run<T: Messaging, const REPLACE: bool>(
+    runner: &mut Runner<T>,
+    step: &Step<Traffic>,
+    mut course: impl Course,
+) -> Result<Timing> {
+    let Traffic { route, ranks, handling, .. } = step.work;
+    let link = |rank| runner.peers().partition_point(|&peer| peer < rank);
+    let (rank, layout) = (runner.rank(), step.work.layout());
+    let mut swapper =
+        Swapper { rank, links: (0..ranks).map(link).collect(), layout, seed: step.seed, turns: 0 };
+    for buffer in &mut runner.gear.buffers {
+        // Pages that were never written would all be one page of zeroes.
+        Payload::new(step.seed, ranks)
+            .fill(&mut Area::Own(buffer.borrow_back()?), layout.extent())?;
+    }
+    let timed = match (handling.verify, handling.touch) {
+        (Verify::All, _) => Swapper::time::<T, _, CHECK, REPLACE>,
+        (_, true) => Swapper::time::<T, _, TOUCH, REPLACE>,
+        (_, false) => Swapper::time::<T, _, LEAVE, REPLACE>,
+    };
+    let timing = runner.measure(step, route.divisor(), |gear, ticks| {
+        timed(&mut swapper, gear, &mut course, ticks)
+    })?;
+    if handling.verify == Verify::Ends {
+        swapper.time::<T, _, CHECK, REPLACE>(&mut runner.gear, &mut course, &mut [0])?;
+    }
+    Ok(timing)
+}
+
+impl Route {
+    /// A sample is an iteration over this: IMB-P2P gives the time for one of a rank's messages.
+    pub(super) fn divisor(self) -> u64 {
+        if self.counts_whole_job() { self.messages() as u64 } else { 1 }
+    }
+}
+
+impl Swapper {
+    /// The iterations' ticks add up to the time between the barriers.
+    fn time<T: Messaging, C: Course, const HANDLE: u8, const REPLACE: bool>(
+        &mut self,
+        gear: &mut Gear<T>,
+        course: &mut C,
+        ticks: &mut [u64],
+    ) -> Result<()> {
+        gear.barrier()?;
+        gear.watch.split();
+        for ticks in ticks {
+            course
+                .iterate(|turn, to, from| self.swap::<T, HANDLE, REPLACE>(gear, turn, to, from))?;
+            *ticks = gear.watch.split();
+            gear.watch.beat();
+        }
+        gear.barrier()
+    }
+
+    #[inline]
+    fn swap<T: Messaging, const HANDLE: u8, const REPLACE: bool>(
+        &mut self,
+        gear: &mut Gear<T>,
+        turn: u64,
+        to: &[usize],
+        from: &[usize],
+    ) -> Result<()> {
+        self.turns += 1;
+        let Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
+        let place = |index: usize| offset + index * stride..offset + index * stride + len;
+        let Gear { transport, watch, buffers, .. } = gear;
+        let [outbox, inbox] =
+            buffers.get_disjoint_mut([OUTBOX, INBOX]).expect("the footing has both");
+        for index in 0..to.len() {
+            let source = if REPLACE { &mut *inbox } else { &mut *outbox };
+            self.before_sending::<HANDLE>(&mut source.borrow_back()?[place(index)], turn)?;
+            if REPLACE {
+                outbox.borrow_back()?[place(index)]
+                    .copy_from_slice(&inbox.borrow_back()?[place(index)]);
+            }
+        }
+
+        let (mut sent, mut received) =
+            ([Sent::default(); MOST_AT_ONCE], [Received::default(); MOST_AT_ONCE]);
+        let message = |index| Burst::of(len).at(place(index).start);
+        for (index, &peer) in to.iter().enumerate() {
+            sent[index] = transport.send(self.links[peer], outbox, message(index))?;
+        }
+        for (index, &peer) in from.iter().enumerate() {
+            received[index] = transport.recv(self.links[peer], inbox, message(index))?;
+        }
+        for &received in &received[..from.len()] {
+            watch.wait(|| transport.poll_received(received))?;
+        }
+        // IMB does not read what has replaced a message.
+        if HANDLE == CHECK || HANDLE == TOUCH && !REPLACE {
+            for (index, &peer) in from.iter().enumerate() {
+                self.on_arrival::<HANDLE>(&mut inbox.borrow_back()?[place(index)], turn, peer)?;
+            }
+        }
+        sent[..to.len()].iter().try_for_each(|&sent| watch.wait(|| transport.poll_sent(sent)))
+    }
+
+    #[inline]
+    fn before_sending<const HANDLE: u8>(&self, message: &mut [u8], turn: u64) -> Result<()> {
+        let whole = 0..message.len();
+        match HANDLE {
+            TOUCH => write_touched(message, turn as u8),
+            CHECK => self.payload(self.rank, turn).fill(&mut Area::Own(message), whole)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn on_arrival<const HANDLE: u8>(
+        &self,
+        message: &mut [u8],
+        turn: u64,
+        sender: usize,
+    ) -> Result<()> {
+        if HANDLE == TOUCH {
+            read_touched(message);
+            return Ok(());
+        }
+        let whole = 0..message.len();
+        self.payload(sender, turn).check(&Area::Own(message), whole)
+    }
+
+    fn payload(&self, sender: usize, turn: u64) -> Payload {
+        Payload::new(self.seed, sender).edition(turn)
+    }
+}

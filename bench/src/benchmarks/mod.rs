@@ -1,0 +1,4 @@
+//! The two timing engines.
+
+pub mod all_ranks;
+pub mod pair;

@@ -1,0 +1,220 @@
+//! One rank's buffers and links towards one partner, and what goes into those buffers.
+
+use super::notices::Notices;
+use crate::cli::Verify;
+use crate::measure::layout::Layout;
+use crate::measure::payload::{Area, Payload, read_touched, verification_failed, write_touched};
+use crate::protocol::pair::{Handling, Op, Step};
+use fabbench_fabric::{Buffer, Exposed, Lent, Messaging, Remote, Result};
+
+/// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
+pub struct Turns<B>(pub Vec<B>);
+
+impl<B> Turns<B> {
+    #[inline]
+    pub fn get(&self, index: u64) -> &B {
+        &self.0[index as usize & (self.0.len() - 1)]
+    }
+
+    #[inline]
+    fn get_mut(&mut self, index: u64) -> &mut B {
+        let last = self.0.len() - 1;
+        &mut self.0[index as usize & last]
+    }
+}
+
+pub struct Lane {
+    pub partner: usize,
+    pub link: usize,
+    pub notices: Notices,
+    /// The local side of what this rank posts. Empty if it posts no data.
+    pub outboxes: Turns<Lent>,
+    /// Where the partner's sends land.
+    pub inboxes: Turns<Lent>,
+    /// What the partner's one-sided operations act on.
+    pub exposed: Turns<Exposed>,
+    /// The partner's exposed buffers.
+    pub remotes: Turns<Remote>,
+}
+
+/// What one step's buffers should hold.
+#[derive(Clone, Copy)]
+pub struct Contents {
+    pub op: Op,
+    pub handling: Handling,
+    pub layout: Layout,
+    pub step: Step,
+    pub own: Payload,
+    pub partners: Payload,
+}
+
+impl Contents {
+    /// The value of an atomic's target after `windows` windows. The same on both ranks.
+    #[inline]
+    pub fn counter(&self, windows: u64) -> u64 {
+        self.step.seed.wrapping_shl(40).wrapping_add(windows.wrapping_mul(self.step.window))
+    }
+}
+
+impl Lane {
+    /// Takes `link` and the next one, and allocates so many (outboxes, inboxes).
+    pub fn new(
+        transport: &mut impl Messaging,
+        partner: usize,
+        link: usize,
+        counts: (usize, usize),
+        capacity: usize,
+    ) -> Result<Self> {
+        let mut allocate = |count| {
+            (0..count)
+                .map(|_| transport.allocate(capacity).map(Buffer::lend))
+                .collect::<Result<_>>()
+                .map(Turns)
+        };
+        Ok(Self {
+            partner,
+            link,
+            outboxes: allocate(counts.0)?,
+            inboxes: allocate(counts.1)?,
+            exposed: Turns(Vec::new()),
+            remotes: Turns(Vec::new()),
+            notices: Notices::new(transport, link + 1)?,
+        })
+    }
+
+    /// Before a step: sources get their payload, and destinations something that cannot pass for it.
+    pub fn fill(&mut self, contents: &Contents, editions: u64) -> Result<()> {
+        let (extent, poison) = (contents.layout.extent(), contents.partners.poison());
+        for (turn, outbox) in self.outboxes.0.iter_mut().enumerate() {
+            let payload = if contents.op.fetches() {
+                poison
+            } else {
+                contents.own.edition(turn as u64 % editions)
+            };
+            payload.fill(&mut Area::Own(outbox.borrow_back()?), extent.clone())?;
+        }
+        for inbox in &mut self.inboxes.0 {
+            poison.fill(&mut Area::Own(inbox.borrow_back()?), extent.clone())?;
+        }
+        self.exposed.0.iter().try_for_each(|exposed| match contents.op {
+            op if op.is_atomic() => exposed.copy_in(0, &contents.counter(0).to_ne_bytes()),
+            Op::Read => contents.own.fill(&mut Area::Exposed(exposed), extent.clone()),
+            _ => poison.fill(&mut Area::Exposed(exposed), extent.clone()),
+        })
+    }
+
+    /// In a hands-on loop, before window `index` is posted.
+    pub fn handle_outgoing(&mut self, contents: &Contents, index: u64) -> Result<()> {
+        let bytes = self.outboxes.get_mut(index).borrow_back()?;
+        contents.layout.messages(index).try_for_each(|message| {
+            if contents.handling.verify != Verify::All {
+                write_touched(&mut bytes[message], index as u8);
+                return Ok(());
+            }
+            let payload = if contents.op.fetches() {
+                contents.partners.poison()
+            } else {
+                contents.own.edition(index)
+            };
+            payload.fill(&mut Area::Own(bytes), message)
+        })
+    }
+
+    /// In a hands-on loop, once the partner's window `index` has arrived.
+    pub fn handle_incoming(&mut self, contents: &Contents, index: u64) -> Result<()> {
+        if contents.handling.verify == Verify::All {
+            return self.check_delivered(contents, index, contents.partners.edition(index));
+        }
+        let bytes = self.inboxes.get_mut(index).borrow_back()?;
+        for message in contents.layout.messages(index) {
+            read_touched(&bytes[message]);
+        }
+        Ok(())
+    }
+
+    /// After a step of `total` windows: checks what is still in the buffers.
+    ///
+    /// `editions` is the number of outboxes that the partner sent from in turn.
+    pub fn check_ends(&mut self, contents: &Contents, total: u64, editions: u64) -> Result<()> {
+        if contents.op.is_atomic() {
+            self.check_counter(contents, total)?;
+        }
+        if contents.handling.verify != Verify::Ends {
+            return Ok(());
+        }
+        let kept = if contents.handling.touch { 1 } else { contents.layout.places().min(total) };
+        (total - kept..total).try_for_each(|index| {
+            if contents.op.fetches() {
+                return if self.outboxes.0.is_empty() {
+                    Ok(())
+                } else {
+                    self.check_fetched(contents, index)
+                };
+            }
+            let payload = contents.partners.edition(index % editions);
+            self.check_delivered(
+                contents,
+                index,
+                if contents.handling.touch { payload.touched(index as u8) } else { payload },
+            )
+        })
+    }
+
+    fn check_delivered(&mut self, contents: &Contents, index: u64, payload: Payload) -> Result<()> {
+        let area = match (self.inboxes.0.is_empty(), self.exposed.0.is_empty()) {
+            (false, _) => Area::Own(self.inboxes.get_mut(index).borrow_back()?),
+            (_, false) => Area::Exposed(self.exposed.get(index)),
+            _ => return Ok(()),
+        };
+        contents.layout.messages(index).try_for_each(|message| payload.check(&area, message))
+    }
+
+    /// Checks what this rank's own reads or atomics of window `index` brought back.
+    pub fn check_fetched(&mut self, contents: &Contents, index: u64) -> Result<()> {
+        let bytes = self.outboxes.get_mut(index).borrow_back()?;
+        let mut messages = contents.layout.messages(index);
+        if contents.op == Op::Read {
+            let area = Area::Own(bytes);
+            return messages.try_for_each(|message| contents.partners.check(&area, message));
+        }
+        // Several queue pairs can reorder what is in flight together, and nothing else.
+        let (overlap, window) = (contents.step.depth - 1, contents.step.window);
+        let first = contents.counter(index.saturating_sub(overlap));
+        let span = contents.counter(index + overlap + 1).wrapping_sub(first);
+        let (mut sum, mut count) = (0, 0);
+        for message in messages {
+            let value = bytes[message].first_chunk().map_or(0, |word| u64::from_ne_bytes(*word));
+            if value.wrapping_sub(first) >= span {
+                return Err(verification_failed(format_args!(
+                    "an atomic returned {value:#x}, not one of the {span} values from {first:#x}"
+                )));
+            }
+            (sum, count) = (sum + value.wrapping_sub(first), count + 1);
+        }
+        if overlap == 0 && count == window && sum != window * (window - 1) / 2 {
+            return Err(verification_failed("two atomics returned the same value"));
+        }
+        Ok(())
+    }
+
+    fn check_counter(&self, contents: &Contents, total: u64) -> Result<()> {
+        let Some(exposed) =
+            self.exposed.0.first().filter(|_| contents.handling.verify != Verify::Off)
+        else {
+            return Ok(());
+        };
+        let mut word = [0; 8];
+        exposed.copy_out(0, &mut word)?;
+        let (counted, expected) = (
+            u64::from_ne_bytes(word).wrapping_sub(contents.counter(0)),
+            total * contents.step.window,
+        );
+        if counted == expected {
+            Ok(())
+        } else {
+            Err(verification_failed(format_args!(
+                "{expected} atomics moved their target by {counted}"
+            )))
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! What a `coll` run will measure, checked before anything starts.
+
+use super::Args;
+use crate::benchmarks::all_ranks as group;
+use crate::benchmarks::all_ranks::collective::Operation;
+use crate::catalog::collective::{self as catalog, Test};
+use crate::cli::{Sizes, TransportName};
+use crate::driver::sweep::Effort;
+use crate::exit::Failure;
+use fabbench_fabric::collective::{Algorithm, Call, Collective, Reduction};
+use serde::Serialize;
+
+/// What `--algorithm` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Auto,
+    All,
+    Only(Algorithm),
+}
+
+impl Choice {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::All => "all",
+            Self::Only(algorithm) => algorithm.name(),
+        }
+    }
+
+    fn algorithms(self, call: &Call) -> Vec<Algorithm> {
+        let chosen = |algorithm: &Algorithm| match self {
+            Self::Auto => *algorithm == Algorithm::auto(call),
+            Self::All => true,
+            Self::Only(named) => *algorithm == named,
+        };
+        Algorithm::of(call.collective).filter(chosen).collect()
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Plan {
+    pub tests: Vec<group::Test<Operation>>,
+    #[serde(skip)]
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(args: &Args, ranks: usize) -> Result<Self, Failure> {
+        if args.site.transport == TransportName::Ud {
+            return Err(Failure::bad_input(
+                "collectives need a reliable transport; use rc in place of ud",
+            ));
+        }
+        let mut plan = Self::default();
+        for &test in args.test.iter().flat_map(|selection| &selection.0) {
+            if plan.tests.iter().all(|planned| planned.name != test.name()) {
+                plan.add(test, args, ranks)?;
+            }
+        }
+        plan.refuse_unused("--root", args.root.is_some(), Collective::has_root)?;
+        plan.refuse_unused("--op", args.op.is_some(), Collective::reduces)?;
+        plan.refuse_unused("--datatype", args.datatype.is_some(), Collective::reduces)?;
+        Ok(plan)
+    }
+
+    fn add(&mut self, test: Test, args: &Args, ranks: usize) -> Result<(), Failure> {
+        let reduction = Reduction {
+            operator: args.op.unwrap_or_default(),
+            datatype: args.datatype.unwrap_or_default(),
+        };
+        let call = Call {
+            root: args.root.unwrap_or(0),
+            reduction,
+            spread: test.spread(),
+            ..Call::new(test.collective, ranks, 0)
+        };
+        let (mut cases, verify) = (Vec::new(), args.amount.verify);
+        for size in self.sizes(test, &call, args.amount.sizes.as_ref()) {
+            let call = Call { size, ..call };
+            call.validate().map_err(Failure::bad_input)?;
+            let effort = Effort::choose(&args.amount, test.effort(size));
+            cases.extend(
+                args.algorithm
+                    .algorithms(&call)
+                    .into_iter()
+                    .map(|algorithm| (Operation { call, algorithm, verify }, effort)),
+            );
+        }
+        if cases.is_empty() {
+            let (test, asked, known) =
+                (test.name(), args.algorithm.name(), catalog::algorithms(test.collective));
+            return Err(Failure::bad_input(format_args!(
+                "{test} has no {asked} algorithm, only {known}. Choose one of those, or another --test"
+            )));
+        }
+        self.tests.push(group::Test {
+            name: test.name(),
+            rounds: args.amount.rounds,
+            verify,
+            cases,
+            sizes_named: args.amount.sizes.is_some(),
+        });
+        Ok(())
+    }
+
+    /// A reduction's sizes are rounded up to whole numbers.
+    fn sizes(&mut self, test: Test, call: &Call, named: Option<&Sizes>) -> Vec<usize> {
+        if test.collective == Collective::Barrier {
+            return vec![0];
+        }
+        let (first, last) = test.size_range();
+        let asked = named.cloned().unwrap_or_else(|| Sizes::doubling(first, last)).0;
+        let mut sizes: Vec<_> =
+            asked.iter().map(|size| size.next_multiple_of(call.unit())).collect();
+        let note = format!("reductions round sizes up to multiples of {} bytes", call.unit());
+        if named.is_some() && sizes != asked && !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+        sizes.dedup();
+        sizes
+    }
+
+    fn refuse_unused(
+        &self,
+        option: &str,
+        given: bool,
+        applies: fn(Collective) -> bool,
+    ) -> Result<(), Failure> {
+        if !given || self.tests.iter().any(|planned| applies(planned.cases[0].0.call.collective)) {
+            return Ok(());
+        }
+        let users: Vec<_> = Collective::ALL
+            .into_iter()
+            .filter(|&collective| applies(collective))
+            .map(Collective::name)
+            .collect();
+        Err(Failure::bad_input(format_args!("{option} applies only to {}", users.join(", "))))
+    }
+}

@@ -1,0 +1,195 @@
+//! What a `p2p` run will measure, checked before anything starts.
+
+use super::Args;
+use crate::benchmarks::pair::rank::MOST_DATAGRAMS_IN_A_WINDOW;
+use crate::catalog::{Shape, Test};
+use crate::cli::{Sizes, TransportName, Verify, name_of};
+use crate::driver::sweep::Effort;
+use crate::exit::Failure;
+use crate::protocol::pair::{Handling, Op, Pattern};
+use serde::Serialize;
+
+const ATOMIC_BYTES: usize = 8;
+
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub tests: Vec<Planned>,
+    pub rounds: u64,
+    pub handling: Handling,
+    pub rate: Option<u64>,
+    /// Whether the user named the sizes. Default ones that a transport cannot carry are left out.
+    pub sizes_named: bool,
+}
+
+/// One test, with every default filled in.
+#[derive(Debug, Serialize)]
+pub struct Planned {
+    pub test: Test,
+    pub op: Op,
+    /// Windows in flight.
+    pub depth: u64,
+    pub sizes: Vec<Message>,
+}
+
+/// One size of one test.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Message {
+    pub bytes: usize,
+    pub window: u64,
+    pub effort: Effort,
+}
+
+impl Plan {
+    pub fn new(args: &Args) -> Result<Self, Failure> {
+        let handling = Handling {
+            verify: args.amount.verify,
+            touch: args.touch,
+            cold_bytes: args.cold_cache.unwrap_or(0),
+        };
+        let mut tests: Vec<Planned> = Vec::new();
+        for test in &args.test {
+            if tests.iter().all(|planned| planned.test != *test) {
+                tests.push(Planned::new(*test, args, handling)?);
+            }
+        }
+        let uses =
+            |wanted: fn(Pattern) -> bool| tests.iter().any(|planned| wanted(planned.test.pattern));
+        let paced = uses(|pattern| pattern == Pattern::Paced);
+        refuse_if(
+            paced && args.rate.is_none(),
+            "paced-latency needs --rate, in exchanges a second",
+        )?;
+        refuse_if(!paced && args.rate.is_some(), "--rate applies only to --test paced-latency")?;
+        refuse_if(
+            args.window.is_some() && !uses(Pattern::is_stream),
+            "--window applies only to bandwidth tests",
+        )?;
+        refuse_if(
+            args.touch && handling.verify == Verify::All,
+            "--verify all already touches every byte; leave out --touch",
+        )?;
+        Ok(Self {
+            tests,
+            rounds: args.amount.rounds,
+            handling,
+            rate: args.rate,
+            sizes_named: args.amount.sizes.is_some(),
+        })
+    }
+
+    pub fn is_one_sided(&self) -> bool {
+        self.tests.iter().any(|planned| planned.op != Op::Send)
+    }
+
+    pub fn least_ranks(&self) -> usize {
+        self.tests.iter().map(|planned| planned.test.least_ranks()).max().unwrap_or(2)
+    }
+
+    pub fn check_ranks(&self, ranks: usize) -> Result<(), Failure> {
+        self.tests.iter().try_for_each(|Planned { test, .. }| {
+            let (name, least) = (test.name, test.least_ranks());
+            refuse_if(
+                ranks < least,
+                format_args!("{name} needs at least {least} ranks, not {ranks}"),
+            )?;
+            let flat = test.route().is_some_and(|route| route.grid(ranks).contains(&1));
+            refuse_if(
+                flat,
+                format_args!(
+                    "{name} cannot make a grid of {ranks} ranks; give --ranks a multiple of {}",
+                    least / 2
+                ),
+            )?;
+            let paired = matches!(test.shape, Shape::AllPairs | Shape::Loaded);
+            refuse_if(
+                paired && ranks % 2 == 1,
+                format_args!("{name} pairs its ranks, so it needs an even number, not {ranks}"),
+            )
+        })
+    }
+}
+
+impl Planned {
+    fn new(test: Test, args: &Args, handling: Handling) -> Result<Self, Failure> {
+        let op = match (test.op, args.op) {
+            // perftest's atomic tests take either operation.
+            (Some(implied), Some(named))
+                if implied != named && !(implied.is_atomic() && named.is_atomic()) =>
+            {
+                let (name, implied, named) = (test.name, name_of(&implied), name_of(&named));
+                return Err(Failure::bad_input(format_args!(
+                    "{name} measures {implied}, but --op is {named}"
+                )));
+            }
+            (implied, named) => named.or(implied).unwrap_or(Op::Send),
+        };
+        let (first, last) =
+            if op.is_atomic() { (ATOMIC_BYTES, ATOMIC_BYTES) } else { test.size_range() };
+        let sizes = args.amount.sizes.clone().unwrap_or_else(|| Sizes::doubling(first, last)).0;
+        refuse_if(
+            op.is_atomic() && sizes != [ATOMIC_BYTES],
+            "atomics are 8 bytes long; leave out --sizes",
+        )?;
+        let message = |bytes| {
+            let window =
+                args.window.filter(|_| test.pattern.is_stream()).unwrap_or(test.window(bytes));
+            Message {
+                bytes,
+                window,
+                effort: Effort::choose(&args.amount, test.effort(op, bytes, window)),
+            }
+        };
+        // A window that is being handled cannot also be in flight.
+        let depth = if handling.hands_on() { 1 } else { test.depth() };
+        let planned = Self { test, op, depth, sizes: sizes.into_iter().map(message).collect() };
+        planned.check_transport(args, handling).map(|()| planned)
+    }
+
+    fn check_transport(&self, args: &Args, handling: Handling) -> Result<(), Failure> {
+        let (transport, op) = (args.site.transport, name_of(&self.op));
+        if self.op != Op::Send {
+            let can = matches!(transport, TransportName::Auto | TransportName::Rc);
+            refuse_if(
+                !can,
+                format_args!(
+                    "{transport} has no one-sided operations; --op {op} needs --transport rc"
+                ),
+            )?;
+            refuse_if(handling.touch, "--touch applies only to --op send")?;
+            refuse_if(
+                self.op.fetches() && self.test.pattern == Pattern::PingPing,
+                format_args!("PingPing has no form with --op {op}"),
+            )?;
+        }
+        let several_pairs = args.site.verbs.qps.is_some_and(|count| count > 1);
+        refuse_if(
+            self.op == Op::CmpSwap && several_pairs,
+            "each cmp-swap expects the one before it, an order that several --qps do not keep",
+        )?;
+        if transport == TransportName::Ud {
+            let can = self.test.shape == Shape::Pair
+                && !matches!(self.test.pattern, Pattern::Paced | Pattern::PingPing);
+            refuse_if(
+                !can,
+                format_args!(
+                    "{} needs a reliable transport; ud runs latency, bw and bibw",
+                    self.test.name
+                ),
+            )?;
+            refuse_if(
+                handling.touch || handling.cold_bytes > 0,
+                "ud has neither --touch nor --cold-cache",
+            )?;
+            let too_wide = args.window.is_some_and(|window| window > MOST_DATAGRAMS_IN_A_WINDOW);
+            refuse_if(
+                too_wide,
+                format_args!("ud takes a --window of at most {MOST_DATAGRAMS_IN_A_WINDOW}"),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn refuse_if(wrong: bool, why: impl std::fmt::Display) -> Result<(), Failure> {
+    if wrong { Err(Failure::bad_input(why)) } else { Ok(()) }
+}

@@ -1,0 +1,3 @@
+//! Runs a benchmark.
+
+pub mod sweep;

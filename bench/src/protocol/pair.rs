@@ -1,0 +1,152 @@
+//! What the launcher asks of a rank in a point-to-point test, and what it gets back.
+
+use crate::cli::Verify;
+use crate::measure::meter::Costs;
+use crate::transport::Fabric;
+use fabbench_results::Samples;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Op {
+    Send,
+    Write,
+    WriteImm,
+    Read,
+    FetchAdd,
+    CmpSwap,
+}
+
+impl Op {
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CmpSwap)
+    }
+
+    /// Whether data comes back to the initiator, so that one operation is a whole round trip.
+    pub fn fetches(self) -> bool {
+        self == Self::Read || self.is_atomic()
+    }
+}
+
+/// What a pair of ranks does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pattern {
+    PingPong,
+    /// Ping-pong on a timetable.
+    Paced,
+    /// Both ranks send one message at once.
+    PingPing,
+    Stream,
+    TwoWay,
+}
+
+impl Pattern {
+    pub fn is_stream(self) -> bool {
+        matches!(self, Self::Stream | Self::TwoWay)
+    }
+
+    /// Whether a sample is half of what was timed.
+    pub fn halves(self, op: Op) -> bool {
+        self == Self::PingPong && !op.fetches()
+    }
+}
+
+/// What happens to buffers around each message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handling {
+    pub verify: Verify,
+    pub touch: bool,
+    /// Bytes to rotate through, so that messages miss the cache. With 0, one place is reused.
+    pub cold_bytes: usize,
+}
+
+impl Handling {
+    /// Whether the timed loop itself writes and reads the messages.
+    pub fn hands_on(self) -> bool {
+        self.touch || self.verify == Verify::All
+    }
+}
+
+/// One rank's part in a test.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub pattern: Pattern,
+    /// Whether it starts the exchanges and times them.
+    pub leads: bool,
+    /// One partner, except for the target of an incast.
+    pub partners: Vec<usize>,
+    /// Leading ranks form a tree, over which they start and end a round together.
+    pub parent: Option<usize>,
+    pub children: Vec<usize>,
+    /// For the probe of a loaded test: the ranks that lead the load.
+    pub loaders: Vec<usize>,
+    /// For a rank that carries load: the probe that it runs for.
+    pub probe: Option<usize>,
+}
+
+impl Part {
+    /// For each partner: the buffers that this rank posts from, and those that the partner reaches.
+    pub fn buffers(&self, op: Op, handling: Handling) -> (usize, usize) {
+        let one_way = match self.pattern {
+            Pattern::PingPong | Pattern::Paced => op.fetches(),
+            pattern => pattern == Pattern::Stream,
+        };
+        let turns = if handling.hands_on() && !op.fetches() { 2 } else { 1 };
+        (usize::from(self.leads || !one_way), if self.leads && one_way { 0 } else { turns })
+    }
+}
+
+/// The first request of a test: connect, and keep these settings. Each further request is an
+/// `Option<Step>`, and `None` disconnects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub fabric: Fabric,
+    pub part: Part,
+    pub op: Op,
+    pub handling: Handling,
+    /// Between the intended starts of paced exchanges.
+    pub interval: Duration,
+}
+
+/// One round at one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub size: usize,
+    /// Messages in a window.
+    pub window: u64,
+    /// Windows in flight.
+    pub depth: u64,
+    /// Untimed windows; at least 1.
+    pub warm_up: u64,
+    pub samples: u64,
+    /// New in each step, so that an earlier step's data never passes.
+    pub seed: u64,
+    /// The size of each buffer; the same in all steps of a test.
+    pub capacity: usize,
+    pub read_counters: bool,
+    /// Whether the load of a loaded test runs.
+    pub loaded: bool,
+}
+
+/// One rank's figures from one step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    /// From leading ranks only.
+    pub timing: Option<Timing>,
+    /// For datagrams: timed messages that were sent to this rank and never came.
+    pub lost: Option<u64>,
+    /// How a write's arrival was seen.
+    pub method: String,
+    pub costs: Costs,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub samples: Samples,
+    /// Until this pair's data had arrived.
+    pub elapsed: Duration,
+    /// At the root of the tree: until every pair's had.
+    pub until_all: Duration,
+}
