@@ -21,7 +21,7 @@ pub(crate) enum Side {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Culprit {
+pub(crate) enum Location {
     Everywhere,
     Host(usize, Side),
     /// From the first group to the second.
@@ -31,13 +31,13 @@ pub(crate) enum Culprit {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cause {
-    pub culprit: Culprit,
+    pub location: Location,
     /// Never empty.
     pub links: Vec<Link>,
 }
 
 /// One test's links on one rail.
-pub(crate) struct Scene<'a> {
+pub(crate) struct LinkGraph<'a> {
     pub rail: usize,
     pub hosts: usize,
     pub directed: bool,
@@ -50,11 +50,11 @@ pub(crate) struct Scene<'a> {
 
 type End = (usize, Side);
 
-impl Scene<'_> {
+impl LinkGraph<'_> {
     /// Every failing link ends up in exactly one cause.
     pub fn reduce(&self, mut open: BTreeSet<Link>) -> Vec<Cause> {
         if self.is_everywhere(&open) {
-            return vec![Cause { culprit: Culprit::Everywhere, links: Vec::from_iter(open) }];
+            return vec![Cause { location: Location::Everywhere, links: Vec::from_iter(open) }];
         }
         let mut causes = Vec::new();
         let plain = self.plainly_bad(&open);
@@ -62,7 +62,7 @@ impl Scene<'_> {
         self.blame_groups(&mut open, &mut causes);
         blame_hosts(self.ends(&open), self.enough, &mut open, &mut causes);
         causes.extend(
-            open.into_iter().map(|link| Cause { culprit: Culprit::Pair, links: vec![link] }),
+            open.into_iter().map(|link| Cause { location: Location::Pair, links: vec![link] }),
         );
         causes
     }
@@ -136,7 +136,7 @@ impl Scene<'_> {
             let dense = links.len() as f64 >= MOST * tested.len() as f64;
             if near.len().min(far.len()) > 1 && links.len() > 3 && dense {
                 close(open, &links);
-                causes.push(Cause { culprit: Culprit::Between(near, far), links });
+                causes.push(Cause { location: Location::Between(near, far), links });
             } else if searches == GROUP_SEARCHES {
                 return;
             } else {
@@ -156,7 +156,7 @@ fn blame_hosts(
         links.retain(|link| open.contains(link));
         if links.len() >= enough {
             close(open, &links);
-            causes.push(Cause { culprit: Culprit::Host(host, side), links });
+            causes.push(Cause { location: Location::Host(host, side), links });
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// What is measured on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Test {
+pub enum Metric {
     /// Gb/s from the first host to the second.
     OneWay,
     /// Gb/s of both directions at once.
@@ -24,7 +24,7 @@ pub enum Test {
     Bisection,
 }
 
-impl Test {
+impl Metric {
     /// Whether less is better.
     pub fn is_latency(self) -> bool {
         matches!(self, Self::Latency | Self::Tail)
@@ -79,15 +79,19 @@ impl Link {
 /// Why a link is measured, and what else runs meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Setting {
+pub enum Stage {
     /// The first pass, with every other host at work.
-    Company,
+    #[serde(alias = "company")]
+    FirstPass,
     /// A retest, with at most a quarter of the hosts at work.
-    Thinned,
+    #[serde(alias = "thinned")]
+    GroupRetest,
     /// A retest on an idle fabric.
-    Alone,
+    #[serde(alias = "alone")]
+    Retest,
     /// A good link on an idle fabric, to show what the others could reach.
-    Control,
+    #[serde(alias = "control")]
+    Reference,
     /// An interval of a soak.
     Soak,
 }
@@ -95,7 +99,7 @@ pub enum Setting {
 /// How one measurement ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum Reading {
     /// Gb/s.
     Bandwidth(f64),
     /// The median and the 99th percentile, in microseconds.
@@ -106,27 +110,31 @@ pub enum Outcome {
     Corrupt(Link, String),
 }
 
-/// One piece of evidence, as the journal keeps it.
+/// One piece of evidence, as the journal keeps it. The aliases are the names in format 1.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     /// A measurement.
     Measured {
         /// Of what.
-        test: Test,
+        #[serde(alias = "test")]
+        metric: Metric,
         /// Where.
         link: Link,
-        /// In what company.
-        setting: Setting,
+        /// At which stage of the run.
+        #[serde(alias = "setting")]
+        stage: Stage,
         /// Whether relaxed ordering was turned on for it.
         relaxed: bool,
         /// How it ended.
-        outcome: Outcome,
+        #[serde(alias = "outcome")]
+        reading: Reading,
     },
     /// The counters of a host's port on a rail, before any traffic.
     Baseline(usize, usize, Counters),
     /// A host is gone, and how.
-    Died(usize, String),
+    #[serde(alias = "died")]
+    HostLost(usize, String),
     /// So much more of the soak is done.
     Soaked(Duration),
 }
@@ -144,7 +152,7 @@ pub(crate) enum State {
 /// One test of one link.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cell {
-    /// The figure in company, or zero.
+    /// The figure of the first pass, or zero.
     pub first: f32,
     pub best: f32,
     pub state: State,
@@ -157,13 +165,13 @@ pub(crate) struct Cell {
 
 /// One test of every link of a rail.
 #[derive(Debug)]
-pub(crate) struct Grid {
+pub(crate) struct Matrix {
     rail: usize,
     hosts: usize,
     cells: Vec<Cell>,
 }
 
-impl Grid {
+impl Matrix {
     pub fn get(&self, link: Link) -> Cell {
         self.cells[link.from * self.hosts + link.to]
     }
@@ -182,12 +190,12 @@ impl Grid {
 
 /// How often something went wrong on a link, and the first message.
 #[derive(Clone, Debug)]
-pub(crate) struct Trouble {
+pub(crate) struct Incident {
     pub count: u64,
     pub message: String,
 }
 
-pub(crate) type Troubles = BTreeMap<Link, Trouble>;
+pub(crate) type Incidents = BTreeMap<Link, Incident>;
 
 /// A link's intervals under load.
 #[derive(Clone, Copy, Debug)]
@@ -201,12 +209,12 @@ pub(crate) struct Soak {
 #[derive(Debug, Default)]
 pub struct Evidence {
     hosts: usize,
-    pub(crate) grids: BTreeMap<(usize, Test), Grid>,
-    pub(crate) controls: Vec<(Link, f64)>,
-    pub(crate) errors: Troubles,
-    pub(crate) corruptions: Troubles,
+    pub(crate) matrices: BTreeMap<(usize, Metric), Matrix>,
+    pub(crate) references: Vec<(Link, f64)>,
+    pub(crate) errors: Incidents,
+    pub(crate) corruptions: Incidents,
     /// Failures during the soak.
-    pub(crate) flaps: Troubles,
+    pub(crate) flaps: Incidents,
     pub(crate) soaks: BTreeMap<Link, Soak>,
     pub(crate) soaked: Duration,
     /// By host and rail.
@@ -223,8 +231,8 @@ impl Evidence {
         Self { hosts, ..Self::default() }
     }
 
-    pub(crate) fn cell(&self, test: Test, link: Link) -> Cell {
-        self.grids.get(&(link.rail, test)).map(|grid| grid.get(link)).unwrap_or_default()
+    pub(crate) fn cell(&self, metric: Metric, link: Link) -> Cell {
+        self.matrices.get(&(link.rail, metric)).map(|matrix| matrix.get(link)).unwrap_or_default()
     }
 
     pub(crate) fn is_alive(&self, link: Link) -> bool {
@@ -233,66 +241,64 @@ impl Evidence {
 
     pub(crate) fn add(&mut self, entry: &Entry) {
         match entry {
-            &Entry::Measured { test, link, setting, relaxed, ref outcome } => {
-                self.add_trouble(link, setting, outcome);
-                match (setting, outcome) {
-                    (Setting::Control, &Outcome::Bandwidth(gbps)) => {
-                        self.controls.push((link, gbps))
+            &Entry::Measured { metric, link, stage, relaxed, ref reading } => {
+                self.add_incident(link, stage, reading);
+                match (stage, reading) {
+                    (Stage::Reference, &Reading::Bandwidth(gbps)) => {
+                        self.references.push((link, gbps))
                     }
-                    (Setting::Soak, &Outcome::Bandwidth(gbps)) if test == Test::TwoWay => {
+                    (Stage::Soak, &Reading::Bandwidth(gbps)) if metric == Metric::TwoWay => {
                         let fresh = Soak { intervals: 0, worst: gbps, sum: 0.0 };
                         let soak = self.soaks.entry(link).or_insert(fresh);
                         soak.intervals += 1;
                         (soak.worst, soak.sum) = (soak.worst.min(gbps), soak.sum + gbps);
                     }
-                    (Setting::Control | Setting::Soak, _) => {}
-                    _ if test.is_latency() => [Test::Latency, Test::Tail]
+                    (Stage::Reference | Stage::Soak, _) => {}
+                    _ if metric.is_latency() => [Metric::Latency, Metric::Tail]
                         .into_iter()
-                        .for_each(|test| self.update(test, link, setting, relaxed, outcome)),
-                    _ => self.update(test, link, setting, relaxed, outcome),
+                        .for_each(|metric| self.update(metric, link, stage, relaxed, reading)),
+                    _ => self.update(metric, link, stage, relaxed, reading),
                 }
             }
             Entry::Baseline(host, rail, counters) => {
                 self.baselines.entry((*host, *rail)).or_insert_with(|| counters.clone());
             }
-            Entry::Died(host, why) => {
+            Entry::HostLost(host, why) => {
                 self.dead.entry(*host).or_insert_with(|| why.clone());
             }
             Entry::Soaked(time) => self.soaked = self.soaked.saturating_add(*time),
         }
     }
 
-    fn add_trouble(&mut self, link: Link, setting: Setting, outcome: &Outcome) {
-        let (troubles, link, message) = match outcome {
-            Outcome::Corrupt(link, message) => (&mut self.corruptions, *link, message),
-            Outcome::Broken(message) if setting == Setting::Soak => {
-                (&mut self.flaps, link, message)
-            }
-            Outcome::Broken(message) => (&mut self.errors, link.unordered(), message),
+    fn add_incident(&mut self, link: Link, stage: Stage, reading: &Reading) {
+        let (incidents, link, message) = match reading {
+            Reading::Corrupt(link, message) => (&mut self.corruptions, *link, message),
+            Reading::Broken(message) if stage == Stage::Soak => (&mut self.flaps, link, message),
+            Reading::Broken(message) => (&mut self.errors, link.unordered(), message),
             _ => return,
         };
-        let first = || Trouble { count: 0, message: message.clone() };
-        troubles.entry(link).or_insert_with(first).count += 1;
+        let first = || Incident { count: 0, message: message.clone() };
+        incidents.entry(link).or_insert_with(first).count += 1;
     }
 
-    fn update(&mut self, test: Test, link: Link, setting: Setting, relaxed: bool, end: &Outcome) {
+    fn update(&mut self, metric: Metric, link: Link, stage: Stage, relaxed: bool, end: &Reading) {
         let (hosts, rail) = (self.hosts, link.rail);
-        let empty = || Grid { rail, hosts, cells: vec![Cell::default(); hosts * hosts] };
-        let grid = self.grids.entry((rail, test)).or_insert_with(empty);
-        let cell = &mut grid.cells[link.from * hosts + link.to];
-        cell.retests = cell.retests.saturating_add(u8::from(setting != Setting::Company));
-        cell.alone = cell.alone.saturating_add(u8::from(setting == Setting::Alone));
+        let empty = || Matrix { rail, hosts, cells: vec![Cell::default(); hosts * hosts] };
+        let matrix = self.matrices.entry((rail, metric)).or_insert_with(empty);
+        let cell = &mut matrix.cells[link.from * hosts + link.to];
+        cell.retests = cell.retests.saturating_add(u8::from(stage != Stage::FirstPass));
+        cell.alone = cell.alone.saturating_add(u8::from(stage == Stage::Retest));
         let figure = match *end {
-            Outcome::Latency(_, tail) if test == Test::Tail => tail as f32,
-            Outcome::Latency(figure, _) | Outcome::Bandwidth(figure) => figure as f32,
+            Reading::Latency(_, tail) if metric == Metric::Tail => tail as f32,
+            Reading::Latency(figure, _) | Reading::Bandwidth(figure) => figure as f32,
             _ if cell.state == State::Measured => return,
-            Outcome::Broken(_) => return cell.state = State::Broken,
-            Outcome::Corrupt(..) => return cell.state = State::Corrupt,
+            Reading::Broken(_) => return cell.state = State::Broken,
+            Reading::Corrupt(..) => return cell.state = State::Corrupt,
         };
-        if setting == Setting::Company {
+        if stage == Stage::FirstPass {
             cell.first = figure;
         }
-        if cell.state != State::Measured || (figure < cell.best) == test.is_latency() {
+        if cell.state != State::Measured || (figure < cell.best) == metric.is_latency() {
             (cell.best, cell.relaxed, cell.state) = (figure, relaxed, State::Measured);
         }
     }

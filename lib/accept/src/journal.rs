@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{Entry, Evidence, Link, Outcome, Plan};
+use crate::{Entry, Evidence, Link, Plan, Reading};
 
 /// The journal's name in a run's folder.
 pub const FILE: &str = "accept.jsonl";
@@ -35,7 +35,7 @@ impl Journal {
     }
 
     /// Appends entries, which then outlive this process.
-    pub fn keep(&mut self, entries: &[Entry]) -> io::Result<()> {
+    pub fn save(&mut self, entries: &[Entry]) -> io::Result<()> {
         for entry in entries {
             serde_json::to_writer(&mut self.0, entry)?;
             writeln!(self.0)?;
@@ -46,9 +46,9 @@ impl Journal {
 
 /// An earlier run's journal, known to be of the same plan.
 #[derive(Debug)]
-pub struct Earlier(BufReader<File>);
+pub struct SavedJournal(BufReader<File>);
 
-impl Earlier {
+impl SavedJournal {
     /// Opens the journal in a run's folder.
     pub fn open(folder: &Path, plan: &Plan) -> io::Result<Self> {
         let mut earlier = Self(BufReader::new(File::open(folder.join(FILE))?));
@@ -89,12 +89,12 @@ fn fits(entry: &Entry, plan: &Plan) -> bool {
     let (hosts, all) = (plan.layout.hosts.len(), plan.layout.all_rails());
     let exists = |link: &Link| link.from.max(link.to) < hosts && link.rail <= all;
     match entry {
-        Entry::Measured { link, outcome: Outcome::Corrupt(way, _), .. } => {
+        Entry::Measured { link, reading: Reading::Corrupt(way, _), .. } => {
             exists(link) && exists(way)
         }
         Entry::Measured { link, .. } => exists(link),
         Entry::Baseline(host, rail, _) => *host < hosts && *rail < all,
-        Entry::Died(host, _) => *host < hosts,
+        Entry::HostLost(host, _) => *host < hosts,
         Entry::Soaked(_) => true,
     }
 }

@@ -7,7 +7,7 @@ use fabbench_inventory::{Inventory, Kind, Rate};
 use fabbench_results::text;
 use serde::Serialize;
 
-use crate::physics::{pcie_gbps, wire_gbps};
+use crate::line_rate::{pcie_gbps, wire_gbps};
 
 /// One active port. Text that is unknown is empty.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -128,7 +128,7 @@ impl Layout {
     /// Finds the rails among the ports that each host's wishes allow.
     ///
     /// A host's nth port of a kind, active or not, is on the same rail as every other host's.
-    /// `mtu` overrides the ports' own, and `ordered_gbps` is the port rate of the contract.
+    /// `mtu` overrides the ports' own, and `ordered_gbps` is the port rate of the spec.
     pub fn find<'a>(
         hosts: Vec<String>,
         known: impl Fn(&str) -> Option<(&'a Inventory, Wants)>,
@@ -184,22 +184,22 @@ impl Layout {
     }
 
     /// The real rails behind a rail's number.
-    pub(crate) fn strands(&self, rail: usize) -> Vec<usize> {
+    pub(crate) fn real_rails(&self, rail: usize) -> Vec<usize> {
         if rail == self.all_rails() { self.main_rails() } else { vec![rail] }
     }
 
     pub(crate) fn members(&self, rail: usize) -> Vec<usize> {
-        let strands = self.strands(rail);
-        let on_all = |&host: &usize| strands.iter().all(|&rail| self.port(host, rail).is_some());
-        (0..self.hosts.len()).filter(|_| !strands.is_empty()).filter(on_all).collect()
+        let real_rails = self.real_rails(rail);
+        let on_all = |&host: &usize| real_rails.iter().all(|&rail| self.port(host, rail).is_some());
+        (0..self.hosts.len()).filter(|_| !real_rails.is_empty()).filter(on_all).collect()
     }
 
     /// What each host should carry one way, in Gb/s, if that is known for all on the rail.
     pub fn expected_gbps(&self, rail: usize) -> Option<Vec<f64>> {
-        let (strands, mut expected) = (self.strands(rail), vec![0.0; self.hosts.len()]);
+        let (real_rails, mut expected) = (self.real_rails(rail), vec![0.0; self.hosts.len()]);
         for host in self.members(rail) {
             let mut cards = BTreeMap::<&str, f64>::new();
-            for port in strands.iter().filter_map(|&rail| self.port(host, rail)) {
+            for port in real_rails.iter().filter_map(|&rail| self.port(host, rail)) {
                 let card = cards.entry(&port.card).or_default();
                 *card = (*card + port.wire_gbps?).min(port.pcie_gbps.unwrap_or(f64::INFINITY));
             }

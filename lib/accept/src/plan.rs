@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Layout, Link, Spec, Test};
+use crate::{Layout, Link, Metric, Spec};
 
 /// The most hosts in one run. Evidence and time grow with the square.
 pub const MOST_HOSTS: usize = 2048;
@@ -18,7 +18,7 @@ const OVERHEAD: Duration = Duration::from_millis(50);
 pub struct Plan {
     /// The hosts and their ports.
     pub layout: Layout,
-    /// The contract.
+    /// What was ordered.
     pub spec: Spec,
     /// The transport's name.
     pub transport: String,
@@ -29,9 +29,9 @@ pub struct Plan {
     /// How long to keep the load on afterwards.
     pub soak: Duration,
     /// Whether ranks outnumber some machine's cores, so that latency means nothing.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// Whether a retest can turn relaxed ordering on.
-    pub may_relax: bool,
+    pub try_relaxed_ordering: bool,
 }
 
 /// Disjoint pairs that are measured at once.
@@ -39,22 +39,22 @@ pub struct Plan {
 pub(crate) struct Round {
     pub links: Vec<Link>,
     /// Each test, and whether it runs from the pairs' second hosts.
-    pub tests: &'static [(Test, bool)],
+    pub tests: &'static [(Metric, bool)],
 }
 
-const EVERY_TEST: &[(Test, bool)] = &[
-    (Test::Latency, false),
-    (Test::OneWay, false),
-    (Test::OneWay, true),
-    (Test::TwoWay, false),
-    (Test::Integrity, false),
+const EVERY_TEST: &[(Metric, bool)] = &[
+    (Metric::Latency, false),
+    (Metric::OneWay, false),
+    (Metric::OneWay, true),
+    (Metric::TwoWay, false),
+    (Metric::Integrity, false),
 ];
 
 impl Round {
-    pub fn steps(&self) -> impl Iterator<Item = (Test, Vec<Link>)> {
-        self.tests.iter().map(|&(test, back)| {
+    pub fn steps(&self) -> impl Iterator<Item = (Metric, Vec<Link>)> {
+        self.tests.iter().map(|&(metric, back)| {
             (
-                test,
+                metric,
                 self.links.iter().map(|&link| if back { link.reversed() } else { link }).collect(),
             )
         })
@@ -72,10 +72,10 @@ impl Plan {
         }
         let all = self.layout.all_rails();
         if self.layout.main_rails().len() > 1 {
-            let tests = &[(Test::OneWay, false), (Test::OneWay, true)];
+            let tests = &[(Metric::OneWay, false), (Metric::OneWay, true)];
             rounds.extend(self.pairings(all, ALL_RAILS_ROUNDS).map(|links| Round { links, tests }));
         }
-        rounds.push(Round { links: self.bisection(), tests: &[(Test::Bisection, false)] });
+        rounds.push(Round { links: self.bisection(), tests: &[(Metric::Bisection, false)] });
         rounds
     }
 
@@ -96,12 +96,12 @@ impl Plan {
     }
 
     /// How long one measurement of a test lasts.
-    pub(crate) fn time_of(&self, test: Test) -> Duration {
-        match test {
-            Test::OneWay | Test::TwoWay => self.duration,
-            Test::Bisection => self.duration * 4,
-            Test::Latency | Test::Tail if self.crowded => self.duration / 20,
-            Test::Latency | Test::Tail | Test::Integrity => self.duration / 4,
+    pub(crate) fn time_of(&self, metric: Metric) -> Duration {
+        match metric {
+            Metric::OneWay | Metric::TwoWay => self.duration,
+            Metric::Bisection => self.duration * 4,
+            Metric::Latency | Metric::Tail if self.oversubscribed => self.duration / 20,
+            Metric::Latency | Metric::Tail | Metric::Integrity => self.duration / 4,
         }
     }
 
@@ -110,7 +110,7 @@ impl Plan {
         let rounds = self.rounds();
         let tests = rounds.iter().flat_map(|round| round.tests);
         let time: Duration =
-            tests.map(|&(test, _)| self.time_of(test).mul_f64(1.3) + OVERHEAD).sum();
+            tests.map(|&(metric, _)| self.time_of(metric).mul_f64(1.3) + OVERHEAD).sum();
         (rounds.len(), time + self.soak)
     }
 }

@@ -1,4 +1,4 @@
-//! A contract: what was ordered, in a TOML file.
+//! The spec: what was ordered, in a TOML file.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 const MOST_BYTES: u64 = 1 << 20;
 
-/// What a delivery must meet. Whatever is left out is judged as it is without a contract.
+/// What a delivery must meet. Whatever is left out is judged as it is without a spec.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Spec {

@@ -12,7 +12,7 @@ use crate::job::{Crew, Host};
 use crate::measure::payload::VERIFICATION_FAILED;
 use crate::protocol::pair::Op;
 use fabbench_accept::journal::Journal;
-use fabbench_accept::{Entry, Link, Order, Outcome, Plan, Rig, Setting, Test};
+use fabbench_accept::{Backend, Batch, Entry, Link, Metric, Plan, Reading, Stage};
 use fabbench_inventory::{Counters, default_root};
 use fabbench_results::{Round, Row, RunWriter, Series, text};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -116,25 +116,25 @@ impl<'a> Ranks<'a> {
 
     fn outcome(
         &mut self,
-        order: Order,
+        order: Batch,
         bout: &Bout,
         link: Link,
         ending: Ending,
-    ) -> Result<Option<Outcome>, Failure> {
+    ) -> Result<Option<Reading>, Failure> {
         let (from, to) = self.pair(link)?;
         Ok(Some(match ending {
             Ok(round) => self.figure(order, bout, (from, to), round)?,
             Err(Mishap::Departed) => return Ok(None),
-            Err(Mishap::Stalled(message)) => Outcome::Broken(message),
+            Err(Mishap::Stalled(message)) => Reading::Broken(message),
             Err(Mishap::Failed { rank, message, .. }) => {
                 let (corrupt, host) =
                     (message.starts_with(VERIFICATION_FAILED), self.crew.label(rank));
                 let message = format!("{host}: {message}");
                 match corrupt {
                     true => {
-                        Outcome::Corrupt(if rank == to { link } else { link.reversed() }, message)
+                        Reading::Corrupt(if rank == to { link } else { link.reversed() }, message)
                     }
-                    false => Outcome::Broken(message),
+                    false => Reading::Broken(message),
                 }
             }
         }))
@@ -143,11 +143,11 @@ impl<'a> Ranks<'a> {
     /// Saves a round as a row, unless it is one of a soak's endless intervals.
     fn figure(
         &mut self,
-        order: Order,
+        order: Batch,
         bout: &Bout,
         (from, to): (usize, usize),
         round: Round,
-    ) -> Result<Outcome, Failure> {
+    ) -> Result<Reading, Failure> {
         self.works = true;
         let pattern = bout.test.pattern;
         let series = Series {
@@ -162,13 +162,13 @@ impl<'a> Ranks<'a> {
             verify: name_of(&bout.handling.verify),
             ..self.crew.series(&[from, to], &self.args.label)
         };
-        let row = match order.setting {
-            Setting::Soak => Row::of(&series, &[round]),
+        let row = match order.stage {
+            Stage::Soak => Row::of(&series, &[round]),
             _ => self.writer.append(&series, &[round])?,
         };
         Ok(match row.bandwidth_mb_s {
-            Some(megabytes) => Outcome::Bandwidth(megabytes * 8.0 / 1000.0),
-            None => Outcome::Latency(
+            Some(megabytes) => Reading::Bandwidth(megabytes * 8.0 / 1000.0),
+            None => Reading::Latency(
                 row.p50_us.unwrap_or_default(),
                 row.p99_us.or(row.max_us).unwrap_or_default(),
             ),
@@ -176,27 +176,27 @@ impl<'a> Ranks<'a> {
     }
 }
 
-fn method(order: Order) -> String {
-    let company = match order.setting {
-        _ if order.test == Test::Bisection => "bisection",
-        Setting::Company | Setting::Soak => "in company",
-        Setting::Thinned => "retest in thinned company",
-        Setting::Alone => "retest alone",
-        Setting::Control => "control alone",
+fn method(order: Batch) -> String {
+    let company = match order.stage {
+        _ if order.metric == Metric::Bisection => "bisection",
+        Stage::FirstPass | Stage::Soak => "in company",
+        Stage::GroupRetest => "retest in thinned company",
+        Stage::Retest => "retest alone",
+        Stage::Reference => "control alone",
     };
-    let extras = [(order.all_rails, "all rails"), (order.relaxed, "relaxed ordering")];
+    let extras = [(order.all_rails, "all rails"), (order.relaxed_ordering, "relaxed ordering")];
     text::join(
         [company].into_iter().chain(extras.iter().filter(|(on, _)| *on).map(|(_, words)| *words)),
         ", ",
     )
 }
 
-impl Rig for Ranks<'_> {
+impl Backend for Ranks<'_> {
     type Error = Failure;
 
-    fn measure(&mut self, order: Order, links: &[Link]) -> Result<Vec<Option<Outcome>>, Failure> {
+    fn measure(&mut self, order: Batch, links: &[Link]) -> Result<Vec<Option<Reading>>, Failure> {
         let fast = links.first().is_some_and(|&link| self.is_fast(link));
-        let bout = Bout::new(order, fast, self.plan.crowded, self.args.site.timeout)?;
+        let bout = Bout::new(order, fast, self.plan.oversubscribed, self.args.site.timeout)?;
         let pairs = links.iter().map(|&link| self.pair(link)).collect::<Result<Vec<_>, _>>()?;
         let endings = bout.run(&mut self.crew, &pairs, &mut self.seed)?;
         self.check_options(&endings)?;
@@ -219,7 +219,7 @@ impl Rig for Ranks<'_> {
         Ok(readings.filter_map(|(&port, reply)| Some((port, reply.ok()?.pop()?))).collect())
     }
 
-    fn dead(&self) -> Vec<(usize, String)> {
+    fn lost_hosts(&self) -> Vec<(usize, String)> {
         let departed = &self.crew.session.departed;
         let lost = self
             .roster
@@ -229,15 +229,15 @@ impl Rig for Ranks<'_> {
         self.roster.absent.iter().cloned().chain(lost).collect()
     }
 
-    fn keep(&mut self, entries: &[Entry]) -> Result<(), Failure> {
+    fn save(&mut self, entries: &[Entry]) -> Result<(), Failure> {
         for entry in entries {
-            if let Entry::Died(host, _) = entry {
+            if let Entry::HostLost(host, _) = entry {
                 self.bar.suspend(|| {
                     tell(format_args!("Going on without {}", self.plan.layout.hosts[*host]))
                 });
             }
         }
-        self.journal.keep(entries).map_err(unwritable(self.writer.folder()))
+        self.journal.save(entries).map_err(unwritable(self.writer.folder()))
     }
 
     fn progress(&mut self, stage: &str, done: u64, total: u64) {

@@ -11,8 +11,8 @@ use crate::cli::{Site, parse_time};
 use crate::commands::history::conclude;
 use crate::exit::{Failure, Status, tell};
 use backend::Ranks;
-use fabbench_accept::journal::{Earlier, Journal};
-use fabbench_accept::{Evidence, Plan, Spec, Verdict, conduct};
+use fabbench_accept::journal::{Journal, SavedJournal};
+use fabbench_accept::{Evidence, Plan, Spec, Verdict};
 use fabbench_report::{Findings, Format};
 use fabbench_results::RunWriter;
 use fabbench_results::text::count;
@@ -28,7 +28,7 @@ pub struct Args {
     /// A contract to hold the hosts to: transport, rate, firmware, bandwidth and latency
     #[arg(long, value_name = "FILE.toml")]
     spec: Option<PathBuf>,
-    /// Test each host with four partners, and not with all
+    /// Metric each host with four partners, and not with all
     #[arg(long)]
     quick: bool,
     /// Afterwards, keep the load on for this long, such as 8h
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     }
     let Muster { plan, crew, roster, mut circumstances } =
         Muster::new(&args, spec.unwrap_or_default())?;
-    let open = |folder| Earlier::open(folder, &plan).map_err(unresumable(folder));
+    let open = |folder| SavedJournal::open(folder, &plan).map_err(unresumable(folder));
     let earlier = args.resume.as_deref().map(open).transpose()?;
     let settings = json!({ "accept": { "quick": plan.quick, "duration": plan.duration, "soak": plan.soak, "spec": plan.spec } });
     let info = crew.run_info(&settings);
@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     announce(&plan, &folder, args.resume.is_some());
 
     let mut ranks = Ranks::new(&args, &plan, crew, roster, writer, journal);
-    let outcome = conduct(&plan, &mut evidence, &mut ranks);
+    let outcome = fabbench_accept::run(&plan, &mut evidence, &mut ranks);
     let (crew, mut writer) = ranks.dismiss();
     writer.update(|info| info.hosts = crew.run_info(&settings).hosts)?;
     drop(crew);

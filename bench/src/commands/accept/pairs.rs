@@ -10,7 +10,7 @@ use crate::job::{Connected, Crew};
 use crate::measure::layout::Layout;
 use crate::protocol::pair::{Handling, Op, Outcome, Part, Setup, Step};
 use crate::transport::{Fabric, Needs};
-use fabbench_accept::{Order, Test};
+use fabbench_accept::{Batch, Metric};
 use fabbench_results::Round;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,7 @@ pub struct Bout {
     pub window: u64,
     depth: u64,
     least_samples: u64,
-    order: Order,
+    order: Batch,
     timeout: Duration,
 }
 
@@ -68,23 +68,23 @@ struct Pair {
 
 impl Bout {
     pub fn new(
-        order: Order,
+        order: Batch,
         fast: bool,
         crowded: bool,
         timeout: Duration,
     ) -> Result<Self, Failure> {
         let stream = if fast { LARGE } else { SMALL };
-        let (name, (size, window)) = match order.test {
-            Test::Latency | Test::Tail => ("latency", (8, 1)),
-            Test::OneWay => ("bw", stream),
-            Test::TwoWay | Test::Integrity | Test::Bisection => ("bibw", stream),
+        let (name, (size, window)) = match order.metric {
+            Metric::Latency | Metric::Tail => ("latency", (8, 1)),
+            Metric::OneWay => ("bw", stream),
+            Metric::TwoWay | Metric::Integrity | Metric::Bisection => ("bibw", stream),
         };
         let test = catalog::Test::find(name).map_err(Failure::incomplete)?;
-        let verify = if order.test == Test::Integrity { Verify::All } else { Verify::Ends };
+        let verify = if order.metric == Metric::Integrity { Verify::All } else { Verify::Ends };
         let handling = Handling { verify, touch: false, cold_bytes: 0 };
         let depth = if handling.hands_on() { 1 } else { test.depth() };
         let least_samples =
-            if order.test.is_latency() && !crowded { LEAST_EXCHANGES } else { LEAST_SAMPLES };
+            if order.metric.is_latency() && !crowded { LEAST_EXCHANGES } else { LEAST_SAMPLES };
         Ok(Self { test, handling, size, window, depth, least_samples, order, timeout })
     }
 
@@ -122,7 +122,7 @@ impl Bout {
         let request = |crew: &Crew, _: &Pair, (rank, part): &(usize, Part)| {
             let mut fabric = fabric(crew, *rank, needs);
             if let Fabric::Rc(config) = &mut fabric {
-                config.relaxed_ordering |= self.order.relaxed;
+                config.relaxed_ordering |= self.order.relaxed_ordering;
             }
             let (part, handling) = (part.clone(), self.handling);
             Request::Pair(Box::new(Setup {
@@ -182,8 +182,8 @@ impl Bout {
             self.order.time.div_duration_f64(round.elapsed.max(Duration::from_nanos(1)))
         };
         let counts = |round: &Round| !probing && shortfall(round) <= 2.0;
-        let held =
-            self.order.test == Test::Bisection && !rounds.iter().all(|(_, round)| counts(round));
+        let held = self.order.metric == Metric::Bisection
+            && !rounds.iter().all(|(_, round)| counts(round));
         for (pair, round) in rounds {
             if counts(&round) && !held {
                 pair.ending = Some(Ok(round));
@@ -224,13 +224,14 @@ fn ask<'a, A: DeserializeOwned, Q: Serialize>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use fabbench_accept::Setting;
+    use fabbench_accept::Stage;
     use fabbench_results::Recorder;
 
     /// Each pair's next count, or `None` if it has ended, after a step of 100 samples.
-    fn settled(test: Test, milliseconds: [u64; 2]) -> [Option<u64>; 2] {
-        let (setting, time) = (Setting::Company, Duration::from_secs(1));
-        let order = Order { test, setting, relaxed: false, all_rails: false, time };
+    fn settled(test: Metric, milliseconds: [u64; 2]) -> [Option<u64>; 2] {
+        let (setting, time) = (Stage::FirstPass, Duration::from_secs(1));
+        let order =
+            Batch { metric: test, stage: setting, relaxed_ordering: false, all_rails: false, time };
         let mut pairs = [(); 2].map(|()| Pair { parts: Vec::new(), samples: 100, ending: None });
         let rounds = milliseconds.map(|elapsed| Round {
             elapsed: Duration::from_millis(elapsed),
@@ -243,8 +244,8 @@ mod tests {
 
     #[test]
     fn no_pair_of_the_bisection_is_measured_after_another_has_stopped() {
-        assert_eq!(settled(Test::TwoWay, [500, 250]), [None, Some(400)]);
-        assert_eq!(settled(Test::Bisection, [500, 250]), [Some(200), Some(400)]);
-        assert_eq!(settled(Test::Bisection, [500, 2000]), [None, None]);
+        assert_eq!(settled(Metric::TwoWay, [500, 250]), [None, Some(400)]);
+        assert_eq!(settled(Metric::Bisection, [500, 250]), [Some(200), Some(400)]);
+        assert_eq!(settled(Metric::Bisection, [500, 2000]), [None, None]);
     }
 }

@@ -6,7 +6,7 @@ use crate::commands::doctor::{self, Visit};
 use crate::exit::Failure;
 use crate::job::Crew;
 use clap::ValueEnum;
-use fabbench_accept::{Circumstances, Layout, MOST_HOSTS, Plan, Spec};
+use fabbench_accept::{Layout, MOST_HOSTS, Plan, Preflight, Spec};
 use fabbench_doctor::{Check, Host, Wants, diagnose};
 use fabbench_launch::{DefaultRanks, HostFailure, Job, LaunchError, Placement, Where};
 use fabbench_results::text;
@@ -25,7 +25,7 @@ pub struct Muster {
     pub plan: Plan,
     pub crew: Crew,
     pub roster: Roster,
-    pub circumstances: Circumstances,
+    pub circumstances: Preflight,
 }
 
 impl Muster {
@@ -54,7 +54,7 @@ impl Muster {
         };
         check_count(names.len())?;
         let mut circumstances =
-            Circumstances { checks, notes: crew.notes.clone(), problems: Vec::new() };
+            Preflight { checks, notes: crew.notes.clone(), problems: Vec::new() };
         let layout = lay_out(site, &crew, names, &spec, &mut circumstances);
         let roster = Roster::new(&layout, &mut crew, &unreached)?;
         if chooses_device(crew.transport) {
@@ -68,8 +68,9 @@ impl Muster {
             quick: args.quick,
             duration: args.duration,
             soak: args.soak.unwrap_or_default(),
-            crowded: crew.is_crowded(),
-            may_relax: crew.transport == TransportName::Rc && !site.verbs.relaxed_ordering,
+            oversubscribed: crew.is_crowded(),
+            try_relaxed_ordering: crew.transport == TransportName::Rc
+                && !site.verbs.relaxed_ordering,
         };
         Ok(Self { plan, crew, roster, circumstances })
     }
@@ -176,7 +177,7 @@ fn lay_out(
     crew: &Crew,
     names: Vec<String>,
     spec: &Spec,
-    said: &mut Circumstances,
+    said: &mut Preflight,
 ) -> Layout {
     let several = crew.hosts.iter().find(|host| host.inventory.usable_ports().len() > 1);
     match (crew.transport, several) {

@@ -4,92 +4,110 @@ use std::collections::BTreeSet;
 
 use fabbench_results::text::{self, count};
 
-use super::Judge;
-use super::blame::Subject;
-use crate::bar::{Bar, median};
-use crate::causes::{Cause, Scene};
-use crate::evidence::{State, Troubles};
-use crate::inquiry::{Inquiry, agenda, is_proven, witnesses};
-use crate::{Link, Test};
+use super::Analysis;
+use super::findings::Subject;
+use crate::causes::{Cause, LinkGraph};
+use crate::evidence::{Incidents, State};
+use crate::suspects::{Suspects, is_proven, judging_order, sample_links};
+use crate::thresholds::{Thresholds, median};
+use crate::{Link, Metric};
 
-impl Judge<'_> {
+impl Analysis<'_> {
     pub(super) fn link_name(&self, link: Link, directed: bool) -> String {
         let (layout, word) = (&self.plan.layout, if directed { "to" } else { "and" });
         format!("{} {word} {}", layout.end(link.from, link.rail), layout.end(link.to, link.rail))
     }
 
     pub(super) fn judge_links(&mut self) {
-        let mut inquiry = Inquiry::new(self.plan);
-        for (rail, test) in agenda(self.plan).filter(|key| self.evidence.grids.contains_key(key)) {
-            let bar = Bar::new(self.plan, self.evidence, rail, test);
-            let causes = inquiry.causes(self.evidence, rail, &bar);
+        let mut suspects = Suspects::new(self.plan);
+        for (rail, metric) in
+            judging_order(self.plan).filter(|key| self.evidence.matrices.contains_key(key))
+        {
+            let thresholds = Thresholds::new(self.plan, self.evidence, rail, metric);
+            let causes = suspects.causes(self.evidence, rail, &thresholds);
             let (proven, open): (Vec<_>, Vec<_>) =
-                causes.into_iter().partition(|cause| is_proven(self.evidence, test, cause));
+                causes.into_iter().partition(|cause| is_proven(self.evidence, metric, cause));
             for cause in &proven {
-                self.blame.add_cause(cause, test.is_directed(), self.charge(&bar, cause));
+                self.blame.add_cause(
+                    cause,
+                    metric.is_directed(),
+                    self.describe(&thresholds, cause),
+                );
             }
             if !open.is_empty() {
                 let links = count(open.iter().map(|cause| cause.links.len()).sum(), "link");
-                self.problems.push(format!("{links} failed in {} but had no retest", test.name()));
+                self.problems
+                    .push(format!("{links} failed in {} but had no retest", metric.name()));
             }
-            inquiry.settle(&proven);
-            self.bars.push((rail, bar));
+            suspects.settle(&proven);
+            self.thresholds.push((rail, thresholds));
         }
-        self.note_recoveries(&inquiry);
-        self.blame_troubles(&self.evidence.corruptions, true, "corrupted data", |_| true);
-        let is_news = |link| self.evidence.is_alive(link) && !inquiry.explains(link);
-        self.blame_troubles(&self.evidence.flaps, false, "failures during the soak", is_news);
-        self.judge_bisection(is_news);
+        self.note_recoveries(&suspects);
+        self.blame_incidents(&self.evidence.corruptions, true, "corrupted data", |_| true);
+        let is_unexplained = |link| self.evidence.is_alive(link) && !suspects.explains(link);
+        self.blame_incidents(
+            &self.evidence.flaps,
+            false,
+            "failures during the soak",
+            is_unexplained,
+        );
+        self.judge_bisection(is_unexplained);
         self.find_untested();
     }
 
-    fn charge(&self, bar: &Bar, cause: &Cause) -> String {
-        let mut witnesses = witnesses(self.evidence, bar.test, cause);
-        let cell = |link| self.evidence.cell(bar.test, link);
-        witnesses.sort_by(|&one, &other| cell(one).best.total_cmp(&cell(other).best));
-        let (link, links) = (witnesses[witnesses.len() / 2], count(cause.links.len(), "link"));
+    fn describe(&self, thresholds: &Thresholds, cause: &Cause) -> String {
+        let mut sample_links = sample_links(self.evidence, thresholds.metric, cause);
+        let cell = |link| self.evidence.cell(thresholds.metric, link);
+        sample_links.sort_by(|&one, &other| cell(one).best.total_cmp(&cell(other).best));
+        let (link, links) =
+            (sample_links[sample_links.len() / 2], count(cause.links.len(), "link"));
         if cell(link).state == State::Broken {
             let why =
                 self.evidence.errors.get(&link.unordered()).map_or("", |error| &error.message);
             return format!("no data gets through on {links} ({why})");
         }
         let figure = cell(link).best.into();
-        let missed = bar.missed(link, figure).join(", ");
-        format!("{} is {} even alone: {missed} ({links})", bar.test.name(), bar.test.show(figure))
+        let missed = thresholds.missed(link, figure).join(", ");
+        format!(
+            "{} is {} even alone: {missed} ({links})",
+            thresholds.metric.name(),
+            thresholds.metric.show(figure)
+        )
     }
 
-    /// Links that failed in company and passed later. Those of a part at fault were only lucky.
-    fn note_recoveries(&mut self, inquiry: &Inquiry) {
+    /// Links that failed under load and passed later. Those of a part at fault were only lucky.
+    fn note_recoveries(&mut self, suspects: &Suspects) {
         let (mut contended, mut relaxed) = (Vec::new(), BTreeSet::new());
-        for (rail, bar) in &self.bars {
-            for (link, cell) in self.evidence.grids[&(*rail, bar.test)].measured() {
-                let recovered =
-                    cell.first > 0.0 && !bar.passes(link, cell.first) && !bar.fails(link, cell);
-                if !recovered || inquiry.explains(link) {
+        for (rail, thresholds) in &self.thresholds {
+            for (link, cell) in self.evidence.matrices[&(*rail, thresholds.metric)].measured() {
+                let recovered = cell.first > 0.0
+                    && !thresholds.passes(link, cell.first)
+                    && !thresholds.fails(link, cell);
+                if !recovered || suspects.explains(link) {
                     continue;
                 } else if cell.relaxed {
                     relaxed.insert(link.unordered());
                 } else {
                     let ratio = cell.first / cell.best;
-                    contended.push((ratio.min(ratio.recip()), bar.test, link, cell));
+                    contended.push((ratio.min(ratio.recip()), thresholds.metric, link, cell));
                 }
             }
         }
         contended.sort_by(|one, other| one.0.total_cmp(&other.0));
         self.contended = contended.len();
         self.contention = Vec::from_iter(contended.iter().take(super::MOST_LISTED).map(
-            |(_, test, link, cell)| {
+            |(_, metric, link, cell)| {
                 let (link, [first, best]) = (
-                    self.link_name(*link, test.is_directed()),
-                    [cell.first, cell.best].map(|figure| test.show(figure.into())),
+                    self.link_name(*link, metric.is_directed()),
+                    [cell.first, cell.best].map(|figure| metric.show(figure.into())),
                 );
-                format!("{link}: {} {first} in company, {best} on a retest", test.name())
+                format!("{link}: {} {first} under load, {best} on a retest", metric.name())
             },
         ));
         if let Some(worst) = self.contention.first() {
             let figures = count(self.contended, "figure");
             self.notes.push(format!(
-                "contention or noise: {figures} failed only in company; the worst is {worst}"
+                "contention or noise: {figures} passed on a retest, after failing under load; the worst is {worst}"
             ));
         }
         if !relaxed.is_empty() {
@@ -97,8 +115,8 @@ impl Judge<'_> {
             self.notes.push(format!("{pairs} passed only on a retest with relaxed ordering, which jobs here may need too"));
         }
         let mut passing = self.evidence.errors.iter().filter(|&(&link, _)| {
-            let worked = self.evidence.cell(Test::OneWay, link).state == State::Measured;
-            worked && self.evidence.is_alive(link) && !inquiry.explains(link)
+            let worked = self.evidence.cell(Metric::OneWay, link).state == State::Measured;
+            worked && self.evidence.is_alive(link) && !suspects.explains(link)
         });
         if let Some((&link, error)) = passing.next() {
             let (pairs, link) = (count(passing.count() + 1, "pair"), self.link_name(link, false));
@@ -110,9 +128,9 @@ impl Judge<'_> {
     }
 
     /// These faults are rare even on a bad port, so links without one clear nobody.
-    fn blame_troubles(
+    fn blame_incidents(
         &mut self,
-        troubles: &Troubles,
+        incidents: &Incidents,
         directed: bool,
         what: &str,
         counts: impl Fn(Link) -> bool,
@@ -120,11 +138,11 @@ impl Judge<'_> {
         let hosts = self.plan.layout.hosts.len();
         for rail in 0..=self.plan.layout.all_rails() {
             let was_tested = |link: Link| {
-                troubles.contains_key(&link)
-                    || self.evidence.cell(Test::OneWay, link).state != State::Untested
+                incidents.contains_key(&link)
+                    || self.evidence.cell(Metric::OneWay, link).state != State::Untested
             };
-            let links = troubles.keys().copied().filter(|&link| link.rail == rail && counts(link));
-            let scene = Scene {
+            let links = incidents.keys().copied().filter(|&link| link.rail == rail && counts(link));
+            let scene = LinkGraph {
                 rail,
                 hosts,
                 directed,
@@ -133,30 +151,32 @@ impl Judge<'_> {
                 is_sound: &|_| false,
             };
             for cause in scene.reduce(links.collect()) {
-                let times: u64 = cause.links.iter().map(|link| troubles[link].count).sum();
+                let times: u64 = cause.links.iter().map(|link| incidents[link].count).sum();
                 let (times, links) =
                     (count(times as usize, "time"), count(cause.links.len(), "link"));
                 let words =
-                    format!("{what} {times} on {links} ({})", troubles[&cause.links[0]].message);
+                    format!("{what} {times} on {links} ({})", incidents[&cause.links[0]].message);
                 self.blame.add_cause(&cause, directed, words);
             }
         }
     }
 
     /// A total that lacks a pair is only a lower bound, and cannot fail the fabric.
-    fn judge_bisection(&mut self, is_news: impl Fn(Link) -> bool) {
+    fn judge_bisection(&mut self, is_unexplained: impl Fn(Link) -> bool) {
         let (all, pairs) = (self.plan.layout.all_rails(), self.plan.bisection());
         let mut figures = Vec::new();
         for &link in &pairs {
-            let cell = self.evidence.cell(Test::Bisection, link);
+            let cell = self.evidence.cell(Metric::Bisection, link);
             match (cell.state, self.evidence.errors.get(&link)) {
-                // Not `best`, which may be from the lesser company before a resumption.
+                // Not `best`, which may be from before a resume, when fewer pairs were sending.
                 (State::Measured, _) => figures.push(f64::from(cell.first)),
-                (State::Broken, Some(error)) if is_news(link) => self.problems.push(format!(
-                    "{} broke off in the bisection ({}); run again",
-                    self.link_name(link, false),
-                    error.message
-                )),
+                (State::Broken, Some(error)) if is_unexplained(link) => {
+                    self.problems.push(format!(
+                        "{} broke off in the bisection ({}); run again",
+                        self.link_name(link, false),
+                        error.message
+                    ))
+                }
                 _ => {}
             }
         }
@@ -164,13 +184,13 @@ impl Judge<'_> {
         let total: f64 = figures.iter().sum();
         self.bisection_gbps = (!figures.is_empty()).then_some(total);
         if !figures.is_empty() {
-            let (hosts, pair) = (2 * figures.len(), Test::Bisection.show(median(figures)));
-            let total = Test::Bisection.show(total);
+            let (hosts, pair) = (2 * figures.len(), Metric::Bisection.show(median(figures)));
+            let total = Metric::Bisection.show(total);
             self.notes.push(format!("bisection bandwidth is {total} with {hosts} hosts sending at once, {pair} for the median pair"));
         }
         match self.plan.spec.min_bisection_gbps.filter(|&least| total < least) {
             Some(least) if is_whole => {
-                let [total, least] = [total, least].map(|gbps| Test::Bisection.show(gbps));
+                let [total, least] = [total, least].map(|gbps| Metric::Bisection.show(gbps));
                 self.blame.add(
                     Subject::Fabric(all),
                     format!("bisection bandwidth is {total}, and the spec asks for {least}"),
@@ -186,10 +206,10 @@ impl Judge<'_> {
     fn find_untested(&mut self) {
         let mut untested = BTreeSet::new();
         for round in self.plan.rounds() {
-            for (test, links) in round.steps() {
+            for (metric, links) in round.steps() {
                 let lacking = links
                     .into_iter()
-                    .filter(|&link| self.evidence.cell(test, link).state == State::Untested);
+                    .filter(|&link| self.evidence.cell(metric, link).state == State::Untested);
                 untested.extend(lacking.map(Link::unordered));
             }
             self.links +=

@@ -1,6 +1,6 @@
 //! From evidence to a verdict, for the terminal, a CI server and the vendor.
 
-mod blame;
+mod findings;
 mod links;
 mod ports;
 mod tables;
@@ -15,17 +15,17 @@ use fabbench_results::compare::Outcome;
 use fabbench_results::text::{self, count};
 use serde::Serialize;
 
-pub use self::blame::{Finding, Part};
-use crate::bar::Bar;
-use crate::heat::{HeatMap, STYLE};
-use crate::{Evidence, Link, Plan, Test};
+pub use self::findings::{Finding, Part};
+use crate::heat_map::{HeatMap, STYLE};
+use crate::thresholds::Thresholds;
+use crate::{Evidence, Link, Metric, Plan};
 
 /// The most links in a list. The journal has them all.
 const MOST_LISTED: usize = 100_000;
 
 /// What bears on a verdict besides the plan and the evidence.
 #[derive(Clone, Debug, Default)]
-pub struct Circumstances {
+pub struct Preflight {
     /// Doctor's checks.
     pub checks: Vec<Check>,
     /// What to keep in mind.
@@ -47,7 +47,7 @@ pub struct Verdict<'a> {
     pub problems: Vec<String>,
     /// What to keep in mind.
     pub notes: Vec<String>,
-    /// Figures that failed only in company, worst first.
+    /// Figures that failed only under load, worst first.
     pub contention: Vec<String>,
     /// The total with all hosts sending.
     pub bisection_gbps: Option<f64>,
@@ -62,7 +62,7 @@ pub struct Verdict<'a> {
     #[serde(serialize_with = "rows")]
     soak: Sheet,
     #[serde(skip)]
-    judge: Judge<'a>,
+    analysis: Analysis<'a>,
 }
 
 fn rows<S: serde::Serializer>(sheet: &Sheet, out: S) -> Result<S::Ok, S::Error> {
@@ -75,11 +75,11 @@ fn rows<S: serde::Serializer>(sheet: &Sheet, out: S) -> Result<S::Ok, S::Error> 
 }
 
 /// A verdict in the making.
-struct Judge<'a> {
+struct Analysis<'a> {
     plan: &'a Plan,
     evidence: &'a Evidence,
-    bars: Vec<(usize, Bar)>,
-    blame: blame::Blame,
+    thresholds: Vec<(usize, Thresholds)>,
+    blame: findings::Blame,
     problems: Vec<String>,
     notes: Vec<String>,
     contention: Vec<String>,
@@ -90,7 +90,7 @@ struct Judge<'a> {
     untested: BTreeSet<Link>,
 }
 
-impl Judge<'_> {
+impl Analysis<'_> {
     /// Says which of the usual judgements were not made.
     fn state_limits(&mut self, checks: &[Check]) {
         let Plan { layout, spec, .. } = self.plan;
@@ -109,7 +109,7 @@ impl Judge<'_> {
                 ));
             }
         }
-        if self.plan.crowded {
+        if self.plan.oversubscribed {
             self.notes
                 .push("ranks outnumber a machine's cores, so only bandwidth was judged".to_owned());
             if spec.max_median_us.or(spec.max_p99_us).is_some() {
@@ -142,13 +142,13 @@ impl Judge<'_> {
 
 impl<'a> Verdict<'a> {
     /// Judges a run, finished or not. What was not tested never passes.
-    pub fn new(plan: &'a Plan, evidence: &'a Evidence, circumstances: Circumstances) -> Self {
-        let Circumstances { checks, notes, problems } = circumstances;
-        let (bars, blame, contention, untested) = Default::default();
-        let mut judge = Judge {
+    pub fn new(plan: &'a Plan, evidence: &'a Evidence, preflight: Preflight) -> Self {
+        let Preflight { checks, notes, problems } = preflight;
+        let (thresholds, blame, contention, untested) = Default::default();
+        let mut analysis = Analysis {
             plan,
             evidence,
-            bars,
+            thresholds,
             blame,
             problems,
             notes,
@@ -158,15 +158,15 @@ impl<'a> Verdict<'a> {
             bisection_gbps: None,
             links: 0,
         };
-        judge.judge_links();
-        judge.judge_hosts(&checks);
-        judge.state_limits(&checks);
-        let soak = judge.soak();
-        let findings = std::mem::take(&mut judge.blame).findings(&plan.layout);
+        analysis.judge_links();
+        analysis.judge_hosts(&checks);
+        analysis.state_limits(&checks);
+        let soak = analysis.soak();
+        let findings = std::mem::take(&mut analysis.blame).findings(&plan.layout);
         let scope = format!(
             "{}, {} by {}",
             count(plan.layout.hosts.len(), "host"),
-            count(judge.links, "link"),
+            count(analysis.links, "link"),
             plan.transport
         );
         let (outcome, verdict, headline) = if !findings.is_empty() {
@@ -176,7 +176,7 @@ impl<'a> Verdict<'a> {
                 "fail",
                 format!("FAIL: {} at fault: {parts} ({scope})", count(findings.len(), "part")),
             )
-        } else if judge.problems.is_empty() {
+        } else if analysis.problems.is_empty() {
             (Outcome::Pass, "pass", format!("PASS: {scope}"))
         } else {
             (
@@ -186,40 +186,42 @@ impl<'a> Verdict<'a> {
             )
         };
         Self {
-            ports: judge.ports(&findings),
-            figures: judge.figures(),
-            problems: std::mem::take(&mut judge.problems),
-            notes: std::mem::take(&mut judge.notes),
-            contention: std::mem::take(&mut judge.contention),
-            bisection_gbps: judge.bisection_gbps,
+            ports: analysis.ports(&findings),
+            figures: analysis.figures(),
+            problems: std::mem::take(&mut analysis.problems),
+            notes: std::mem::take(&mut analysis.notes),
+            contention: std::mem::take(&mut analysis.contention),
+            bisection_gbps: analysis.bisection_gbps,
             verdict,
             headline,
             findings,
             outcome,
             checks,
             soak,
-            judge,
+            analysis,
         }
     }
 
     /// The report as one page, under a line that names the run.
     pub fn html(&self, subject: &str) -> io::Result<String> {
-        let Judge { plan, evidence, .. } = self.judge;
+        let Analysis { plan, evidence, .. } = self.analysis;
         let mut document = self.document();
         let remarks = self.checks.iter().filter(|check| check.status != Status::Pass);
         document.sections.extend([
-            Section::sheet("Criteria", self.judge.criteria()),
+            Section::sheet("Criteria", self.analysis.criteria()),
             Section::sheet("Adapters", self.ports.clone()),
             Section::list("Contention", &self.contention),
             Section::sheet("Soak", self.soak.clone()),
             Section::list("Doctor's findings, and checks that it skipped", remarks),
         ]);
         let mut page = html::Page::new(subject, &document);
-        let drawn = self.judge.bars.iter().filter(|(_, bar)| match bar.test {
-            Test::Latency => !plan.crowded,
-            test => matches!(test, Test::OneWay | Test::TwoWay),
-        });
-        let maps = drawn.map(|(rail, bar)| HeatMap { plan, evidence, rail: *rail, bar }.draw());
+        let drawn =
+            self.analysis.thresholds.iter().filter(|(_, thresholds)| match thresholds.metric {
+                Metric::Latency => !plan.oversubscribed,
+                metric => matches!(metric, Metric::OneWay | Metric::TwoWay),
+            });
+        let maps = drawn
+            .map(|(rail, thresholds)| HeatMap { plan, evidence, rail: *rail, thresholds }.draw());
         let maps = maps.collect::<io::Result<Vec<_>>>()?;
         page.add("Host by host", maud::html! { (STYLE) @for map in maps { (map) } });
         Ok(page.finish())

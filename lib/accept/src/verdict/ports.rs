@@ -1,4 +1,4 @@
-//! What is known of hosts and ports apart from any figure: deaths, doctor's checks, the contract
+//! What is known of hosts and ports apart from any figure: deaths, doctor's checks, the spec
 //! and the counters.
 
 use std::collections::BTreeMap;
@@ -7,8 +7,8 @@ use fabbench_doctor::{Check, Status};
 use fabbench_inventory::{CounterClass, Counters};
 use fabbench_results::text::{self, count};
 
-use super::Judge;
-use super::blame::Subject;
+use super::Analysis;
+use super::findings::Subject;
 use crate::Port;
 
 const SHOWN: usize = 4;
@@ -16,7 +16,7 @@ const SHOWN: usize = 4;
 /// Ports that could not be fully judged, by the reason.
 type Gaps = BTreeMap<String, Vec<String>>;
 
-impl Judge<'_> {
+impl Analysis<'_> {
     pub(super) fn judge_hosts(&mut self, checks: &[Check]) {
         let layout = &self.plan.layout;
         let (main_rails, mut gaps, mut asides) = (layout.main_rails(), Gaps::new(), Gaps::new());

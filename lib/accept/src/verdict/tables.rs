@@ -3,22 +3,28 @@
 use fabbench_report::Sheet;
 use fabbench_results::text::{self, figure};
 
-use super::{Finding, Judge, MOST_LISTED, Part};
-use crate::bar::median;
-use crate::evidence::{State, Troubles};
-use crate::{Link, Test};
+use super::{Analysis, Finding, MOST_LISTED, Part};
+use crate::evidence::{Incidents, State};
+use crate::thresholds::median;
+use crate::{Link, Metric};
 
-impl Judge<'_> {
+impl Analysis<'_> {
     pub(super) fn figures(&self) -> Sheet {
         let mut rows = Vec::new();
-        for (rail, bar) in self.bars.iter().filter(|(_, bar)| bar.test != Test::Integrity) {
-            let grid = &self.evidence.grids[&(*rail, bar.test)];
-            let values = || grid.measured().map(|(_, cell)| f64::from(cell.best));
+        for (rail, thresholds) in
+            self.thresholds.iter().filter(|(_, thresholds)| thresholds.metric != Metric::Integrity)
+        {
+            let matrix = &self.evidence.matrices[&(*rail, thresholds.metric)];
+            let values = || matrix.measured().map(|(_, cell)| f64::from(cell.best));
             let Some((least, most)) = values().reduce(f64::min).zip(values().reduce(f64::max))
             else {
                 continue;
             };
-            let names = [bar.test.name(), &self.plan.layout.rail_name(*rail), bar.test.unit()];
+            let names = [
+                thresholds.metric.name(),
+                &self.plan.layout.rail_name(*rail),
+                thresholds.metric.unit(),
+            ];
             let numbers = [
                 values().count().to_string(),
                 figure(least),
@@ -37,13 +43,17 @@ impl Judge<'_> {
     /// Where ports differ, the limits shown are those of the fastest.
     pub(super) fn criteria(&self) -> Sheet {
         let mut rows = Vec::new();
-        for (rail, bar) in self.bars.iter().filter(|(_, bar)| bar.test != Test::Integrity) {
-            let links = self.evidence.grids[&(*rail, bar.test)].tested().map(|(link, _)| link);
-            if let Some(link) =
-                links.max_by(|&one, &other| bar.scale(one).total_cmp(&bar.scale(other)))
+        for (rail, thresholds) in
+            self.thresholds.iter().filter(|(_, thresholds)| thresholds.metric != Metric::Integrity)
+        {
+            let links =
+                self.evidence.matrices[&(*rail, thresholds.metric)].tested().map(|(link, _)| link);
+            if let Some(link) = links
+                .max_by(|&one, &other| thresholds.scale(one).total_cmp(&thresholds.scale(other)))
             {
-                let names = [bar.test.name().to_owned(), self.plan.layout.rail_name(*rail)];
-                rows.push(names.into_iter().chain(bar.rules(link)).collect());
+                let names =
+                    [thresholds.metric.name().to_owned(), self.plan.layout.rail_name(*rail)];
+                rows.push(names.into_iter().chain(thresholds.rules(link)).collect());
             }
         }
         let headings =
@@ -99,7 +109,7 @@ impl Judge<'_> {
 
     fn median_of(&self, link: impl Fn(usize) -> Link) -> String {
         let cells = (0..self.plan.layout.hosts.len())
-            .map(|other| self.evidence.cell(Test::OneWay, link(other)));
+            .map(|other| self.evidence.cell(Metric::OneWay, link(other)));
         let middle =
             median(cells.filter(|cell| cell.state == State::Measured).map(|cell| cell.best.into()));
         if middle.is_nan() { String::new() } else { figure(middle) }
@@ -110,15 +120,16 @@ impl Judge<'_> {
         let mut links = Vec::from_iter(&self.evidence.soaks);
         links.sort_by(|one, other| one.1.worst.total_cmp(&other.1.worst));
         if let Some((link, soak)) = links.first() {
-            let (pairs, worst) = (text::count(links.len(), "link"), Test::TwoWay.show(soak.worst));
+            let (pairs, worst) =
+                (text::count(links.len(), "link"), Metric::TwoWay.show(soak.worst));
             let link = self.link_name(**link, false);
             self.notes.push(format!(
                 "the soak loaded {pairs}; its worst interval was {worst} two-way, between {link}"
             ));
         }
-        let times = |troubles: &Troubles, link: Link| {
+        let times = |incidents: &Incidents, link: Link| {
             let both = [link, link.reversed()]
-                .map(|link| troubles.get(&link).map_or(0, |trouble| trouble.count));
+                .map(|link| incidents.get(&link).map_or(0, |incident| incident.count));
             (both[0] + both[1]).to_string()
         };
         let rows = links.into_iter().take(MOST_LISTED).map(|(&link, soak)| {

@@ -1,8 +1,8 @@
 //! Whole acceptance runs on simulated clusters.
 
-mod blaming;
-mod contracts;
-mod physics;
+mod findings;
+mod hardware;
 mod resuming;
 mod scale;
 mod simulation;
+mod specs;

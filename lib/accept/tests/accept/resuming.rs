@@ -1,7 +1,7 @@
 use std::io::Write;
 
-use fabbench_accept::journal::{Earlier, FILE, Journal};
-use fabbench_accept::{Test, conduct};
+use fabbench_accept::journal::{FILE, Journal, SavedJournal};
+use fabbench_accept::{Metric, run};
 
 use crate::simulation::{GBPS, Simulation, blamed, plain, touches, verdict};
 
@@ -30,8 +30,8 @@ fn a_run_cut_short_anywhere_accuses_nobody_wrongly_and_resumes() {
 
         let (mut second, mut journal) = (simulation(), Journal::create(new.path(), &plan).unwrap());
         let mut evidence =
-            Earlier::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
-        conduct(&plan, &mut evidence, &mut second).unwrap();
+            SavedJournal::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
+        run(&plan, &mut evidence, &mut second).unwrap();
         assert_eq!(blamed(&verdict(&plan, &evidence)), ["n4"]);
         assert!(limit - 1 + second.measurements <= whole.measurements);
     }
@@ -40,8 +40,10 @@ fn a_run_cut_short_anywhere_accuses_nobody_wrongly_and_resumes() {
 #[test]
 fn a_journal_of_other_hosts_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    Journal::create(folder.path(), &plain(4)).unwrap().keep(&[]).unwrap();
-    assert!(Earlier::open(folder.path(), &plain(5)).unwrap_err().to_string().contains("hosts"));
+    Journal::create(folder.path(), &plain(4)).unwrap().save(&[]).unwrap();
+    assert!(
+        SavedJournal::open(folder.path(), &plain(5)).unwrap_err().to_string().contains("hosts")
+    );
 }
 
 #[test]
@@ -49,8 +51,8 @@ fn a_resumed_bisection_is_measured_with_all_hosts_at_once() {
     let (plan, [old, new]) = (plain(4), [(); 2].map(|()| tempfile::tempdir().unwrap()));
     // The pairs share one link's worth.
     let simulation = || {
-        let mut simulation = Simulation::new(1, |at| match at.order.test {
-            Test::Bisection => 1.0 / at.company as f64,
+        let mut simulation = Simulation::new(1, |at| match at.batch.metric {
+            Metric::Bisection => 1.0 / at.links_in_use as f64,
             _ => 1.0,
         });
         simulation.noise = 0.0;
@@ -62,7 +64,7 @@ fn a_resumed_bisection_is_measured_with_all_hosts_at_once() {
     first.run(&plan);
     let mut journal = Journal::create(new.path(), &plan).unwrap();
     let mut evidence =
-        Earlier::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
-    conduct(&plan, &mut evidence, &mut simulation()).unwrap();
+        SavedJournal::open(old.path(), &plan).unwrap().replay(&plan, &mut journal).unwrap();
+    run(&plan, &mut evidence, &mut simulation()).unwrap();
     assert_eq!(verdict(&plan, &evidence).bisection_gbps, Some(2.0 * GBPS));
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use fabbench_accept::journal::Journal;
 use fabbench_accept::{
-    Circumstances, Entry, Evidence, Layout, Link, Order, Outcome, Plan, Rig, Spec, Test, Verdict,
-    conduct,
+    Backend, Batch, Entry, Evidence, Layout, Link, Metric, Plan, Preflight, Reading, Spec, Verdict,
+    run,
 };
 use fabbench_inventory::Counters;
 use rand::rngs::SmallRng;
@@ -27,8 +27,8 @@ pub fn plan(layout: Layout) -> Plan {
         quick: false,
         duration: Duration::from_millis(1),
         soak: Duration::ZERO,
-        crowded: false,
-        may_relax: true,
+        oversubscribed: false,
+        try_relaxed_ordering: true,
     }
 }
 
@@ -38,16 +38,16 @@ pub fn plain(hosts: usize) -> Plan {
 
 /// What a link's speed may depend on.
 #[derive(Clone, Copy)]
-pub struct Moment {
+pub struct Conditions {
     pub link: Link,
-    pub order: Order,
+    pub batch: Batch,
     /// The links at work.
-    pub company: usize,
+    pub links_in_use: usize,
 }
 
 pub struct Simulation<'a> {
     /// A direction's share of full speed. At zero it is broken, and below that it corrupts.
-    speed: Box<dyn Fn(Moment) -> f64 + 'a>,
+    speed: Box<dyn Fn(Conditions) -> f64 + 'a>,
     random: SmallRng,
     pub noise: f64,
     pub measurements: usize,
@@ -61,7 +61,7 @@ pub struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    pub fn new(seed: u64, speed: impl Fn(Moment) -> f64 + 'a) -> Self {
+    pub fn new(seed: u64, speed: impl Fn(Conditions) -> f64 + 'a) -> Self {
         Self {
             speed: Box::new(speed),
             random: SmallRng::seed_from_u64(seed),
@@ -76,7 +76,7 @@ impl<'a> Simulation<'a> {
 
     pub fn run(&mut self, plan: &Plan) -> Evidence {
         let mut evidence = Evidence::new(plan.layout.hosts.len());
-        let _ = conduct(plan, &mut evidence, self);
+        let _ = run(plan, &mut evidence, self);
         evidence
     }
 
@@ -88,26 +88,26 @@ impl<'a> Simulation<'a> {
         (verdict.verdict.to_owned(), blamed(&verdict), text)
     }
 
-    fn outcome(&mut self, moment: Moment) -> Outcome {
-        let Moment { link, order, .. } = moment;
+    fn reading(&mut self, at: Conditions) -> Reading {
+        let Conditions { link, batch, .. } = at;
         let [there, back] =
-            [link, link.reversed()].map(|link| (self.speed)(Moment { link, ..moment }));
+            [link, link.reversed()].map(|link| (self.speed)(Conditions { link, ..at }));
         let noise = 1.0 + self.noise * self.random.sample::<f64, _>(StandardNormal);
-        match order.test {
-            _ if there == 0.0 || back == 0.0 => Outcome::Broken("no progress".into()),
-            Test::Integrity if there < 0.0 => Outcome::Corrupt(link, "a wrong byte".into()),
-            Test::Integrity if back < 0.0 => {
-                Outcome::Corrupt(link.reversed(), "a wrong byte".into())
+        match batch.metric {
+            _ if there == 0.0 || back == 0.0 => Reading::Broken("no progress".into()),
+            Metric::Integrity if there < 0.0 => Reading::Corrupt(link, "a wrong byte".into()),
+            Metric::Integrity if back < 0.0 => {
+                Reading::Corrupt(link.reversed(), "a wrong byte".into())
             }
-            Test::Latency | Test::Tail => Outcome::Latency(noise, 2.0 * noise),
-            Test::OneWay => Outcome::Bandwidth(GBPS * there.abs() * noise),
-            _ => Outcome::Bandwidth(GBPS * (there.abs() + back.abs()) * noise),
+            Metric::Latency | Metric::Tail => Reading::Latency(noise, 2.0 * noise),
+            Metric::OneWay => Reading::Bandwidth(GBPS * there.abs() * noise),
+            _ => Reading::Bandwidth(GBPS * (there.abs() + back.abs()) * noise),
         }
     }
 }
 
 pub fn verdict<'a>(plan: &'a Plan, evidence: &'a Evidence) -> Verdict<'a> {
-    Verdict::new(plan, evidence, Circumstances::default())
+    Verdict::new(plan, evidence, Preflight::default())
 }
 
 pub fn blamed(verdict: &Verdict) -> Vec<String> {
@@ -119,18 +119,18 @@ pub fn touches(link: Link, host: usize) -> bool {
     link.from == host || link.to == host
 }
 
-impl Rig for Simulation<'_> {
+impl Backend for Simulation<'_> {
     type Error = ();
 
-    fn measure(&mut self, order: Order, links: &[Link]) -> Result<Vec<Option<Outcome>>, ()> {
+    fn measure(&mut self, batch: Batch, links: &[Link]) -> Result<Vec<Option<Reading>>, ()> {
         self.measurements += 1;
-        let dead = self.dead();
-        let outcome = |&link: &Link| {
+        let dead = self.lost_hosts();
+        let reading = |&link: &Link| {
             let lives = dead.iter().all(|(host, _)| !touches(link, *host));
-            lives.then(|| self.outcome(Moment { link, order, company: links.len() }))
+            lives.then(|| self.reading(Conditions { link, batch, links_in_use: links.len() }))
         };
-        let outcomes = links.iter().map(outcome).collect();
-        if self.measurements < self.limit { Ok(outcomes) } else { Err(()) }
+        let readings = links.iter().map(reading).collect();
+        if self.measurements < self.limit { Ok(readings) } else { Err(()) }
     }
 
     fn counters(&mut self) -> Result<BTreeMap<(usize, usize), Counters>, ()> {
@@ -146,13 +146,13 @@ impl Rig for Simulation<'_> {
             .collect())
     }
 
-    fn dead(&self) -> Vec<(usize, String)> {
+    fn lost_hosts(&self) -> Vec<(usize, String)> {
         let died = self.death.filter(|&(_, at)| self.measurements >= at);
         Vec::from_iter(died.map(|(host, _)| (host, "it was killed".to_owned())))
     }
 
-    fn keep(&mut self, entries: &[Entry]) -> Result<(), ()> {
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.keep(entries).map_err(drop))
+    fn save(&mut self, entries: &[Entry]) -> Result<(), ()> {
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.save(entries).map_err(drop))
     }
 
     fn progress(&mut self, _: &str, _: u64, _: u64) {}

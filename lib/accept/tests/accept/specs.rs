@@ -3,7 +3,7 @@ use std::path::Path;
 use fabbench_accept::{Plan, Spec};
 use fabbench_mockhost::MockHost;
 
-use crate::physics::cluster;
+use crate::hardware::cluster;
 use crate::simulation::{Simulation, plain};
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<Spec, String> {
@@ -81,7 +81,7 @@ fn a_term_that_cannot_be_checked_never_passes() {
         "ports_per_host = 2",
         "min_percent_of_expected = 95",
     ] {
-        let plan = Plan { spec: parse(terms).unwrap(), crowded: true, ..plain(3) };
+        let plan = Plan { spec: parse(terms).unwrap(), oversubscribed: true, ..plain(3) };
         assert_eq!(Simulation::new(1, |_| 1.0).judge(&plan).0, "incomplete", "{terms}");
     }
 }

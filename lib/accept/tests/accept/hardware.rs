@@ -1,4 +1,4 @@
-use fabbench_accept::physics::{LEAST_PERCENT, pcie_gbps, wire_gbps};
+use fabbench_accept::line_rate::{LEAST_PERCENT, pcie_gbps, wire_gbps};
 use fabbench_accept::{Layout, Plan};
 use fabbench_doctor::Wants;
 use fabbench_inventory::{Inventory, Kind, PcieLink, Rate};
@@ -54,7 +54,7 @@ fn a_uniformly_slow_cluster_fails_as_a_whole() {
 }
 
 #[test]
-fn a_link_that_trained_down_keeps_its_bar() {
+fn a_link_that_trained_down_keeps_its_threshold() {
     let degrade = |number, host: &MockHost| {
         host.device("hca_type", "MT4119");
         match number {
@@ -79,7 +79,7 @@ fn rails_are_judged_apart_and_then_together() {
         Simulation::new(1, |at| if touches(at.link, 1) && at.link.rail == 1 { 0.6 } else { 1.0 });
     assert_eq!(one_rail.judge(&plan).1, ["n1 mlx5_1:1"]);
     let mut together =
-        Simulation::new(1, |at| if touches(at.link, 2) && at.order.all_rails { 0.4 } else { 1.0 });
+        Simulation::new(1, |at| if touches(at.link, 2) && at.batch.all_rails { 0.4 } else { 1.0 });
     assert_eq!(together.judge(&plan).1, ["n2"]);
 }
 

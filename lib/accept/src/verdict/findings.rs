@@ -7,7 +7,7 @@ use fabbench_results::text;
 use serde::Serialize;
 
 use crate::Layout;
-use crate::causes::{Cause, Culprit, Side};
+use crate::causes::{Cause, Location, Side};
 
 const HOSTS_SHOWN: usize = 8;
 
@@ -79,18 +79,18 @@ impl Blame {
             true => (Subject::Between(link.rail, near, far), Side::Sending),
             false => (Subject::Between(link.rail, far, near), Side::Receiving),
         };
-        let (subject, side) = match cause.culprit.clone() {
-            Culprit::Everywhere => (Subject::Fabric(link.rail), Side::Both),
-            Culprit::Host(host, side) => (Subject::Port(host, link.rail), side),
-            Culprit::Between(near, far) => between(near, far),
-            Culprit::Pair => between(vec![link.from], vec![link.to]),
+        let (subject, side) = match cause.location.clone() {
+            Location::Everywhere => (Subject::Fabric(link.rail), Side::Both),
+            Location::Host(host, side) => (Subject::Port(host, link.rail), side),
+            Location::Between(near, far) => between(near, far),
+            Location::Pair => between(vec![link.from], vec![link.to]),
         };
         self.0.entry(subject).or_default().push((if directed { side } else { Side::Both }, words));
     }
 
     pub fn findings(mut self, layout: &Layout) -> Vec<Finding> {
         (0..layout.hosts.len()).for_each(|host| self.fold_ports(layout, host));
-        self.0.into_iter().map(|(subject, charges)| finding(layout, subject, charges)).collect()
+        self.0.into_iter().map(|(subject, evidence)| finding(layout, subject, evidence)).collect()
     }
 
     /// A host is the one part at fault if it already is blamed itself, or if all its ports are.
@@ -107,14 +107,14 @@ impl Blame {
         for rail in blamed.into_iter().filter(|&rail| whole || rail == layout.all_rails()) {
             let name =
                 layout.port(host, rail).map_or_else(|| layout.rail_name(rail), |port| port.name());
-            let charges = self.0.remove(&Subject::Port(host, rail)).into_iter().flatten();
-            let named = charges.map(|(side, words)| (side, text::join([&name, &words], ": ")));
+            let evidence = self.0.remove(&Subject::Port(host, rail)).into_iter().flatten();
+            let named = evidence.map(|(side, words)| (side, text::join([&name, &words], ": ")));
             self.0.entry(Subject::Host(host)).or_default().extend(named);
         }
     }
 }
 
-fn finding(layout: &Layout, subject: Subject, charges: Vec<(Side, String)>) -> Finding {
+fn finding(layout: &Layout, subject: Subject, evidence: Vec<(Side, String)>) -> Finding {
     let names =
         |hosts: &[usize]| Vec::from_iter(hosts.iter().map(|&host| layout.hosts[host].clone()));
     let mut ways = ["sending".to_owned(), "receiving".to_owned()];
@@ -148,7 +148,7 @@ fn finding(layout: &Layout, subject: Subject, charges: Vec<(Side, String)>) -> F
         }
     };
     let way = |side: Side| ways.get(side as usize).cloned().unwrap_or_default();
-    let sides = BTreeSet::from_iter(charges.iter().map(|(side, _)| *side));
+    let sides = BTreeSet::from_iter(evidence.iter().map(|(side, _)| *side));
     let only = sides.first().copied().filter(|_| sides.len() == 1);
     let labelled = |(side, words): (Side, String)| match only {
         Some(_) => words,
@@ -160,7 +160,7 @@ fn finding(layout: &Layout, subject: Subject, charges: Vec<(Side, String)>) -> F
         hosts,
         port,
         direction: only.map(way).unwrap_or_default(),
-        evidence: charges.into_iter().map(labelled).collect(),
+        evidence: evidence.into_iter().map(labelled).collect(),
         next_step: match part {
             Part::Host => "Check this host, its adapters and its cables",
             Part::Port => "Check this port's cable, switch port, adapter and PCIe slot",

@@ -3,23 +3,23 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use crate::bar::Bar;
-use crate::causes::{Cause, Culprit, Scene};
+use crate::causes::{Cause, LinkGraph, Location};
 use crate::evidence::{Cell, State};
-use crate::{Evidence, Link, Plan, Test};
+use crate::thresholds::Thresholds;
+use crate::{Evidence, Link, Metric, Plan};
 
 /// A link is slow only if it is so this many times alone.
 pub(crate) const ATTEMPTS: u8 = 3;
 
 /// Each rail's tests, the most telling first. What one has explained, later ones leave aside.
-pub(crate) fn agenda(plan: &Plan) -> impl Iterator<Item = (usize, Test)> + use<> {
-    const TESTS: [Test; 5] =
-        [Test::OneWay, Test::TwoWay, Test::Latency, Test::Tail, Test::Integrity];
-    (0..=plan.layout.all_rails()).flat_map(|rail| TESTS.map(|test| (rail, test)))
+pub(crate) fn judging_order(plan: &Plan) -> impl Iterator<Item = (usize, Metric)> + use<> {
+    const TESTS: [Metric; 5] =
+        [Metric::OneWay, Metric::TwoWay, Metric::Latency, Metric::Tail, Metric::Integrity];
+    (0..=plan.layout.all_rails()).flat_map(|rail| TESTS.map(|metric| (rail, metric)))
 }
 
-/// Goes through the [`agenda`], and remembers what has been blamed.
-pub(crate) struct Inquiry {
+/// Goes through the [`judging_order`], and remembers what has been blamed.
+pub(crate) struct Suspects {
     hosts: usize,
     all_rails: usize,
     rails: HashSet<usize>,
@@ -28,7 +28,7 @@ pub(crate) struct Inquiry {
     pairs: HashSet<Link>,
 }
 
-impl Inquiry {
+impl Suspects {
     pub fn new(plan: &Plan) -> Self {
         let (hosts, all_rails) = (plan.layout.hosts.len(), plan.layout.all_rails());
         let ports = vec![vec![false; hosts]; all_rails + 1];
@@ -43,24 +43,28 @@ impl Inquiry {
             || self.pairs.contains(&link.unordered())
     }
 
-    pub fn causes(&self, evidence: &Evidence, rail: usize, bar: &Bar) -> Vec<Cause> {
-        let Some(grid) = evidence.grids.get(&(rail, bar.test)) else { return Vec::new() };
+    pub fn causes(&self, evidence: &Evidence, rail: usize, thresholds: &Thresholds) -> Vec<Cause> {
+        let Some(matrix) = evidence.matrices.get(&(rail, thresholds.metric)) else {
+            return Vec::new();
+        };
         let counts = |link| evidence.is_alive(link) && !self.explains(link);
-        let was_tested =
-            |link| matches!(grid.get(link).state, State::Measured | State::Broken) && counts(link);
-        let is_sound = |link| bar.is_sound(link, grid.get(link));
-        let failing = grid.tested().filter(|&(link, cell)| bar.fails(link, cell) && counts(link));
-        let (hosts, directed) = (self.hosts, bar.test.is_directed());
-        Scene { rail, hosts, directed, enough: 3, was_tested: &was_tested, is_sound: &is_sound }
+        let was_tested = |link| {
+            matches!(matrix.get(link).state, State::Measured | State::Broken) && counts(link)
+        };
+        let is_sound = |link| thresholds.is_sound(link, matrix.get(link));
+        let failing =
+            matrix.tested().filter(|&(link, cell)| thresholds.fails(link, cell) && counts(link));
+        let (hosts, directed) = (self.hosts, thresholds.metric.is_directed());
+        LinkGraph { rail, hosts, directed, enough: 3, was_tested: &was_tested, is_sound: &is_sound }
             .reduce(failing.map(|(link, _)| link).collect())
     }
 
     pub fn settle(&mut self, causes: &[Cause]) {
         for cause in causes {
             for rail in [cause.links[0].rail, self.all_rails] {
-                match cause.culprit {
-                    Culprit::Everywhere => self.rails.extend([rail]),
-                    Culprit::Host(host, _) => self.ports[rail][host] = true,
+                match cause.location {
+                    Location::Everywhere => self.rails.extend([rail]),
+                    Location::Host(host, _) => self.ports[rail][host] = true,
                     _ => self
                         .pairs
                         .extend(cause.links.iter().map(|&link| Link { rail, ..link.unordered() })),
@@ -76,16 +80,18 @@ pub(crate) fn is_settled(cell: Cell) -> bool {
 }
 
 /// The few links that stand for a cause, so that one bad host does not cost a retest with each other.
-pub(crate) fn witnesses(evidence: &Evidence, test: Test, cause: &Cause) -> Vec<Link> {
-    let count = if matches!(cause.culprit, Culprit::Host(..)) { 3 } else { 8 };
+pub(crate) fn sample_links(evidence: &Evidence, metric: Metric, cause: &Cause) -> Vec<Link> {
+    let count = if matches!(cause.location, Location::Host(..)) { 3 } else { 8 };
     let mut links = Vec::from_iter(cause.links.iter().copied().enumerate());
     // Reversed bits spread the choice evenly.
     links.sort_by_cached_key(|&(index, link)| {
-        (Reverse(evidence.cell(test, link).alone), index.reverse_bits())
+        (Reverse(evidence.cell(metric, link).alone), index.reverse_bits())
     });
     links.into_iter().take(count).map(|(_, link)| link).collect()
 }
 
-pub(crate) fn is_proven(evidence: &Evidence, test: Test, cause: &Cause) -> bool {
-    witnesses(evidence, test, cause).into_iter().all(|link| is_settled(evidence.cell(test, link)))
+pub(crate) fn is_proven(evidence: &Evidence, metric: Metric, cause: &Cause) -> bool {
+    sample_links(evidence, metric, cause)
+        .into_iter()
+        .all(|link| is_settled(evidence.cell(metric, link)))
 }

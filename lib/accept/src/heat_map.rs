@@ -6,9 +6,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fabbench_results::text;
 use maud::{Markup, PreEscaped, html};
 
-use crate::bar::Bar;
 use crate::evidence::State;
-use crate::{Evidence, Link, Plan, Test};
+use crate::thresholds::Thresholds;
+use crate::{Evidence, Link, Metric, Plan};
 
 const MOST_HOSTS_IN_A_TABLE: usize = 40;
 const MOST_HOSTS_WITH_FIGURES: usize = 16;
@@ -51,18 +51,18 @@ pub(crate) struct HeatMap<'a> {
     pub plan: &'a Plan,
     pub evidence: &'a Evidence,
     pub rail: usize,
-    pub bar: &'a Bar,
+    pub thresholds: &'a Thresholds,
 }
 
 impl HeatMap<'_> {
     pub fn draw(&self) -> io::Result<Markup> {
-        let (test, hosts) = (self.bar.test, self.plan.layout.hosts.len());
-        let title = text::join([test.name(), &self.plan.layout.rail_name(self.rail)], ", ");
-        let rows = if test == Test::OneWay { "Rows send and columns receive. " } else { "" };
+        let (metric, hosts) = (self.thresholds.metric, self.plan.layout.hosts.len());
+        let title = text::join([metric.name(), &self.plan.layout.rail_name(self.rail)], ", ");
+        let rows = if metric == Metric::OneWay { "Rows send and columns receive. " } else { "" };
         Ok(html! {
             figure.heat {
                 figcaption { b { (title) } (rows) "Each link's best figure"
-                    @if hosts <= MOST_HOSTS_IN_A_TABLE { ", in " (test.unit()) } "."
+                    @if hosts <= MOST_HOSTS_IN_A_TABLE { ", in " (metric.unit()) } "."
                 }
                 ul.legend { @for (shade, (_, meaning)) in (0..).zip(SHADES) {
                     li { i style=(paint(shade)) {} (meaning) }
@@ -73,17 +73,17 @@ impl HeatMap<'_> {
     }
 
     fn look(&self, from: usize, to: usize) -> (u8, Option<f64>) {
-        let (link, test) = (Link { rail: self.rail, from, to }, self.bar.test);
-        let link = if test.is_directed() { link } else { link.unordered() };
-        let cell = self.evidence.cell(test, link);
+        let (link, metric) = (Link { rail: self.rail, from, to }, self.thresholds.metric);
+        let link = if metric.is_directed() { link } else { link.unordered() };
+        let cell = self.evidence.cell(metric, link);
         let best = f64::from(cell.best);
-        let ratio = self.bar.typical(link).map_or(1.0, |typical| best / typical);
-        let share = if test.is_latency() { ratio.recip() } else { ratio };
+        let ratio = self.thresholds.typical(link).map_or(1.0, |typical| best / typical);
+        let share = if metric.is_latency() { ratio.recip() } else { ratio };
         let shade = match cell.state {
             State::Untested => 0,
             State::Broken | State::Corrupt => 6,
-            State::Measured if self.bar.fails(link, cell) => 4 + u8::from(share < 0.5),
-            State::Measured if cell.first == 0.0 || !self.bar.passes(link, cell.first) => 3,
+            State::Measured if self.thresholds.fails(link, cell) => 4 + u8::from(share < 0.5),
+            State::Measured if cell.first == 0.0 || !self.thresholds.passes(link, cell.first) => 3,
             State::Measured => 1 + u8::from(share < 0.95),
         };
         (shade, (cell.state == State::Measured).then_some(best))

@@ -1,88 +1,92 @@
-//! What a link must reach: by physics, by the other links, and by the contract.
+//! What a link must reach: by its line rate, by the other links, and by the spec.
 
 use statrs::statistics::{Data, Median, OrderStatistics};
 
-use crate::evidence::{Cell, Grid, State};
-use crate::physics::LEAST_PERCENT;
-use crate::{Evidence, Link, Plan, Test};
+use crate::evidence::{Cell, Matrix, State};
+use crate::line_rate::LEAST_PERCENT;
+use crate::{Evidence, Link, Metric, Plan};
 
 /// A link may trail its peers by this many median absolute deviations...
 const DEVIATIONS: f64 = 6.0;
 /// ...within these bounds. A noisy first pass then causes retests, and hides nothing.
 const MARGIN: (f64, f64) = (0.07, 0.12);
-/// Links alone must beat links in company by this factor to set the standard.
-const CONTROL_LEAD: f64 = 1.05;
+/// Reference links, measured alone, set the standard if they beat loaded links by this factor.
+const REFERENCE_LEAD: f64 = 1.05;
 const LATENCY_FACTOR: f64 = 2.1;
 
 /// The criteria for one test on one rail.
 #[derive(Debug)]
-pub(crate) struct Bar {
-    pub test: Test,
+pub(crate) struct Thresholds {
+    pub metric: Metric,
     /// By host, in this test's terms.
     expected: Option<Vec<f64>>,
     /// The share of the expected rate that a link must reach.
-    physics: Option<f64>,
+    least_share: Option<f64>,
     /// The figure of a good link, over its expected rate if that is known.
     typical: Option<f64>,
     /// The limit, over the figure of a good link.
     tolerance: f64,
-    contract: Option<f64>,
+    spec_limit: Option<f64>,
 }
 
 pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     Data::new(Vec::from_iter(values)).median()
 }
 
-impl Bar {
-    pub fn new(plan: &Plan, evidence: &Evidence, rail: usize, test: Test) -> Self {
-        let mut bar = Self {
-            test,
+impl Thresholds {
+    pub fn new(plan: &Plan, evidence: &Evidence, rail: usize, metric: Metric) -> Self {
+        let mut thresholds = Self {
+            metric,
             expected: None,
-            physics: None,
+            least_share: None,
             typical: None,
             tolerance: 1.0,
-            contract: None,
+            spec_limit: None,
         };
-        let Some(grid) = evidence.grids.get(&(rail, test)) else { return bar };
-        match test {
-            Test::OneWay | Test::TwoWay => bar.set_bandwidth(plan, evidence, rail, grid),
-            Test::Latency if !plan.crowded => {
-                bar.typical = bar.first_figures(grid).map(|mut figures| figures.lower_quartile());
-                (bar.tolerance, bar.contract) = (LATENCY_FACTOR, plan.spec.max_median_us);
+        let Some(matrix) = evidence.matrices.get(&(rail, metric)) else { return thresholds };
+        match metric {
+            Metric::OneWay | Metric::TwoWay => {
+                thresholds.set_bandwidth(plan, evidence, rail, matrix)
             }
-            Test::Tail if !plan.crowded => bar.contract = plan.spec.max_p99_us,
+            Metric::Latency if !plan.oversubscribed => {
+                thresholds.typical =
+                    thresholds.first_figures(matrix).map(|mut figures| figures.lower_quartile());
+                (thresholds.tolerance, thresholds.spec_limit) =
+                    (LATENCY_FACTOR, plan.spec.max_median_us);
+            }
+            Metric::Tail if !plan.oversubscribed => thresholds.spec_limit = plan.spec.max_p99_us,
             _ => {}
         }
-        bar
+        thresholds
     }
 
     /// Acknowledgements and PCIe's own traffic cost a two-way stream more, so its margins double.
-    fn set_bandwidth(&mut self, plan: &Plan, evidence: &Evidence, rail: usize, grid: &Grid) {
-        let (ways, contract) = match self.test {
-            Test::OneWay => (1.0, plan.spec.min_bandwidth_gbps),
+    fn set_bandwidth(&mut self, plan: &Plan, evidence: &Evidence, rail: usize, matrix: &Matrix) {
+        let (ways, spec_limit) = match self.metric {
+            Metric::OneWay => (1.0, plan.spec.min_bandwidth_gbps),
             _ => (2.0, plan.spec.min_two_way_gbps),
         };
         let within = |margin: f64| (1.0 - ways * margin).max(0.0);
-        self.contract = contract.filter(|_| rail != plan.layout.all_rails());
+        self.spec_limit = spec_limit.filter(|_| rail != plan.layout.all_rails());
         self.expected = plan.layout.expected_gbps(rail);
         self.expected.iter_mut().flatten().for_each(|gbps| *gbps *= ways);
         let percent = plan.spec.min_percent_of_expected.unwrap_or(LEAST_PERCENT);
-        self.physics = self.expected.as_ref().map(|_| within(1.0 - percent / 100.0));
+        self.least_share = self.expected.as_ref().map(|_| within(1.0 - percent / 100.0));
 
-        let Some(mut figures) = self.first_figures(grid) else { return };
+        let Some(mut figures) = self.first_figures(matrix) else { return };
         // The upper quartile is still a good link's figure when most links touch a bad host.
         let (good, middle) = (figures.upper_quartile(), figures.median());
         let deviation = median(figures.iter().map(|figure| (figure - middle).abs())) / middle;
         let margin = (DEVIATIONS * deviation).clamp(MARGIN.0, MARGIN.1);
         self.tolerance = within(plan.spec.max_percent_below_peers.map_or(margin, |by| by / 100.0));
-        let controls = evidence.controls.iter().filter(|(link, _)| link.rail == rail);
-        let alone = median(controls.map(|&(link, gbps)| gbps / self.scale(link)));
-        let leads = self.test == Test::OneWay && alone > good * CONTROL_LEAD;
+        let references = evidence.references.iter().filter(|(link, _)| link.rail == rail);
+        let alone = median(references.map(|&(link, gbps)| gbps / self.scale(link)));
+        let leads = self.metric == Metric::OneWay && alone > good * REFERENCE_LEAD;
         self.typical = Some(if leads { alone } else { good });
     }
 
-    fn first_figures(&self, grid: &Grid) -> Option<Data<Vec<f64>>> {
-        let firsts = grid.measured().filter(|(_, cell)| cell.first > 0.0);
+    fn first_figures(&self, matrix: &Matrix) -> Option<Data<Vec<f64>>> {
+        let firsts = matrix.measured().filter(|(_, cell)| cell.first > 0.0);
         let figures =
             Vec::from_iter(firsts.map(|(link, cell)| f64::from(cell.first) / self.scale(link)));
         (figures.len() > 1).then(|| Data::new(figures))
@@ -102,14 +106,15 @@ impl Bar {
         self.typical.map(|typical| typical * self.scale(link))
     }
 
-    /// The limits by physics, by the other links and by the contract.
+    /// The limits by the line rate, by the other links and by the spec.
     pub fn limits(&self, link: Link) -> [Option<f64>; 3] {
-        let physics = self.expected(link).zip(self.physics).map(|(gbps, share)| gbps * share);
-        [physics, self.typical(link).map(|typical| typical * self.tolerance), self.contract]
+        let least_share =
+            self.expected(link).zip(self.least_share).map(|(gbps, share)| gbps * share);
+        [least_share, self.typical(link).map(|typical| typical * self.tolerance), self.spec_limit]
     }
 
     fn misses(&self, figure: f64, limit: f64) -> bool {
-        if self.test.is_latency() { figure > limit } else { figure < limit }
+        if self.metric.is_latency() { figure > limit } else { figure < limit }
     }
 
     pub fn passes(&self, link: Link, figure: f32) -> bool {
@@ -133,12 +138,16 @@ impl Bar {
     pub fn missed(&self, link: Link, figure: f64) -> Vec<String> {
         let against = |standard: Option<f64>, whose: &str| {
             let standard = standard.unwrap_or(figure);
-            format!("{:.0}% of the {} {whose}", figure / standard * 100.0, self.test.show(standard))
+            format!(
+                "{:.0}% of the {} {whose}",
+                figure / standard * 100.0,
+                self.metric.show(standard)
+            )
         };
         let words = [
             against(self.expected(link), "that the hardware allows"),
             against(self.typical(link), "of good links"),
-            against(self.contract, "in the spec"),
+            against(self.spec_limit, "in the spec"),
         ];
         let missed = |limit: &Option<f64>| limit.is_some_and(|limit| self.misses(figure, limit));
         self.limits(link)
@@ -152,17 +161,17 @@ impl Bar {
     /// The rules behind [`limits`](Self::limits), in words.
     pub fn rules(&self, link: Link) -> [String; 3] {
         let share = |share: f64, of: Option<f64>| {
-            format!(" ({:.0}% of {})", share * 100.0, self.test.show(of.unwrap_or_default()))
+            format!(" ({:.0}% of {})", share * 100.0, self.metric.show(of.unwrap_or_default()))
         };
         let mut reasons = [
-            share(self.physics.unwrap_or_default(), self.expected(link)),
+            share(self.least_share.unwrap_or_default(), self.expected(link)),
             share(self.tolerance, self.typical(link)),
             String::new(),
         ]
         .into_iter();
         self.limits(link).map(|limit| {
             let reason = reasons.next().unwrap_or_default();
-            limit.map_or("not judged".to_owned(), |limit| self.test.show(limit) + &reason)
+            limit.map_or("not judged".to_owned(), |limit| self.metric.show(limit) + &reason)
         })
     }
 }

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use fabbench_accept::{Layout, Link, Plan, Setting, Test};
+use fabbench_accept::{Layout, Link, Metric, Plan, Stage};
 
-use crate::simulation::{Moment, Simulation, names, plain, plan, touches};
+use crate::simulation::{Conditions, Simulation, names, plain, plan, touches};
 
 fn slow_if(slow: bool) -> f64 {
     if slow { 0.7 } else { 1.0 }
@@ -12,7 +12,7 @@ fn slow_if(slow: bool) -> f64 {
 fn assert_blames(hosts: usize, speed: impl Fn(Link) -> f64, expected: &[&str]) {
     for seed in 0..5 {
         let (verdict, blamed, text) =
-            Simulation::new(seed, |moment| speed(moment.link)).judge(&plain(hosts));
+            Simulation::new(seed, |at| speed(at.link)).judge(&plain(hosts));
         assert_eq!(blamed, expected, "{text}");
         assert_eq!(verdict, if expected.is_empty() { "pass" } else { "fail" }, "{text}");
     }
@@ -56,19 +56,19 @@ fn a_bad_path_blames_no_host() {
 
 #[test]
 fn shared_uplinks_are_contention_and_hide_no_bad_pair() {
-    let speed = |Moment { link, company, .. }| {
-        let shared = link.from / 8 != link.to / 8 && company > 8;
+    let speed = |Conditions { link, links_in_use, .. }| {
+        let shared = link.from / 8 != link.to / 8 && links_in_use > 8;
         if shared { 0.5 } else { slow_if((link.from, link.to) == (3, 20)) }
     };
     let (_, blamed, text) = Simulation::new(1, speed).judge(&plain(48));
     assert_eq!(blamed, ["between n3 and n20, n3 to n20"], "{text}");
-    assert!(text.contains("failed only in company"), "{text}");
+    assert!(text.contains("after failing under load"), "{text}");
 }
 
 #[test]
 fn a_bad_host_costs_few_retests() {
     let [healthy, faulty] = [99, 5].map(|bad| {
-        let mut simulation = Simulation::new(1, |moment| slow_if(touches(moment.link, bad)));
+        let mut simulation = Simulation::new(1, |at| slow_if(touches(at.link, bad)));
         simulation.noise = 0.0;
         simulation.run(&plain(40));
         simulation.measurements
@@ -79,34 +79,34 @@ fn a_bad_host_costs_few_retests() {
 
 #[test]
 fn relaxed_ordering_is_tried_before_a_host_is_failed() {
-    let speed = |moment: Moment| slow_if(moment.link.to == 2 && !moment.order.relaxed);
+    let speed = |at: Conditions| slow_if(at.link.to == 2 && !at.batch.relaxed_ordering);
     let (verdict, _, text) = Simulation::new(1, speed).judge(&plain(8));
     assert!(verdict == "pass" && text.contains("with relaxed ordering"), "{text}");
     assert_eq!(
-        Simulation::new(1, speed).judge(&Plan { may_relax: false, ..plain(8) }).1,
+        Simulation::new(1, speed).judge(&Plan { try_relaxed_ordering: false, ..plain(8) }).1,
         ["n2, receiving"]
     );
 }
 
 #[test]
 fn a_quick_run_finds_a_bad_host() {
-    let mut simulation = Simulation::new(1, |moment| slow_if(touches(moment.link, 41)));
+    let mut simulation = Simulation::new(1, |at| slow_if(touches(at.link, 41)));
     assert_eq!(simulation.judge(&Plan { quick: true, ..plain(101) }).1, ["n41"]);
     assert!(simulation.measurements < 60);
 }
 
 #[test]
 fn a_dead_host_is_a_finding_and_the_others_finish() {
-    let mut simulation = Simulation::new(1, |moment| slow_if(moment.link.from == 2));
+    let mut simulation = Simulation::new(1, |at| slow_if(at.link.from == 2));
     simulation.death = Some((6, 12));
     assert_eq!(simulation.judge(&plain(9)).1, ["n2, sending", "n6"]);
 }
 
 #[test]
 fn a_soak_names_the_host_that_flaps_and_the_worst_interval() {
-    let speed = |Moment { link, order, .. }| match order.setting {
-        Setting::Soak if touches(link, 3) => 0.0,
-        Setting::Soak => slow_if(touches(link, 0) && touches(link, 1)),
+    let speed = |Conditions { link, batch, .. }| match batch.stage {
+        Stage::Soak if touches(link, 3) => 0.0,
+        Stage::Soak => slow_if(touches(link, 0) && touches(link, 1)),
         _ => 1.0,
     };
     let (_, blamed, text) =
@@ -120,7 +120,7 @@ fn a_soak_names_the_host_that_flaps_and_the_worst_interval() {
 
 #[test]
 fn a_pair_that_breaks_only_in_the_bisection_is_no_pass() {
-    let breaks = |at: Moment| at.order.test == Test::Bisection && touches(at.link, 1);
+    let breaks = |at: Conditions| at.batch.metric == Metric::Bisection && touches(at.link, 1);
     let (verdict, _, text) =
         Simulation::new(1, |at| if breaks(at) { 0.0 } else { 1.0 }).judge(&plain(4));
     assert!(verdict == "incomplete" && text.contains("n1 and n3 broke off"), "{text}");
