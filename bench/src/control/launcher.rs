@@ -199,7 +199,7 @@ impl Session {
     fn quote(&mut self, watch: &Watch, mut stall: Failure) -> Failure {
         let deadline = Instant::now() + QUOTING;
         for &rank in watch.pending.keys() {
-            let words = self.job.last_words(rank, deadline);
+            let words = self.job.last_output(rank, deadline);
             if !words.trim().is_empty() {
                 let (name, words) = (self.name(rank), explained(words.trim()));
                 stall.message += &format!(". The last words of {name}:\n{words}");

@@ -54,7 +54,7 @@ fn secrets_stay_off_command_lines_and_out_of_saved_runs() -> Result<()> {
         }
         let mut job = Job::start(&stage, &format!("{BRIEF} --sizes 8 --format json --out run"))?;
         job.hold_at("timing")?;
-        let token = if launcher == Launcher::Join { TOKEN.to_owned() } else { invitation(&stage)? };
+        let token = if launcher == Launcher::Join { TOKEN.to_owned() } else { contact(&stage)? };
         let mut public: String = stage.all_processes()?.into_iter().map(command_line).collect();
         public += &job.finish(DEADLINE)?.to_string();
         for file in fs::read_dir(stage.cluster.out().join("run"))? {
@@ -69,12 +69,12 @@ fn secrets_stay_off_command_lines_and_out_of_saved_runs() -> Result<()> {
 }
 
 /// What the launcher gave its `srun`, which holds the job's token.
-fn invitation(stage: &Stage) -> Result<String> {
+fn contact(stage: &Stage) -> Result<String> {
     let find = |process| {
         let variables = fs::read_to_string(format!("/proc/{process}/environ")).ok()?;
-        variables.split('\0').find_map(|it| Some(it.strip_prefix("FABBENCH_INVITATION=")?.into()))
+        variables.split('\0').find_map(|it| Some(it.strip_prefix("FABBENCH_CONTACT=")?.into()))
     };
-    stage.processes(LAUNCHER_HOST)?.into_iter().find_map(find).context("no invitation")
+    stage.processes(LAUNCHER_HOST)?.into_iter().find_map(find).context("no contact details")
 }
 
 #[test]

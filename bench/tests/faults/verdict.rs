@@ -32,7 +32,7 @@ fn expected(case: Case) -> Ending {
         Fault::AgentKilled => &["was cut off"],
         Fault::SshDropped => &["ssh was killed"],
         Fault::HostCutOff if case.phase == Phase::Start => {
-            &["cut off", "timed out", "no progress", "did not call in"]
+            &["cut off", "timed out", "no progress", "did not connect"]
         }
         Fault::HostCutOff => &["cut off"],
         Fault::LowMemlock if case.transport.is_verbs() => &["memlock limit allows 2048"],

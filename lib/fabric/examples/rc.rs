@@ -1,7 +1,7 @@
 // Two threads greet each other through this host's best port.
 
 use fabbench_fabric::verbs::{Config, RcTransport};
-use fabbench_fabric::{Burst, Mailbox, Messaging, Result, ThreadMailbox, Transport, exchange};
+use fabbench_fabric::{Burst, Mailbox, Messaging, Result, ThreadMailbox, Transport, barrier};
 use std::time::{Duration, Instant};
 
 fn greet(mailbox: &mut ThreadMailbox) -> Result<()> {
@@ -10,12 +10,12 @@ fn greet(mailbox: &mut ThreadMailbox) -> Result<()> {
     let (mut outgoing, mut incoming) = (rc.allocate(5)?, rc.allocate(5)?.lend());
     outgoing.copy_from_slice(b"hello");
     let received = rc.recv(0, &incoming, Burst::of(5))?;
-    exchange(mailbox, &peers, |_| ())?; // Both receives are posted.
+    barrier(mailbox, &peers)?; // Both receives are posted.
     let sent = rc.send(0, &outgoing.lend(), Burst::of(5))?;
     rc.wait_received(received, deadline)?;
     rc.wait_sent(sent, deadline)?;
     assert_eq!(incoming.borrow_back()?, b"hello");
-    exchange(mailbox, &peers, |_| ()).map(drop) // Neither end leaves early.
+    barrier(mailbox, &peers) // Neither end leaves early.
 }
 
 pub fn main() -> Result<()> {

@@ -29,7 +29,7 @@ mod transport;
 
 pub use burst::Burst;
 pub use error::{Error, ErrorKind, Result};
-pub use mailbox::{Mailbox, ThreadMailbox, exchange, receive_letter, send_letter};
+pub use mailbox::{Mailbox, ThreadMailbox, allgather, barrier, exchange, receive_mail, send_mail};
 pub use memory::{Buffer, Exposed, Lent, Remote};
 pub use transport::{
     Access, Arrival, Datagram, Description, Messaging, Received, Rma, Sent, Transport,

@@ -1,8 +1,9 @@
-//! The side channel over which ranks swap addresses before their links exist.
+//! The side channel over which ranks exchange addresses before their links exist.
 
 use crate::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
@@ -14,43 +15,72 @@ pub trait Mailbox {
     /// How long any one step of connecting may take.
     fn patience(&self) -> Duration;
 
-    /// Sends a letter without waiting for `peer`.
-    fn post(&mut self, peer: usize, letter: String) -> Result<()>;
+    /// Sends a message without waiting for `peer`.
+    fn post(&mut self, peer: usize, text: String) -> Result<()>;
 
-    /// The next letter from `peer`, if it comes within `wait`.
+    /// Sends each text to each of the ranks beside it, in order. A mailbox that serves many ranks
+    /// overrides this to carry a text only once.
+    fn post_all(&mut self, batch: &[(Vec<usize>, String)]) -> Result<()> {
+        batch.iter().try_for_each(|(peers, text)| {
+            peers.iter().try_for_each(|&peer| self.post(peer, text.clone()))
+        })
+    }
+
+    /// The next message from `peer`, if it comes within `wait`.
     fn take(&mut self, peer: usize, wait: Duration) -> Result<Option<String>>;
 }
 
-/// Sends `value` to `peer`.
-pub fn send_letter(mailbox: &mut dyn Mailbox, peer: usize, value: &impl Serialize) -> Result<()> {
-    let letter =
-        serde_json::to_string(value).map_err(|error| Error::new(ErrorKind::InvalidInput, error))?;
-    mailbox.post(peer, letter)
+fn encode(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| Error::new(ErrorKind::InvalidInput, error))
 }
 
-/// Waits for a value from `peer`, for as long as the mailbox's patience.
-pub fn receive_letter<T: DeserializeOwned>(mailbox: &mut dyn Mailbox, peer: usize) -> Result<T> {
-    let patience = mailbox.patience();
-    let letter = mailbox.take(peer, patience)?.ok_or_else(|| {
-        Error::new(ErrorKind::TimedOut, format_args!("no word from rank {peer} in {patience:?}"))
+/// Sends `value` to `peer`.
+pub fn send_mail(mailbox: &mut dyn Mailbox, peer: usize, value: &impl Serialize) -> Result<()> {
+    mailbox.post(peer, encode(value)?)
+}
+
+/// Waits for a value from `peer`, for as long as [`Mailbox::patience`] allows.
+pub fn receive_mail<T: DeserializeOwned>(mailbox: &mut dyn Mailbox, peer: usize) -> Result<T> {
+    let timeout = mailbox.patience();
+    let text = mailbox.take(peer, timeout)?.ok_or_else(|| {
+        Error::new(ErrorKind::TimedOut, format_args!("no message from rank {peer} in {timeout:?}"))
     })?;
-    serde_json::from_str(&letter).map_err(|error| {
-        Error::new(ErrorKind::Connect, format_args!("rank {peer} is out of step: {error}"))
+    serde_json::from_str(&text).map_err(|error| {
+        let cause = format_args!("rank {peer} sent an unexpected message: {error}");
+        Error::new(ErrorKind::Connect, cause)
     })
 }
 
 /// Sends `offer(link)` to the far end of each link and returns what each far end offered.
 ///
-/// With `()` as the offer, this is a barrier among neighbours.
+/// For a value that is the same on every link, [`allgather`] costs less.
 pub fn exchange<T: Serialize + DeserializeOwned>(
     mailbox: &mut dyn Mailbox,
     peers: &[usize],
     mut offer: impl FnMut(usize) -> T,
 ) -> Result<Vec<T>> {
-    for (link, &peer) in peers.iter().enumerate() {
-        send_letter(mailbox, peer, &offer(link))?;
-    }
-    peers.iter().map(|&peer| receive_letter(mailbox, peer)).collect()
+    let message = |(link, &peer)| Ok((vec![peer], encode(&offer(link))?));
+    mailbox.post_all(&peers.iter().enumerate().map(message).collect::<Result<Vec<_>>>()?)?;
+    peers.iter().map(|&peer| receive_mail(mailbox, peer)).collect()
+}
+
+/// Publishes `value` once to all of `peers`, and returns the value of each, in the same order.
+/// Each peer must make the same call with this rank among its own peers.
+pub fn allgather<T: Serialize + DeserializeOwned + Clone>(
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+    value: &T,
+) -> Result<Vec<T>> {
+    let ranks = Vec::from_iter(BTreeSet::from_iter(peers.iter().copied()));
+    mailbox.post_all(&[(ranks.clone(), encode(value)?)])?;
+    let values = ranks.into_iter().map(|rank| Ok((rank, receive_mail(mailbox, rank)?)));
+    let values: BTreeMap<usize, T> = values.collect::<Result<_>>()?;
+    Ok(peers.iter().map(|peer| values[peer].clone()).collect())
+}
+
+/// Waits until each of `peers` has made the same call.
+pub fn barrier(mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<()> {
+    allgather(mailbox, peers, &()).map(drop)
 }
 
 /// A mailbox for ranks that are threads of one process.
@@ -92,7 +122,7 @@ impl ThreadMailbox {
     }
 }
 
-fn gone(peer: usize) -> Error {
+fn has_ended(peer: usize) -> Error {
     Error::new(ErrorKind::Connect, format_args!("rank {peer} has ended"))
 }
 
@@ -105,18 +135,18 @@ impl Mailbox for ThreadMailbox {
         self.patience
     }
 
-    fn post(&mut self, peer: usize, letter: String) -> Result<()> {
+    fn post(&mut self, peer: usize, text: String) -> Result<()> {
         self.outboxes
             .get(peer)
-            .and_then(|outbox| outbox.send(letter).ok())
-            .ok_or_else(|| gone(peer))
+            .and_then(|outbox| outbox.send(text).ok())
+            .ok_or_else(|| has_ended(peer))
     }
 
     fn take(&mut self, peer: usize, wait: Duration) -> Result<Option<String>> {
-        match self.inboxes.get(peer).ok_or_else(|| gone(peer))?.recv_timeout(wait) {
-            Ok(letter) => Ok(Some(letter)),
+        match self.inboxes.get(peer).ok_or_else(|| has_ended(peer))?.recv_timeout(wait) {
+            Ok(text) => Ok(Some(text)),
             Err(RecvTimeoutError::Timeout) => Ok(None),
-            Err(RecvTimeoutError::Disconnected) => Err(gone(peer)),
+            Err(RecvTimeoutError::Disconnected) => Err(has_ended(peer)),
         }
     }
 }

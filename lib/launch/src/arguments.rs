@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use sha2::{Digest, Sha256};
 
 use crate::hosts::{self, Slots};
-use crate::join::{Joining, Meeting, Token};
-use crate::placement::{Route, deal};
+use crate::join::{Joining, Rendezvous, Token};
+use crate::placement::{Route, distribute};
 use crate::site::{self, Membership};
 use crate::{BadInput, DefaultRanks, Identity, MAX_RANKS, Placement};
 
@@ -46,7 +46,7 @@ pub struct Where {
     /// Under srun or mpirun: a folder that all hosts share [default: home, and the current folder]
     #[arg(long, value_name = "DIR")]
     pub join_dir: Option<PathBuf>,
-    /// Show what ranks and their libraries print, on standard error
+    /// Show what ranks and their libraries print, and the launcher's message count, on standard error
     #[arg(long)]
     pub rank_output: bool,
 }
@@ -78,10 +78,10 @@ impl Where {
         let named = offered.is_some();
         let offered =
             offered.unwrap_or_else(|| vec![Slots { host: here.host_name.clone(), count: 1 }]);
-        let dealt = deal(offered, self.ranks, self.ppn, default)?;
-        let through_srun = dealt.iter().all(|slots| nodes.contains(&slots.host))
-            && !dealt.iter().all(|slots| here.is_called(&slots.host));
-        Ok(Placement::new(dealt, |host| match self.ssh {
+        let distributed = distribute(offered, self.ranks, self.ppn, default)?;
+        let through_srun = distributed.iter().all(|slots| nodes.contains(&slots.host))
+            && !distributed.iter().all(|slots| here.is_called(&slots.host));
+        Ok(Placement::new(distributed, |host| match self.ssh {
             Some(_) if named => Route::Ssh,
             _ if through_srun => Route::Srun,
             _ if here.is_called(host) => Route::Local,
@@ -114,11 +114,11 @@ impl Where {
             };
         };
         self.check_membership(rank, size)?;
-        let meeting = match &self.join {
+        let rendezvous = match &self.join {
             Some(address) => self.address(address)?,
             None => self.files(&job),
         };
-        Ok(Some(Joining { rank, size, meeting, by_hand: self.rank.is_some() }))
+        Ok(Some(Joining { rank, size, rendezvous, by_hand: self.rank.is_some() }))
     }
 
     fn check_membership(&self, rank: usize, size: usize) -> Result<(), BadInput> {
@@ -142,7 +142,7 @@ impl Where {
         Err(BadInput(why))
     }
 
-    fn address(&self, address: &str) -> Result<Meeting, BadInput> {
+    fn address(&self, address: &str) -> Result<Rendezvous, BadInput> {
         let bad = || {
             BadInput(
                 "--join takes rank 0's host and a port, like node1:7471 or [fd00::1]:7471"
@@ -153,16 +153,16 @@ impl Where {
         let port = port.parse().ok().filter(|&port| port != 0).ok_or_else(bad)?;
         let host = host.trim_matches(['[', ']']).to_owned();
         hosts::check_name(&host).map_err(|_| bad())?;
-        Ok(Meeting::Address { host, port, token: Token::given(self.token_file.as_deref())? })
+        Ok(Rendezvous::Address { host, port, token: Token::given(self.token_file.as_deref())? })
     }
 
-    fn files(&self, job: &[u8]) -> Meeting {
+    fn files(&self, job: &[u8]) -> Rendezvous {
         let name = format!(".fabbench-join-{}", hex::encode(&Sha256::digest(job)[..12]));
         let folders = match &self.join_dir {
             Some(folder) => vec![folder.clone()],
             None => env::home_dir().into_iter().chain([PathBuf::from(".")]).collect(),
         };
-        Meeting::Files(folders.iter().map(|folder| folder.join(&name)).collect())
+        Rendezvous::Files(folders.iter().map(|folder| folder.join(&name)).collect())
     }
 }
 

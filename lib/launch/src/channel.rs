@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::wait::Watch;
+use crate::wait::{Poller, Watch};
 use crate::{LinkError, wire};
 
 const READ_BYTES: usize = 16 << 10;
@@ -24,6 +25,9 @@ pub struct Channel {
     consumed: usize,
     outbox: VecDeque<u8>,
     closed: bool,
+    registered: EventFlags,
+    /// All that has been read and written.
+    pub bytes_moved: u64,
 }
 
 impl Channel {
@@ -36,7 +40,16 @@ impl Channel {
     /// For a descriptor that must stay blocking. Call `fill` only once it is readable.
     pub fn reading(input: OwnedFd) -> Self {
         let (inbox, outbox) = Default::default();
-        Self { input, output: None, inbox, consumed: 0, outbox, closed: false }
+        Self {
+            input,
+            output: None,
+            inbox,
+            consumed: 0,
+            outbox,
+            closed: false,
+            registered: EventFlags::empty(),
+            bytes_moved: 0,
+        }
     }
 
     pub fn standard_streams() -> io::Result<Self> {
@@ -50,7 +63,7 @@ impl Channel {
         self.output.as_ref().unwrap_or(&self.input).as_fd()
     }
 
-    /// Whether nothing more will arrive. What has arrived can still be taken.
+    /// Whether nothing more will arrive. What has ready can still be taken.
     pub fn is_closed(&self) -> bool {
         self.closed
     }
@@ -67,6 +80,14 @@ impl Channel {
         self.watch_output(watch, key);
     }
 
+    /// Like `watch`, for a socket that is in a poller's set.
+    pub fn register(&mut self, poller: &Poller, key: u64) -> io::Result<()> {
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::IN, !self.closed);
+        wanted.set(EventFlags::OUT, self.backlog() > 0);
+        poller.change(&self.input, key, std::mem::replace(&mut self.registered, wanted), wanted)
+    }
+
     pub fn watch_output<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: K) {
         if self.backlog() > 0 {
             watch.add(key, self.output(), PollFlags::OUT);
@@ -81,7 +102,10 @@ impl Channel {
         }
         self.inbox.reserve(READ_BYTES);
         match rustix::io::read(&self.input, spare_capacity(&mut self.inbox)) {
-            Ok(1..) => return true,
+            Ok(read @ 1..) => {
+                self.bytes_moved += read as u64;
+                return true;
+            }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(0) | Err(_) => self.closed = true,
         }
@@ -93,9 +117,12 @@ impl Channel {
         let before = self.backlog();
         while !self.outbox.is_empty() {
             match rustix::io::write(self.output(), self.outbox.as_slices().0) {
-                Ok(written) => drop(self.outbox.drain(..written)),
+                Ok(written) => {
+                    self.bytes_moved += written as u64;
+                    self.outbox.drain(..written);
+                }
                 Err(Errno::AGAIN | Errno::INTR) => break,
-                // The reading side reports the end, after the peer's last words.
+                // The reading side reports the end, after the peer's last message.
                 Err(_) => self.outbox.clear(),
             }
         }
@@ -110,8 +137,17 @@ impl Channel {
         let _ = rustix::net::shutdown(self.output(), rustix::net::Shutdown::Write);
     }
 
-    pub fn send_bytes(&mut self, bytes: &[u8]) {
+    /// Leaves the writing to the next `flush`, so that many messages take one system call.
+    pub fn queue_bytes(&mut self, bytes: &[u8]) {
         self.outbox.extend(bytes);
+    }
+
+    pub fn queue(&mut self, envelope: &impl Serialize) {
+        self.queue_bytes(&wire::frame(envelope));
+    }
+
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
+        self.queue_bytes(bytes);
         self.flush();
     }
 

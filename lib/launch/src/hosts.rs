@@ -14,7 +14,7 @@ const MAX_NAME_BYTES: usize = 255;
 const HOST_HEADINGS: [&str; 7] =
     ["host", "hosts", "hostname", "hostnames", "node", "nodes", "nodelist"];
 const SLOT_HEADINGS: [&str; 3] = ["slots", "slot", "np"];
-const MOST_TITLE_LINES: usize = 10;
+const MAX_TITLE_LINES: usize = 10;
 
 /// A host, and how many ranks it is meant for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -146,7 +146,7 @@ pub fn read_file(path: &Path) -> Result<Vec<Slots>, BadInput> {
 fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
     let text = text.replace("\r\n", "\n");
     let lines = (1..).zip(text.split(['\n', '\r']));
-    let table = (lines.clone().take(MOST_TITLE_LINES))
+    let table = (lines.clone().take(MAX_TITLE_LINES))
         .find_map(|(number, line)| Some((number, Columns::named_by(line)?)));
     let mut entries = Vec::new();
     for (number, line) in lines.filter(|(_, line)| items(uncommented(line)).next().is_some()) {

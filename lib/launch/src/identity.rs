@@ -23,7 +23,7 @@ impl Identity {
         let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
         Self {
             boot_id: boot_id.trim().to_owned(),
-            host_name: made_up_name().unwrap_or_else(own_name),
+            host_name: name_under_root().unwrap_or_else(own_name),
             network_namespace: namespace.to_string_lossy().into_owned(),
         }
     }
@@ -40,7 +40,7 @@ fn own_name() -> String {
 }
 
 /// A host that is read from under `FABBENCH_ROOT` goes by the name that it has there.
-fn made_up_name() -> Option<String> {
+fn name_under_root() -> Option<String> {
     let root = PathBuf::from(std::env::var_os("FABBENCH_ROOT")?);
     Some(fs::read_to_string(root.join("proc/sys/kernel/hostname")).ok()?.trim().to_owned())
 }

@@ -6,18 +6,22 @@
 //!
 //! Messages are any `serde` types. No side has a background thread: the launcher moves data only
 //! inside calls on its [`Job`], and an idle agent sleeps in `poll`.
+//!
+//! Ranks also send each other [`Mail`]. Their agents carry it, so the launcher's work grows with the
+//! number of ranks and not with the number of pairs.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 pub mod agent;
 mod arguments;
 mod channel;
+mod connection;
 mod error;
 mod hosts;
 mod identity;
 mod job;
 mod join;
-mod peer;
+mod mail;
 mod placement;
 mod process;
 mod rank;
@@ -31,6 +35,7 @@ pub use arguments::Where;
 pub use error::{BadInput, Cause, HostFailure, LaunchError, LinkError};
 pub use identity::Identity;
 pub use job::{Event, Job, RankInfo};
+pub use mail::Mail;
 pub use placement::{DefaultRanks, MAX_HOSTS, MAX_RANKS, Placement};
-pub use rank::{RankLink, Receiver, Sender};
+pub use rank::{Incoming, RankLink, Receiver, Sender};
 pub use wire::MAX_MESSAGE_BYTES;

@@ -1,4 +1,4 @@
-//! From the user's words to a host for every rank.
+//! From the user's arguments to a host for every rank.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -8,10 +8,10 @@ use crate::join::{self, Joining};
 use crate::{BadInput, agent};
 
 /// The most ranks in one job.
-pub const MAX_RANKS: usize = 16_384;
+pub const MAX_RANKS: usize = 65_536;
 /// The most hosts in one job.
 pub const MAX_HOSTS: usize = 4096;
-/// More than this on one host is a slip of the keyboard, and would swamp it.
+/// More than this on one host is a typing mistake, and would overload it.
 const MAX_RANKS_PER_HOST: usize = 1024;
 
 /// How many ranks a command wants when neither `--ranks` nor `--ppn` is given.
@@ -31,7 +31,7 @@ pub(crate) enum Route {
     Local,
     Ssh,
     Srun,
-    /// It is running already, and calls in.
+    /// It is running already, and connects to the launcher.
     Joins,
 }
 
@@ -54,9 +54,9 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub(crate) fn new(dealt: Vec<Slots>, route: impl Fn(&str) -> Route) -> Self {
+    pub(crate) fn new(distributed: Vec<Slots>, route: impl Fn(&str) -> Route) -> Self {
         let (mut agents, mut agent_of, mut known) = (Vec::new(), Vec::new(), HashMap::new());
-        for Slots { host, count } in dealt {
+        for Slots { host, count } in distributed {
             let agent = *known.entry(host.to_ascii_lowercase()).or_insert(agents.len());
             if agent == agents.len() {
                 agents.push(AgentPlan { route: route(&host), host });
@@ -69,10 +69,10 @@ impl Placement {
     /// Every rank has an agent of its own, and so keeps the CPUs that it was started on.
     pub(crate) fn joined(joining: Joining, here: String) -> Self {
         let others = (1..joining.size).map(|rank| format!("rank {rank}"));
-        let dealt =
+        let distributed =
             [here.clone()].into_iter().chain(others).map(|host| Slots { host, count: 1 }).collect();
         let placed =
-            Self::new(dealt, |host| if host == here { Route::Local } else { Route::Joins });
+            Self::new(distributed, |host| if host == here { Route::Local } else { Route::Joins });
         Self { joining: Some(joining), ..placed }
     }
 
@@ -102,8 +102,8 @@ impl Placement {
     }
 }
 
-/// Turns slots on offer into ranks to start.
-pub(crate) fn deal(
+/// Turns available slots into ranks to start.
+pub(crate) fn distribute(
     mut slots: Vec<Slots>,
     ranks: Option<usize>,
     ppn: Option<usize>,
@@ -149,7 +149,7 @@ fn fill(hosts: &mut [Slots], total: usize, ppn: usize) -> Result<(), BadInput> {
     Ok(())
 }
 
-/// Deals ranks one at a time to the hosts with a free slot, starting again when all are full.
+/// Gives ranks one at a time to the hosts with a free slot, starting again when all are full.
 fn spread(hosts: &mut [Slots], total: usize) {
     let offered: Vec<usize> =
         hosts.iter_mut().map(|host| std::mem::take(&mut host.count)).collect();

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
 
 use crate::Cause;
 use crate::channel::Channel;
-use crate::wait::Watch;
+use crate::wait::{Poller, Watch};
 
 const TAIL_BYTES: usize = 2048;
 const READ_BYTES: usize = 64 << 10;
@@ -61,6 +61,10 @@ impl Process {
         }
     }
 
+    pub fn register(&self, poller: &Poller, key: u64) -> io::Result<()> {
+        self.output.iter().try_for_each(|output| poller.add_input(output, key))
+    }
+
     /// What it has printed since the last call, up to a pipe's worth.
     pub fn read_output(&mut self) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -82,7 +86,7 @@ impl Process {
         self.tail.clear();
     }
 
-    pub fn last_words(&mut self) -> String {
+    pub fn last_output(&mut self) -> String {
         self.read_output();
         printable(self.tail.make_contiguous()).trim().to_owned()
     }
@@ -125,7 +129,7 @@ pub fn printable(bytes: &[u8]) -> String {
 }
 
 /// Raises the open-file limit, if need be and as far as allowed, to hold this many children.
-pub fn make_room_for(children: usize) {
+pub fn raise_file_limit(children: usize) {
     let wanted = 2 * children as u64 + 512;
     let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
     if current.is_some_and(|current| current < wanted) {
@@ -134,7 +138,7 @@ pub fn make_room_for(children: usize) {
     }
 }
 
-/// The error, with the way out if it is a limit that the user can raise.
+/// The error, with the remedy if it is a limit that the user can raise.
 pub fn explain(error: &io::Error) -> String {
     match rustix::io::Errno::from_io_error(error) {
         Some(rustix::io::Errno::MFILE) => format!("{error}; raise the open-file limit (ulimit -n)"),

@@ -1,12 +1,14 @@
 //! Sleeping until a descriptor is ready, a signal comes or a deadline passes.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::backend::SignalDelivery;
@@ -15,6 +17,12 @@ use signal_hook::iterator::exfiltrator::SignalOnly;
 /// The moment `wait` from now. An absurd wait is cut to a year, which cannot overflow.
 pub fn after(wait: Duration) -> Instant {
     Instant::now() + wait.min(Duration::from_secs(365 * 86_400))
+}
+
+fn time_until(deadline: Instant) -> Option<Timespec> {
+    // Before Linux 5.11, epoll cannot wait for longer than 24 days.
+    let left = deadline.saturating_duration_since(Instant::now());
+    Timespec::try_from(left.min(Duration::from_secs(86_400))).ok()
 }
 
 /// Descriptors to wait on, each under a key.
@@ -35,11 +43,48 @@ impl<'a, K: Copy> Watch<'a, K> {
 
     /// The keys that are ready. Empty after the deadline, and sometimes sooner.
     pub fn until(mut self, deadline: Instant) -> Vec<K> {
-        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
         // A failure, in practice EINTR, leaves nothing ready; every caller loops to its deadline.
-        let _ = rustix::event::poll(&mut self.descriptors, left.as_ref());
+        let _ = rustix::event::poll(&mut self.descriptors, time_until(deadline).as_ref());
         let ready = self.descriptors.iter().map(|descriptor| !descriptor.revents().is_empty());
         self.keys.into_iter().zip(ready).filter_map(|(key, ready)| ready.then_some(key)).collect()
+    }
+}
+
+/// A lasting set of descriptors. Unlike with [`Watch`], a wait costs nothing for those that are idle.
+/// A descriptor leaves the set when it is closed.
+#[derive(Debug)]
+pub struct Poller(OwnedFd);
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    pub fn add_input(&self, descriptor: impl AsFd, key: u64) -> io::Result<()> {
+        self.change(descriptor, key, EventFlags::empty(), EventFlags::IN)
+    }
+
+    pub fn change(
+        &self,
+        descriptor: impl AsFd,
+        key: u64,
+        old: EventFlags,
+        new: EventFlags,
+    ) -> io::Result<()> {
+        let key = EventData::new_u64(key);
+        Ok(match (old.is_empty(), new.is_empty()) {
+            _ if old == new => Ok(()),
+            (true, _) => epoll::add(&self.0, descriptor, key, new),
+            (_, true) => epoll::delete(&self.0, descriptor),
+            _ => epoll::modify(&self.0, descriptor, key, new),
+        }?)
+    }
+
+    /// As [`Watch::until`]. There is room for `descriptors` keys.
+    pub fn until(&self, deadline: Instant, descriptors: usize) -> Vec<u64> {
+        let mut events = Vec::with_capacity(descriptors);
+        let _ = epoll::wait(&self.0, spare_capacity(&mut events), time_until(deadline).as_ref());
+        events.iter().map(|event| event.data.u64()).collect()
     }
 }
 
@@ -91,6 +136,10 @@ impl Signals {
 
     pub fn watch<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: K) {
         watch.add(key, self.0.get_read().as_fd(), PollFlags::IN);
+    }
+
+    pub fn register(&self, poller: &Poller, key: u64) -> io::Result<()> {
+        poller.add_input(self.0.get_read(), key)
     }
 
     pub fn take(&mut self) -> Signalled {

@@ -1,64 +1,93 @@
 //! The control protocol: length-prefixed MessagePack frames, after one line of text that names the version.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{Cause, Identity, LinkError};
+use crate::join::Token;
+use crate::mail::{MailRoute, Packet, RankList};
+use crate::{Cause, Identity, LinkError, Mail};
 
 /// The largest control message, once encoded.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
-const ENVELOPE_BYTES: usize = 1024;
+/// Room beside a message for the longest list of ranks.
+const ENVELOPE_BYTES: usize = 1 << 20;
 const HEADER_BYTES: usize = 4;
 
-/// Starts each line of text meant for the launcher, to tell it from a login shell's chatter.
+/// Starts each line of text meant for the launcher, to tell it from what a login shell prints.
 pub const MARK: &str = "@fabbench ";
 /// Both ends must agree on this. Raise the last number whenever a type below changes.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// From an agent to the launcher.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Up {
-    Hello(Identity, Option<Claim>),
+pub enum FromAgent {
+    Hello(Hello),
     Message(usize, ByteBuf),
+    /// For an agent that the sender cannot reach.
+    Mail(Packet),
     Output(usize, String),
-    LastWords(usize, String),
-    Ended { rank: usize, cause: Cause, output: String },
+    LastOutput(usize, String),
+    Ended {
+        rank: usize,
+        cause: Cause,
+        output: String,
+    },
 }
 
-/// Which part of the job an agent that called in was started for.
+/// An agent's first message.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Hello {
+    pub identity: Identity,
+    pub slot: Option<Slot>,
+    /// The addresses at the two ends of its connection to the launcher, as it sees them.
+    pub own_ip: Option<IpAddr>,
+    pub launcher_ip: Option<IpAddr>,
+    /// A free port, on which it can listen for mail.
+    pub mail_port: Option<u16>,
+}
+
+/// Which part of the job an agent that connected by TCP was started for.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Claim {
+pub enum Slot {
     Node(String),
     Rank { rank: usize, size: usize },
 }
 
 /// From the launcher to an agent.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Down {
-    Start(Orders),
-    Message(usize, ByteBuf),
+pub enum ToAgent {
+    /// The routes between hosts. They come before `Start`.
+    Routes(Vec<MailRoute>),
+    Start(Start),
+    Message(RankList, ByteBuf),
+    Mail(Packet),
     Broadcast(ByteBuf),
-    AskLastWords(usize),
+    AskLastOutput(usize),
     Refused(String),
     End,
 }
 
 /// What an agent is to start.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Orders {
+pub struct Start {
     pub role: String,
-    pub seats: Vec<Seat>,
+    pub assignments: Vec<Assignment>,
     pub environment: Vec<(String, String)>,
     pub timeout: Duration,
     pub show_output: bool,
+    /// Routes within its host.
+    pub routes: Vec<MailRoute>,
+    pub listen_at: Option<SocketAddr>,
+    pub token: Option<Token>,
 }
 
 /// A rank's place in the job: the first frame that it gets.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Assignment {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
@@ -70,7 +99,15 @@ pub struct Seat {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromRank {
     Message(ByteBuf),
+    Mail { to: RankList, tag: u64, text: String },
     RemoveOnExit(ByteBuf),
+}
+
+/// From an agent to a rank, after its [`Assignment`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToRank {
+    Message(ByteBuf),
+    Mail(Mail),
 }
 
 pub fn encode(message: &impl Serialize) -> Result<ByteBuf, LinkError> {
@@ -120,7 +157,7 @@ mod tests {
 
     #[test]
     fn an_oversized_frame_is_refused_from_its_header() {
-        assert!(matches!(unframe::<Up>(&[0xff; 4]), Err(LinkError::TooLarge(_))));
+        assert!(matches!(unframe::<FromAgent>(&[0xff; 4]), Err(LinkError::TooLarge(_))));
     }
 
     #[test]
@@ -131,13 +168,26 @@ mod tests {
     fn fuzz_frames(cases: usize) {
         let environment = vec![("A".to_owned(), "b".to_owned())];
         let (host, role) = ("a".to_owned(), "p2p".to_owned());
-        let seat = Seat { rank: 0, size: 2, local_rank: 0, local_count: 1, host };
-        let (seats, timeout) = (vec![seat], Duration::MAX);
-        let orders = Orders { role, seats, environment, timeout, show_output: true };
+        let assignment = Assignment { rank: 0, size: 2, local_rank: 0, local_count: 1, host };
+        let (assignments, timeout) = (vec![assignment], Duration::MAX);
+        let listen_at = Some(SocketAddr::from(([127, 0, 0, 1], 1)));
+        let routes = vec![MailRoute { agent: 0, address: listen_at, ranks: RankList::below(2) }];
+        let start = Start {
+            role,
+            assignments,
+            environment,
+            timeout,
+            show_output: true,
+            routes,
+            listen_at,
+            token: None,
+        };
+        let slot = Some(Slot::Rank { rank: 1, size: 2 });
         let seeds = [
-            frame(&Down::Start(orders)),
-            frame(&Up::Hello(Identity::here(), Some(Claim::Rank { rank: 1, size: 2 }))),
-            frame(&Up::Ended { rank: 1, cause: Cause::Signal(9), output: "words".into() }),
+            frame(&ToAgent::Start(start)),
+            frame(&FromAgent::Hello(Hello { slot, ..Hello::default() })),
+            frame(&FromAgent::Ended { rank: 1, cause: Cause::Signal(9), output: "words".into() }),
+            frame(&FromRank::Mail { to: RankList::below(9), tag: 1, text: "text".into() }),
             frame(&FromRank::Message(encode(&("reply", [1.5, 2.5])).unwrap())),
         ];
         fabbench_testkit::fuzz(&seeds, cases, |bytes| {
@@ -145,8 +195,8 @@ mod tests {
             let body = bytes.get(HEADER_BYTES..).unwrap_or_default();
             let framed = unframe::<serde::de::IgnoredAny>(bytes).ok().flatten();
             assert!(framed.is_none_or(|(_, length)| length <= bytes.len()));
-            decode::<Up>(body).is_ok()
-                | decode::<Down>(body).is_ok()
+            decode::<FromAgent>(body).is_ok()
+                | decode::<ToAgent>(body).is_ok()
                 | decode::<FromRank>(body).is_ok()
         });
     }
@@ -167,19 +217,19 @@ mod tests {
 
         #[test]
         fn a_frame_is_read_only_when_whole(rank: usize, body: Vec<u8>, next: Vec<u8>) {
-            let bytes = frame(&Up::Message(rank, body.clone().into()));
+            let bytes = frame(&FromAgent::Message(rank, body.clone().into()));
             for cut in 0..bytes.len() {
-                prop_assert!(unframe::<Up>(&bytes[..cut])?.is_none());
+                prop_assert!(unframe::<FromAgent>(&bytes[..cut])?.is_none());
             }
             let read = unframe(&[&bytes[..], &next].concat())?;
-            prop_assert!(matches!(read, Some((Up::Message(r, b), n)) if r == rank && b == body && n == bytes.len()));
+            prop_assert!(matches!(read, Some((FromAgent::Message(r, b), n)) if r == rank && b == body && n == bytes.len()));
         }
 
         #[test]
         fn a_damaged_frame_is_never_overrun(damage in vec((0..40usize, any::<u8>()), 1..6)) {
-            let mut bytes = frame(&Up::Ended { rank: 1, cause: Cause::Signal(9), output: "x".repeat(40) });
+            let mut bytes = frame(&FromAgent::Ended { rank: 1, cause: Cause::Signal(9), output: "x".repeat(40) });
             damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-            if let Ok(Some((_, length))) = unframe::<Up>(&bytes) {
+            if let Ok(Some((_, length))) = unframe::<FromAgent>(&bytes) {
                 prop_assert!(length <= bytes.len());
             }
         }

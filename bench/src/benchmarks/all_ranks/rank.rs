@@ -10,7 +10,7 @@ use crate::protocol::all_ranks::{Setup, Step};
 use crate::transport::Task;
 use fabbench_fabric::collective::{Credited, Routed, routed, vector_instructions};
 use fabbench_fabric::shm::Shm;
-use fabbench_fabric::{Datagram, Error, ErrorKind, Messaging, Result, Rma, send_letter};
+use fabbench_fabric::{Datagram, Error, ErrorKind, Messaging, Result, Rma, send_mail};
 use quanta::Clock;
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
@@ -92,8 +92,8 @@ fn await_all(
     let mut children = relatives.range(rank.number..);
     children.clone().try_for_each(|&child| rank.await_letter(child, &mut meanwhile))?;
     if let Some(&parent) = relatives.range(..rank.number).next() {
-        send_letter(rank, parent, &())?;
+        send_mail(rank, parent, &())?;
         rank.await_letter::<()>(parent, &mut meanwhile)?;
     }
-    children.try_for_each(|&child| send_letter(rank, child, &()))
+    children.try_for_each(|&child| send_mail(rank, child, &()))
 }

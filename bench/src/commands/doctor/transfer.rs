@@ -5,7 +5,7 @@ use crate::measure::payload::{Area, Payload};
 use fabbench_doctor::{Answer, Refusal, Transfer};
 use fabbench_fabric::{
     Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, ofi, psm2,
-    send_letter, verbs,
+    send_mail, verbs,
 };
 use fabbench_inventory::Interface;
 use std::io::{self, BufRead, BufReader, Write};
@@ -139,7 +139,7 @@ impl Letters {
     /// Waits for the other end, which may need this one to keep its link moving.
     fn meet(&mut self, transport: &mut impl Messaging) -> Result<()> {
         let (peer, deadline) = (1 - self.side, Instant::now() + self.patience());
-        send_letter(self, peer, &())?;
+        send_mail(self, peer, &())?;
         while self.take(peer, Duration::from_millis(1))?.is_none() {
             transport.progress()?;
             if Instant::now() > deadline {

@@ -12,9 +12,7 @@ pub use datagram::{datagram, datagram_checks};
 pub use messaging::{messaging, messaging_checks};
 pub use rma::{rma, rma_checks};
 
-use crate::{
-    Burst, Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_letter, send_letter,
-};
+use crate::{Burst, Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_mail, send_mail};
 use std::time::{Duration, Instant};
 
 /// One rank's end of two links to the other rank.
@@ -90,7 +88,7 @@ impl<T: Transport> Rig<'_, T> {
     /// Meets the other rank, which may need this one to keep polling until it gets there.
     fn barrier(&mut self) -> Result<()> {
         let peer = self.peer();
-        send_letter(self.mailbox, peer, &())?;
+        send_mail(self.mailbox, peer, &())?;
         crate::transport::poll_until(self.deadline(), "the other rank's part", || {
             let arrived = self.mailbox.take(peer, Duration::ZERO)?.is_some();
             Ok(arrived || self.transport.progress().map(|()| false)?)
@@ -100,8 +98,8 @@ impl<T: Transport> Rig<'_, T> {
     /// Gives the other rank a value and takes its one.
     fn swap<V: serde::Serialize + serde::de::DeserializeOwned>(&mut self, value: &V) -> Result<V> {
         let peer = self.peer();
-        send_letter(self.mailbox, peer, value)?;
-        receive_letter(self.mailbox, peer)
+        send_mail(self.mailbox, peer, value)?;
+        receive_mail(self.mailbox, peer)
     }
 
     /// A zeroed buffer after `bursts` have brought the other rank's pattern into it.

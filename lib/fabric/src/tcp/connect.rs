@@ -8,9 +8,8 @@ use super::names::{look_up, resolve};
 use crate::interface::{line_rate, number};
 use crate::mailbox::{Token, new_token};
 use crate::transport::poll_until;
-use crate::{Description, Error, ErrorKind, Mailbox, Result, exchange};
+use crate::{Description, Error, ErrorKind, Mailbox, Result, allgather, exchange};
 use if_addrs::Interface;
-use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -21,7 +20,6 @@ use std::time::{Duration, Instant};
 const STRANGERS: usize = 64;
 const ROUTES: &str = "Check routes and firewalls between the hosts, or name the interface to use";
 
-#[derive(Serialize, Deserialize)]
 struct Offer {
     host_name: Option<String>,
     addresses: Vec<SocketAddr>,
@@ -49,12 +47,10 @@ pub(super) fn connect(
     let addresses: Vec<_> =
         listeners.iter().filter_map(|listener| listener.local_addr().ok()).collect();
     let tokens = peers.iter().map(|_| new_token()).collect::<Result<Vec<_>>>()?;
-    let offer = |link| Offer {
-        host_name: config.host_name.clone(),
-        addresses: addresses.clone(),
-        token: tokens[link],
-    };
-    let offers = exchange(mailbox, peers, offer)?;
+    let hosts = allgather(mailbox, peers, &(config.host_name.clone(), addresses))?;
+    let far_tokens = exchange(mailbox, peers, |link| tokens[link])?;
+    let offer = |((host_name, addresses), token)| Offer { host_name, addresses, token };
+    let offers: Vec<_> = hosts.into_iter().zip(far_tokens).map(offer).collect();
 
     let (rank, patience) = (mailbox.rank(), mailbox.patience());
     let lower = peers.iter().zip(&offers).filter(|(peer, _)| **peer < rank);

@@ -8,7 +8,7 @@ use super::{
     CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
     QueueOptions, QueuePair, SharedReceiveQueue, ports,
 };
-use crate::{Buffer, Description, Mailbox, Result, exchange};
+use crate::{Buffer, Description, Mailbox, Result, allgather};
 use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -174,10 +174,10 @@ fn negotiate(
     let candidates = Port::candidates(&ports()?, config)?;
     let (rank, peers) =
         (mailbox.rank(), Vec::from_iter(BTreeSet::from_iter(peers.iter().copied())));
-    let offers = exchange(mailbox, &peers, |_| candidates.clone())?;
+    let offers = allgather(mailbox, &peers, &candidates)?;
     let offers: Vec<_> = offers.into_iter().zip(peers.iter().map(|&peer| rank < peer)).collect();
     let port = choose_port(&candidates, &offers)?;
-    let chosen = exchange(mailbox, &peers, |_| port.clone())?;
+    let chosen = allgather(mailbox, &peers, &port)?;
     let path = |(&peer, theirs): (&usize, &Port)| {
         let path = Path {
             service_level: config.service_level.unwrap_or(0),

@@ -15,12 +15,12 @@ pub struct Rank {
     number: usize,
     pub count: usize,
     folder: PathBuf,
-    /// How many letters have gone from one rank to another.
+    /// How many messages have gone from one rank to another.
     carried: HashMap<(usize, usize), usize>,
 }
 
 impl Rank {
-    fn next_letter(&mut self, from: usize, to: usize) -> (PathBuf, &mut usize) {
+    fn next_file(&mut self, from: usize, to: usize) -> (PathBuf, &mut usize) {
         let count = self.carried.entry((from, to)).or_default();
         (self.folder.join(format!("{from}-{to}-{count}")), count)
     }
@@ -35,10 +35,10 @@ impl Mailbox for Rank {
         PATIENCE
     }
 
-    fn post(&mut self, peer: usize, letter: String) -> Result<()> {
-        let (path, count) = self.next_letter(self.number, peer);
+    fn post(&mut self, peer: usize, text: String) -> Result<()> {
+        let (path, count) = self.next_file(self.number, peer);
         *count += 1;
-        fs::write(path.with_extension("draft"), letter).unwrap();
+        fs::write(path.with_extension("draft"), text).unwrap();
         fs::rename(path.with_extension("draft"), path).unwrap();
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Mailbox for Rank {
     fn take(&mut self, peer: usize, wait: Duration) -> Result<Option<String>> {
         let deadline = Instant::now() + wait;
         assert!(!self.folder.join("failed").exists(), "another rank has failed");
-        let (path, count) = self.next_letter(peer, self.number);
+        let (path, count) = self.next_file(peer, self.number);
         while !path.exists() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }

@@ -2,7 +2,7 @@
 
 use crate::ranks::{PATIENCE, Rank};
 use fabbench_fabric::shm::{self, Shm};
-use fabbench_fabric::{Burst, Mailbox, Messaging, Transport, conformance, exchange, send_letter};
+use fabbench_fabric::{Burst, Mailbox, Messaging, Transport, conformance, exchange, send_mail};
 use std::time::{Duration, Instant};
 
 fn deadline() -> Instant {
@@ -11,7 +11,7 @@ fn deadline() -> Instant {
 
 /// A barrier that keeps the library moving.
 pub fn meet(transport: &mut impl Transport, rank: &mut Rank, peers: &[usize]) {
-    peers.iter().for_each(|&peer| send_letter(rank, peer, &()).unwrap());
+    peers.iter().for_each(|&peer| send_mail(rank, peer, &()).unwrap());
     for &peer in peers {
         while rank.take(peer, Duration::ZERO).unwrap().is_none() {
             transport.progress().unwrap();
@@ -35,7 +35,7 @@ fn wrong_lengths<T: Messaging>(config: &T::Config, rank: &mut Rank) {
         let [source, sink] = [(); 2].map(|()| transport.allocate(16).unwrap().lend());
         if rank.rank() == 0 {
             let received = transport.recv(0, &sink, Burst::of(expected)).unwrap();
-            send_letter(rank, 1, &()).unwrap();
+            send_mail(rank, 1, &()).unwrap();
             let error = transport.wait_received(received, deadline()).unwrap_err();
             assert!(error.cause().contains("met a receive for"), "{error}");
         } else {

@@ -1,16 +1,18 @@
-//! Agents that the launcher did not start itself call it over TCP, and prove that they belong.
+//! Agents that the launcher did not start itself connect to it over TCP, and prove that they belong.
 
-mod call;
-mod door;
-mod invitation;
+mod connect;
+mod contact;
+mod handshake;
+mod listener;
 mod token;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use call::{accept_invitation, follow};
-pub use door::{Door, Knock};
-pub use invitation::{INVITATION_VARIABLE, Invitation};
+pub use connect::{follow, serve_node};
+pub use contact::{CONTACT_VARIABLE, Contact};
+pub use handshake::Handshake;
+pub use listener::{Listener, ListenerEvent};
 pub use token::{TOKEN_VARIABLE, Token};
 
 /// This process's part in a job whose processes were all started by something else.
@@ -18,38 +20,38 @@ pub use token::{TOKEN_VARIABLE, Token};
 pub struct Joining {
     pub rank: usize,
     pub size: usize,
-    pub meeting: Meeting,
+    pub rendezvous: Rendezvous,
     /// People and container schedulers take longer to start every rank than `srun` does.
     pub by_hand: bool,
 }
 
 /// How the other ranks find rank 0.
 #[derive(Debug, Clone)]
-pub enum Meeting {
+pub enum Rendezvous {
     Address {
         host: String,
         port: u16,
         token: Token,
     },
-    /// Rank 0 leaves an invitation in each of these that it can write.
+    /// Rank 0 writes its [`Contact`] to each of these that it can write.
     Files(Vec<PathBuf>),
 }
 
 impl Joining {
-    /// How long to wait for the next process to turn up.
-    pub fn patience(&self, timeout: Duration) -> Duration {
+    /// How long to wait for the next process to connect.
+    pub fn timeout(&self, timeout: Duration) -> Duration {
         timeout.saturating_mul(if self.by_hand { 6 } else { 1 })
     }
 
     /// What to check when the processes do not find each other.
     pub fn remedy(&self) -> String {
-        match &self.meeting {
-            Meeting::Address { host, port, .. } => format!(
+        match &self.rendezvous {
+            Rendezvous::Address { host, port, .. } => format!(
                 "start ranks 0 to {} with the same --ranks and token, and check that each can reach \
                  rank 0 at {host} port {port}",
                 self.size - 1
             ),
-            Meeting::Files(_) => "name a folder that all hosts share with --join-dir, or use --join \
+            Rendezvous::Files(_) => "name a folder that all hosts share with --join-dir, or use --join \
                                   HOST:PORT, and check that no firewall blocks TCP between the hosts"
                 .to_owned(),
         }

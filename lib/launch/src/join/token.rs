@@ -24,10 +24,10 @@ pub fn random_block() -> io::Result<Block> {
 }
 
 /// Whose proof it is, so that one side's cannot be replayed as the other's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Prover {
-    Agent,
-    Launcher,
+    Client,
+    Server,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -11,11 +11,11 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-static SSH: LazyLock<Cluster> = LazyLock::new(|| Cluster::start(3).unwrap());
-static SLURM: LazyLock<Cluster> = LazyLock::new(|| Cluster::with_slurm(3).unwrap());
+pub static SSH: LazyLock<Cluster> = LazyLock::new(|| Cluster::start(3).unwrap());
+pub static SLURM: LazyLock<Cluster> = LazyLock::new(|| Cluster::with_slurm(3).unwrap());
 
 /// `STARTER... FIXTURE launch ARGUMENTS` on the first host.
-fn on(cluster: &Cluster, starter: &str, arguments: &str) -> Command {
+pub fn on(cluster: &Cluster, starter: &str, arguments: &str) -> Command {
     let mut command = cluster.command("node01", "env").unwrap();
     command.args(shell_words::split(starter).unwrap()).arg(FIXTURE);
     launching(command, arguments)
@@ -36,7 +36,7 @@ fn a_job_runs_through_sshd() {
         "FI_X=1 X=1",
         "--hosts node[02-03] --ppn 2 --say '3:env FI_X' --say '3:env X'",
     ));
-    assert_eq!(ended.seats(), TWO_BY_TWO);
+    assert_eq!(ended.assignments(), TWO_BY_TWO);
     assert_eq!(ended.replies(), ["1", "unset"]);
 }
 
@@ -57,7 +57,7 @@ fn the_binary_is_copied_through_sshd_past_a_noexec_home() {
 }
 
 #[test]
-fn a_host_that_is_down_is_named_in_sshs_words() {
+fn a_host_that_is_down_is_named_with_the_output_of_ssh() {
     require!(Cluster::available(), Cluster::NEEDS);
     let ended = run(&mut on(&SSH, "", "--hosts node02,node03 --ssh 'ssh -p 1'"));
     ended.assert_failed(3, &["failed while connecting", "port 1: Connection refused"]);
@@ -92,9 +92,9 @@ fn in_an_allocation_ranks_start_through_srun() {
     let ended = run(&mut on(
         &SLURM,
         allocation,
-        "--say '3:env SLURM_STEP_NUM_TASKS' --say '3:env FABBENCH_INVITATION'",
+        "--say '3:env SLURM_STEP_NUM_TASKS' --say '3:env FABBENCH_CONTACT'",
     ));
-    assert_eq!(ended.seats(), TWO_BY_TWO);
+    assert_eq!(ended.assignments(), TWO_BY_TWO);
     assert_eq!(ended.replies(), ["2", "unset"]);
     let ended = run(&mut on(&SLURM, allocation, "--remote-binary /no/such/fabbench"));
     ended.assert_failed(
@@ -130,7 +130,7 @@ fn a_batch_script_is_one_launcher() {
 fn srun_fabbench_is_one_job_with_one_output() {
     require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
     let step = "srun -Q -w node[02-03] -N2 --ntasks-per-node=2";
-    assert_eq!(run(&mut on(&SLURM, step, "")).seats(), TWO_BY_TWO);
+    assert_eq!(run(&mut on(&SLURM, step, "")).assignments(), TWO_BY_TWO);
     assert!(files_in(SLURM.out()).iter().all(|name| !name.starts_with(".fabbench")));
 
     let job = Running::ready(&mut on(&SLURM, step, "--hold"));
@@ -140,7 +140,7 @@ fn srun_fabbench_is_one_job_with_one_output() {
     let unshared = run(&mut on(&SLURM, step, "--join-dir /run/home --timeout 2"));
     unshared.assert_failed(
         3,
-        &["rank 3: failed while joining", "no invitation in /run/home", "--join-dir"],
+        &["rank 3: failed while joining", "no contact file in /run/home", "--join-dir"],
     );
 }
 
@@ -155,7 +155,7 @@ fn mpirun_fabbench_is_one_job_with_one_output() {
             Cluster::available() && Path::new(program).exists(),
             "a cluster, Open MPI and MPICH"
         );
-        assert_eq!(run(&mut on(&SSH, starter, "")).seats(), TWO_BY_TWO);
+        assert_eq!(run(&mut on(&SSH, starter, "")).assignments(), TWO_BY_TWO);
     }
 }
 
@@ -165,5 +165,5 @@ fn thousands_of_ranks_start_and_end() {
     require!(Cluster::available(), Cluster::NEEDS);
     let cluster = Cluster::start(16).unwrap();
     let ended = run(&mut on(&cluster, "", "--hosts node[01-16] --ppn 256 --rounds 3"));
-    assert_eq!(ended.seats()[4095], "node16 4095/4096 local 255/256");
+    assert_eq!(ended.assignments()[4095], "node16 4095/4096 local 255/256");
 }

@@ -19,17 +19,17 @@ fn listen() -> TcpListener {
 }
 
 /// An address whose port is free.
-fn address() -> String {
+pub fn address() -> String {
     listen().local_addr().unwrap().to_string()
 }
 
-fn rank(address: &str, rank: usize, arguments: &str) -> Command {
+pub fn rank(address: &str, rank: usize, arguments: &str) -> Command {
     let mut command = launch(&format!("--join {address} --rank {rank} {arguments}"));
     command.env("FABBENCH_TOKEN", TOKEN);
     command
 }
 
-fn visit(address: &str) -> TcpStream {
+fn connect(address: &str) -> TcpStream {
     let mut stream = None;
     eventually("rank 0 listens", || {
         stream = TcpStream::connect(address).ok();
@@ -51,7 +51,7 @@ fn ranks_join_in_any_order_and_only_rank_0_prints() {
         assert_eq!((follower.status, follower.out + &follower.err), (Some(0), String::new()));
     }
     let ended = leader.end();
-    assert!(ended.seats()[2].ends_with("2/3 local 2/3"));
+    assert!(ended.assignments()[2].ends_with("2/3 local 2/3"));
     assert_eq!(ended.replies(), ["unset"]);
 }
 
@@ -59,8 +59,8 @@ fn ranks_join_in_any_order_and_only_rank_0_prints() {
 fn strays_and_misconfigured_ranks_neither_join_nor_end_the_job() {
     let address = address();
     let mut leader = Running::start(&mut rank(&address, 0, "--ranks 2 --hold"));
-    let _silent: Vec<_> = (0..200).map(|_| visit(&address)).collect();
-    let (mut garbage, mut heard) = (visit(&address), Vec::new());
+    let _silent: Vec<_> = (0..200).map(|_| connect(&address)).collect();
+    let (mut garbage, mut heard) = (connect(&address), Vec::new());
     garbage.write_all(&[0xff; 64]).unwrap();
     assert_eq!(garbage.read_to_end(&mut heard).unwrap(), 32, "only a challenge");
     let mut stranger = rank(&address, 1, "--ranks 2 --timeout 0.3");

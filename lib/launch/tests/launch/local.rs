@@ -12,7 +12,10 @@ use crate::support::*;
 fn ranks_know_their_places_and_talk() {
     let ended = run(&mut launch("--ranks 3 --say 2:hello --rounds 50"));
     let host = Identity::here().host_name;
-    assert_eq!(ended.seats(), [0, 1, 2].map(|rank| format!("{host} {rank}/3 local {rank}/3")));
+    assert_eq!(
+        ended.assignments(),
+        [0, 1, 2].map(|rank| format!("{host} {rank}/3 local {rank}/3"))
+    );
     assert_eq!(ended.replies(), ["hello"]);
 }
 
@@ -33,7 +36,7 @@ fn a_lost_rank_comes_after_its_last_message_with_its_status_and_output() {
 
 #[test]
 fn a_stalled_rank_can_be_asked_what_it_printed() {
-    let ended = run(&mut launch("--say '1:print why' --say 1:deaf --say 1:words --say 0:words"));
+    let ended = run(&mut launch("--say '1:print why' --say 1:stall --say 1:output --say 0:output"));
     assert_eq!(ended.replies()[2..], [r#""why\nwhy again""#, r#""""#]);
 }
 
@@ -44,8 +47,8 @@ fn a_message_of_the_wrong_type_loses_its_rank() {
 
 #[test]
 fn sending_to_a_rank_that_does_not_read_never_blocks() {
-    let ended = run(&mut launch("--say 0:deaf --say '0:flood 8000000' --say 1:alive"));
-    assert_eq!(ended.replies(), ["deaf", "alive"]);
+    let ended = run(&mut launch("--say 0:stall --say '0:flood 8000000' --say 1:alive"));
+    assert_eq!(ended.replies(), ["stall", "alive"]);
 }
 
 #[test]
@@ -55,14 +58,15 @@ fn an_oversized_message_is_refused() {
 }
 
 /// Ends a job that has a stopped rank, a grandchild and files, and checks that all go with it.
-fn disturb(orders: &str, blow: impl FnOnce(&Running)) -> Ended {
+fn disturb(orders: &str, fault: impl FnOnce(&Running)) -> Ended {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("other"), "").unwrap();
-    let litter = |rank| format!("--say '{rank}:litter {}/ours{rank}'", folder.path().display());
-    let job = Running::ready(&mut launch(&format!("--hold {} {} {orders}", litter(0), litter(1))));
+    let tempfile = |rank| format!("--say '{rank}:tempfile {}/ours{rank}'", folder.path().display());
+    let job =
+        Running::ready(&mut launch(&format!("--hold {} {} {orders}", tempfile(0), tempfile(1))));
     assert_eq!(files_in(folder.path()), ["other", "ours0.1", "ours1.1"]);
     signal(job.pids("pid")[0], Signal::STOP);
-    blow(&job);
+    fault(&job);
     let ended = job.end();
     eventually("the files go", || files_in(folder.path()) == ["other"]);
     ended
@@ -153,6 +157,6 @@ fn a_low_open_file_limit_is_raised_or_named() {
         shell.args(["-c", &format!("ulimit {limit} 32; exec \"$0\" \"$@\""), FIXTURE]);
         run(&mut launching(shell, "--ranks 24"))
     };
-    assert_eq!(limited("-Sn").seats().len(), 24);
+    assert_eq!(limited("-Sn").assignments().len(), 24);
     limited("-n").assert_failed(3, &["could not be started", "ulimit -n"]);
 }

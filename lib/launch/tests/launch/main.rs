@@ -3,6 +3,7 @@
 mod cluster;
 mod joining;
 mod local;
+mod mail;
 mod placing;
 mod ssh;
 mod support;

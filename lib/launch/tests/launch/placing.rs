@@ -80,9 +80,9 @@ fn host_files_of_every_dialect_agree() {
 
 #[test]
 fn a_node_file_may_have_more_lines_than_a_job_has_ranks() {
-    let cores: String = (0..200).map(|node| format!("n{node}\n").repeat(128)).collect();
-    assert_eq!(from_file(&cores, OnePerHost).unwrap().split(' ').count(), 200);
-    assert!(from_file(&cores, EverySlot).unwrap_err().contains("25600 ranks exceed the limit"));
+    let cores: String = (0..600).map(|node| format!("n{node}\n").repeat(128)).collect();
+    assert_eq!(from_file(&cores, OnePerHost).unwrap().split(' ').count(), 600);
+    assert!(from_file(&cores, EverySlot).unwrap_err().contains("76800 ranks exceed the limit"));
 }
 
 #[test]

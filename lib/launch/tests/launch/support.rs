@@ -139,7 +139,7 @@ impl Ended {
 
     /// Each rank as "HOST RANK/SIZE local RANK/COUNT".
     #[track_caller]
-    pub fn seats(&self) -> Vec<&str> {
+    pub fn assignments(&self) -> Vec<&str> {
         self.lines("rank ").iter().map(|line| line.split(" pid").next().unwrap()).collect()
     }
 

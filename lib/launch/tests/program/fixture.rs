@@ -3,12 +3,15 @@
 //! The launcher prints a line for each rank, sends each `--say RANK:ORDER`, and prints what follows.
 #![forbid(unsafe_code)]
 
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use clap::Parser;
-use fabbench_launch::{DefaultRanks, Event, Job, LinkError, RankLink, Where, agent};
+use fabbench_launch::{
+    DefaultRanks, Event, Incoming, Job, LinkError, RankLink, Receiver, Sender, Where, agent,
+};
 
 #[derive(Parser)]
 enum Program {
@@ -39,6 +42,12 @@ struct Launch {
     /// Time this many round trips with all ranks.
     #[arg(long)]
     rounds: Option<u32>,
+    /// Have every rank send mail to every other.
+    #[arg(long)]
+    mail: bool,
+    /// Do that again once this file exists.
+    #[arg(long)]
+    mail_again_after: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
@@ -67,10 +76,12 @@ fn rank() -> Result<(), LinkError> {
     sender.send(&format!(
         "{host} {rank}/{size} local {local_rank}/{local_count} pid {pid} agent {agent}"
     ))?;
+    let mut inbox = vec![Vec::new(); size];
     loop {
-        let order: String = receiver.recv(soon())?;
+        let Some(order) = receive(&mut receiver, &mut inbox)? else { continue };
         let reply = match order.split_once(' ').unwrap_or((&order, "")) {
             ("env", name) => env::var(name).unwrap_or("unset".to_owned()),
+            ("mail", _) => exchange_mail(rank, &sender, &mut receiver, &mut inbox)?,
             ("program", _) => env::current_exe()?.display().to_string(),
             ("print", text) => {
                 println!("{text}");
@@ -81,18 +92,18 @@ fn rank() -> Result<(), LinkError> {
                 sender.send(&"x".repeat(1 << 20))?;
                 std::process::exit(status.parse().unwrap_or(1))
             }
-            ("litter", prefix) => {
+            ("tempfile", prefix) => {
                 sender.remove_on_exit(prefix)?;
                 fs::write(format!("{prefix}.1"), "")?;
-                "littered".to_owned()
+                "created".to_owned()
             }
             ("child", _) => format!("child {}", Command::new("sleep").arg("60").spawn()?.id()),
             ("number", _) => {
                 sender.send(&7)?;
                 continue;
             }
-            ("deaf", _) => {
-                sender.send(&"deaf")?;
+            ("stall", _) => {
+                sender.send(&"stall")?;
                 thread::sleep(Duration::from_secs(60));
                 return Ok(());
             }
@@ -100,6 +111,41 @@ fn rank() -> Result<(), LinkError> {
         };
         sender.send(&reply)?;
     }
+}
+
+/// Gives an order, or files mail under its sender.
+fn receive(
+    receiver: &mut Receiver,
+    inbox: &mut [Vec<String>],
+) -> Result<Option<String>, LinkError> {
+    match receiver.next(soon())? {
+        Incoming::Launcher(order) => return Ok(Some(order)),
+        Incoming::Mail(batch) => {
+            batch.into_iter().for_each(|it| inbox[it.from].push(format!("{} {}", it.tag, it.text)));
+        }
+    }
+    Ok(None)
+}
+
+/// Sends what connecting does: a text for all, one for each, and a barrier. Checks all that comes.
+fn exchange_mail(
+    rank: usize,
+    sender: &Sender,
+    receiver: &mut Receiver,
+    inbox: &mut [Vec<String>],
+) -> Result<String, LinkError> {
+    let all = Vec::from_iter(0..inbox.len());
+    sender.post(1, &[(all.clone(), format!("from {rank}"))])?;
+    sender.post(2, &Vec::from_iter(all.iter().map(|&to| (vec![to], format!("{rank} to {to}")))))?;
+    sender.post(3, &[(all.clone(), String::new())])?;
+    for from in all {
+        while inbox[from].len() < 3 {
+            receive(receiver, inbox)?;
+        }
+        let expected = [format!("1 from {from}"), format!("2 {from} to {rank}"), "3 ".to_owned()];
+        assert_eq!(std::mem::take(&mut inbox[from]), expected);
+    }
+    Ok("delivered".to_owned())
 }
 
 type Outcome<T> = Result<T, (u8, String)>;
@@ -122,16 +168,26 @@ impl Launch {
             false => (Job::start(&placement, "test", timeout).map_err(failed)?, Vec::new()),
         };
         absent.iter().for_each(|failure| println!("absent {}", failure.host));
-        let greetings = gather(&mut job)?;
+        let introductions = gather(&mut job)?;
         let started = began.elapsed();
-        greetings.iter().for_each(|(_, greeting)| println!("rank {greeting}"));
+        introductions.iter().for_each(|(_, text)| println!("rank {text}"));
         for (rank, order) in self.say.iter().filter_map(|say| say.split_once(':')) {
             say(&mut job, rank.parse().map_err(failed)?, order)?;
         }
         if let Some(rounds) = self.rounds {
             time(&mut job, rounds, started)?;
         }
+        if self.mail {
+            order_mail(&mut job)?;
+        }
         println!("ready");
+        if let Some(path) = &self.mail_again_after {
+            let deadline = soon();
+            while !path.exists() && Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(5));
+            }
+            order_mail(&mut job)?;
+        }
         if self.hold {
             loop {
                 next(&mut job)?;
@@ -146,8 +202,8 @@ impl Launch {
 }
 
 fn say(job: &mut Job, rank: usize, order: &str) -> Outcome<()> {
-    if order == "words" {
-        println!("reply {:?}", job.last_words(rank, soon()));
+    if order == "output" {
+        println!("reply {:?}", job.last_output(rank, soon()));
         return Ok(());
     }
     if let Some(bytes) = order.strip_prefix("flood ") {
@@ -158,6 +214,13 @@ fn say(job: &mut Job, rank: usize, order: &str) -> Outcome<()> {
         reply if reply.len() > 1000 => println!("reply of {} bytes", reply.len()),
         reply => println!("reply {reply}"),
     }
+    Ok(())
+}
+
+fn order_mail(job: &mut Job) -> Outcome<()> {
+    job.multicast(&Vec::from_iter(0..job.ranks().len()), &"mail").map_err(failed)?;
+    let replies = gather(job)?;
+    println!("mail {}", replies.iter().filter(|(_, reply)| reply == "delivered").count());
     Ok(())
 }
 

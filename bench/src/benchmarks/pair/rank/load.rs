@@ -3,7 +3,7 @@
 use super::carrier::Carrier;
 use super::round::Round;
 use crate::control::Rank;
-use fabbench_fabric::{Messaging, Result, send_letter};
+use fabbench_fabric::{Messaging, Result, send_mail};
 
 /// Windows between looks at the mailbox. The pipe drains only this often.
 const WINDOWS_PER_LOOK: u64 = 8;
@@ -14,14 +14,14 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         let flow = &mut self.flows[0];
         let mut sent = self.step.warm_up;
         flow.stream(self.transport, 0..sent, self.watch)?;
-        send_letter(rank, probe, &())?;
+        send_mail(rank, probe, &())?;
         while rank.look_for_letter::<()>(probe)?.is_none() {
             flow.stream(self.transport, sent..sent + WINDOWS_PER_LOOK, self.watch)?;
             sent += WINDOWS_PER_LOOK;
         }
         // The target has receives posted for `depth` more windows, which have to be used up.
         flow.total = sent + self.step.depth;
-        send_letter(rank, flow.lane.partner, &flow.total)?;
+        send_mail(rank, flow.lane.partner, &flow.total)?;
         rank.await_letter::<()>(flow.lane.partner, || self.transport.progress())?;
         flow.stream(self.transport, sent..flow.total, self.watch)
     }
@@ -39,7 +39,7 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
             rank.await_letter(leader, || self.transport.progress())?
         };
         self.flows[0].total = total;
-        send_letter(rank, leader, &())?;
+        send_mail(rank, leader, &())?;
         self.follow()
     }
 }

@@ -22,7 +22,7 @@ use crate::measure::meter::Meter;
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Op, Outcome, Part, Setup, Step};
 use crate::transport::Task;
-use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_letter};
+use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_mail};
 use quanta::Clock;
 use reliable::Reliable;
 use serde::Deserialize;
@@ -105,7 +105,7 @@ fn serve_steps<T: Transport>(
 /// Meets every rank that this one has a link to.
 fn meet_all(rank: &mut Rank, part: &Part, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
     let neighbours = || part.partners.iter().chain(&part.parent).chain(&part.children);
-    neighbours().try_for_each(|&peer| send_letter(rank, peer, &()))?;
+    neighbours().try_for_each(|&peer| send_mail(rank, peer, &()))?;
     neighbours().try_for_each(|&peer| rank.await_letter(peer, &mut meanwhile))
 }
 
@@ -116,11 +116,11 @@ fn part_ways(
     mut meanwhile: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     if part.leads {
-        part.partners.iter().try_for_each(|&partner| send_letter(rank, partner, &()))?;
+        part.partners.iter().try_for_each(|&partner| send_mail(rank, partner, &()))?;
     }
     part.partners.iter().try_for_each(|&partner| rank.await_letter(partner, &mut meanwhile))?;
     part.partners
         .iter()
         .filter(|_| !part.leads)
-        .try_for_each(|&partner| send_letter(rank, partner, &()))
+        .try_for_each(|&partner| send_mail(rank, partner, &()))
 }

@@ -10,7 +10,7 @@ use crate::measure::layout::Layout;
 use crate::measure::payload::Payload;
 use crate::protocol::pair::{Op, Outcome, Part, Pattern, Setup, Step, Timing};
 use crate::transport::Fabric;
-use fabbench_fabric::{Messaging, Remote, Result, Rma, send_letter};
+use fabbench_fabric::{Messaging, Remote, Result, Rma, send_mail};
 
 /// Two links to each partner, for data and for notices, then those of the gate.
 pub fn peers(part: &Part) -> Vec<usize> {
@@ -97,7 +97,7 @@ impl Reliable {
             }
             let remotes: Vec<Remote> =
                 lane.exposed.0.iter().map(|exposed| exposed.remote()).collect();
-            send_letter(post.rank, lane.partner, &(remotes, could_poll))?;
+            send_mail(post.rank, lane.partner, &(remotes, could_poll))?;
         }
         for lane in &mut self.lanes {
             let (remotes, partner_could): (_, bool) =
@@ -145,7 +145,7 @@ impl Reliable {
             None if part.leads => round.lead().map(Some),
             None => round.follow().map(|()| None),
         })?;
-        loaders().try_for_each(|loader| send_letter(*rank, loader, &()))?;
+        loaders().try_for_each(|loader| send_mail(*rank, loader, &()))?;
 
         round.flush()?;
         part_ways(rank, part, || round.transport.progress())?;

@@ -13,7 +13,7 @@ mod link;
 
 use crate::{
     Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
-    exchange,
+    barrier,
 };
 use control::Control;
 use link::Link;
@@ -58,7 +58,7 @@ impl<T: Messaging> Transport for Credited<T> {
             Ok(Link::new(control, 2 * link + 1))
         };
         let links = (0..peers.len()).map(link).collect::<Result<_>>()?;
-        exchange(mailbox, peers, |_| ())?;
+        barrier(mailbox, peers)?;
         Ok(Self { inner, links, busy: Vec::with_capacity(peers.len()) })
     }
 

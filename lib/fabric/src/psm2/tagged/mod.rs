@@ -15,7 +15,7 @@ pub(crate) use slots::Slots;
 use crate::transport::poll_until;
 use crate::{
     Buffer, Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, Sent,
-    Transport, exchange, send_letter,
+    Transport, allgather, exchange,
 };
 use lane::Lane;
 use std::collections::BTreeMap;
@@ -104,7 +104,7 @@ impl<Q: MatchedQueue> Tagged<Q> {
     /// Waits for the peers to get this far, which they may need this rank's polling to do.
     fn meet(&mut self, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<()> {
         let deadline = Instant::now() + mailbox.patience();
-        peers.iter().try_for_each(|&peer| send_letter(mailbox, peer, &()))?;
+        mailbox.post_all(&[(peers.to_vec(), String::new())])?;
         peers.iter().try_for_each(|&peer| {
             poll_until(deadline, &format!("rank {peer}'s connecting"), || {
                 Ok(mailbox.take(peer, Duration::ZERO)?.is_some() || self.step().map(|_| false)?)
@@ -182,15 +182,14 @@ impl<Q: MatchedQueue> Transport for Tagged<Q> {
         let patience = mailbox.patience();
         let_siblings_copy();
         let mut queue = Q::open(config, peers.len(), patience)?;
-        let address = queue.address();
-        let offers = exchange(mailbox, peers, |link| (address.clone(), link as u32))?;
-        let by_rank: BTreeMap<_, _> =
-            peers.iter().zip(&offers).map(|(rank, (address, _))| (rank, address.clone())).collect();
+        let addresses = allgather(mailbox, peers, &queue.address())?;
+        let far_links = exchange(mailbox, peers, |link| link as u32)?;
+        let by_rank: BTreeMap<_, _> = peers.iter().zip(addresses).collect();
         let (ranks, addresses): (Vec<_>, Vec<_>) = by_rank.into_iter().unzip();
         let connected: BTreeMap<&usize, Peer> =
             ranks.into_iter().zip(queue.connect(&addresses, patience)?).collect();
         let far_ends: Vec<_> =
-            peers.iter().zip(offers).map(|(rank, (_, link))| (connected[rank], link)).collect();
+            peers.iter().zip(far_links).map(|(rank, link)| (connected[rank], link)).collect();
 
         let mut this = Self::new(queue, &far_ends);
         this.greet(peers, Instant::now() + patience)?;

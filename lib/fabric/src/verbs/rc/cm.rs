@@ -12,7 +12,7 @@ use crate::verbs::outbox::Lane;
 use crate::verbs::path::mtu_bytes;
 use crate::verbs::queue_pair::{RETRIES, RNR_TIMER};
 use crate::verbs::state::Reliable;
-use crate::{Error, ErrorKind, Mailbox, Result, exchange};
+use crate::{Error, ErrorKind, Mailbox, Result, allgather};
 use fabbench_sys::rdmacm::{rdma_cm_event_type as Kind, *};
 use fabbench_sys::verbs::{ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use libc::c_int;
@@ -199,7 +199,7 @@ pub(super) fn connect(
     }
     let (_listener, address) = channel.listen(adapter, pairs.len())?;
     adapter.record("address", address.ip());
-    let listeners = exchange(mailbox, &ranks, |_| (address, token))?;
+    let listeners = allgather(mailbox, &ranks, &(address, token))?;
     for one in &mut pairs {
         one.pair.meet(&adapter.paths[&one.rank], one.peer);
     }

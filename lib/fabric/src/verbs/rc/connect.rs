@@ -8,7 +8,7 @@ use crate::verbs::handle::unsupported;
 use crate::verbs::outbox::{Lane, Outbox};
 use crate::verbs::state::{Reliable, Reset};
 use crate::verbs::{Config, Endpoint, Network, QueueOptions, QueuePair, SharedReceiveQueue};
-use crate::{Error, ErrorKind, Exposed, Mailbox, Remote, Result, exchange};
+use crate::{Error, ErrorKind, Exposed, Mailbox, Remote, Result, barrier, exchange};
 use serde::{Deserialize, Serialize};
 
 /// A link's queue pairs, the last being for credits if there is a letterbox.
@@ -62,7 +62,7 @@ pub(super) fn connect(
         parts.into_link(connected.by_ref().take(offer.endpoints.len()).collect(), &offer, &adapter)
     });
     let links = links.collect::<Result<_>>()?;
-    exchange(mailbox, peers, |_| ())?;
+    barrier(mailbox, peers)?;
     Ok(RcTransport {
         links,
         busy: Vec::with_capacity(peers.len()),

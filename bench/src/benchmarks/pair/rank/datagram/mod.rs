@@ -12,7 +12,7 @@ use crate::measure::payload::{Area, Payload};
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Outcome, Part, Pattern, Step, Timing};
 use end::End;
-use fabbench_fabric::{Datagram, Lent, Result, send_letter};
+use fabbench_fabric::{Datagram, Lent, Result, send_mail};
 use pings::{Pings, echo};
 use std::time::Duration;
 use streams::Streams;
@@ -74,7 +74,7 @@ fn ping_pong<T: Datagram>(
     pings.run(end, end.step.warm_up, true, watch)?;
     let lost = Some(pings.run(end, end.step.samples, false, watch)?);
     let tally = Tally { elapsed: watch.since_start(), lost, next_window: pings.next };
-    send_letter(rank, part.partners[0], &pings.next).map(|()| tally)
+    send_mail(rank, part.partners[0], &pings.next).map(|()| tally)
 }
 
 fn stream<T: Datagram>(
@@ -91,11 +91,11 @@ fn stream<T: Datagram>(
     }
     // The leader writes first, so that no mail disturbs its timing.
     if part.leads {
-        send_letter(rank, part.partners[0], &next_window)?;
+        send_mail(rank, part.partners[0], &next_window)?;
     }
     answer_until_told(rank, part, watch, || streams.poll(end, watch))?;
     if !part.leads {
-        send_letter(rank, part.partners[0], &next_window)?;
+        send_mail(rank, part.partners[0], &next_window)?;
     }
     let lost = (two_way || !part.leads)
         .then(|| (step.samples * step.window).saturating_sub(streams.arrived));

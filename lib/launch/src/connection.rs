@@ -1,4 +1,4 @@
-//! One agent, as the launcher sees it.
+//! The launcher's connection to one agent.
 
 use std::env;
 use std::io;
@@ -12,26 +12,26 @@ use crate::ssh::Ssh;
 use crate::wait::Watch;
 
 #[derive(Debug)]
-pub struct Peer {
+pub struct Connection {
     pub link: Channel,
-    /// The agent itself or its ssh client. Absent for an agent that called in.
+    /// The agent itself or its ssh client. Absent for an agent that connected by TCP.
     pub process: Option<Process>,
     /// What to call `process` in messages.
-    carrier: String,
+    program: String,
     /// Whether `process` is known to have ended.
     ended: bool,
     /// The signal that ends `process` at once.
     fatal: Signal,
 }
 
-/// Which of a peer's descriptors is ready.
+/// Which of a connection's descriptors is ready.
 #[derive(Clone, Copy)]
 pub enum Side {
     Link,
     Output,
 }
 
-impl Peer {
+impl Connection {
     pub fn local() -> io::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
         command.arg("agent");
@@ -49,13 +49,13 @@ impl Peer {
         Ok(Self { fatal: Signal::TERM, ..Self::spawn(command, Link::Input, "srun")? })
     }
 
-    pub fn caller(link: Channel) -> Self {
-        Self { link, process: None, carrier: String::new(), ended: false, fatal: Signal::KILL }
+    pub fn accepted(link: Channel) -> Self {
+        Self { link, process: None, program: String::new(), ended: false, fatal: Signal::KILL }
     }
 
-    fn spawn(command: Command, link: Link, carrier: &str) -> io::Result<Self> {
+    fn spawn(command: Command, link: Link, program: &str) -> io::Result<Self> {
         let (process, link) = Process::spawn_linked(command, link)?;
-        Ok(Self { process: Some(process), carrier: carrier.to_owned(), ..Self::caller(link) })
+        Ok(Self { process: Some(process), program: program.to_owned(), ..Self::accepted(link) })
     }
 
     pub fn watch<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: impl Fn(Side) -> K) {
@@ -72,7 +72,7 @@ impl Peer {
         }
     }
 
-    /// Looks, after a SIGCHLD, whether it was this peer's, and if so reads what it left.
+    /// Looks, after a SIGCHLD, whether it was this connection's process, and if so reads what it left.
     pub fn notice_exit(&mut self) -> bool {
         self.ended = self.process.as_mut().is_some_and(|process| process.ending().is_some());
         while self.ended && self.link.fill() {}
@@ -83,14 +83,14 @@ impl Peer {
     /// a process this waits for its status.
     pub fn ending(&mut self) -> Option<String> {
         match &mut self.process {
-            Some(process) if self.ended => Some(format!("{} {}", self.carrier, process.ending()?)),
+            Some(process) if self.ended => Some(format!("{} {}", self.program, process.ending()?)),
             Some(_) => None,
             None => self.link.is_closed().then(|| "its agent closed the connection".to_owned()),
         }
     }
 
-    pub fn last_words(&mut self) -> String {
-        self.process.as_mut().map(Process::last_words).unwrap_or_default()
+    pub fn last_output(&mut self) -> String {
+        self.process.as_mut().map(Process::last_output).unwrap_or_default()
     }
 
     pub fn kill(&self) {

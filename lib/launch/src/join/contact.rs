@@ -14,10 +14,10 @@ use tempfile::{NamedTempFile, TempPath};
 use super::Token;
 use crate::{Identity, wire};
 
-pub const INVITATION_VARIABLE: &str = "FABBENCH_INVITATION";
+pub const CONTACT_VARIABLE: &str = "FABBENCH_CONTACT";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct Contact {
     launcher: Identity,
     addresses: Vec<IpAddr>,
     pub port: u16,
@@ -25,7 +25,7 @@ pub struct Invitation {
     pub timeout: Duration,
 }
 
-impl Invitation {
+impl Contact {
     pub fn new(port: u16, token: Token, timeout: Duration) -> io::Result<Self> {
         let interfaces = if_addrs::get_if_addrs()?.into_iter();
         let reachable = interfaces.filter(|it| !it.is_loopback() && !it.is_link_local());
@@ -48,15 +48,15 @@ impl Invitation {
     }
 
     pub fn from_text(text: &[u8]) -> io::Result<Self> {
-        let invitation = hex::decode(text).ok().and_then(|bytes| wire::unframe(&bytes).ok()?);
-        let (invitation, _) = invitation.ok_or_else(|| {
-            io::Error::other("unreadable invitation; every host must run the same version")
+        let contact = hex::decode(text).ok().and_then(|bytes| wire::unframe(&bytes).ok()?);
+        let (contact, _) = contact.ok_or_else(|| {
+            io::Error::other("the launcher's contact details are unreadable; every host must run the same version")
         })?;
-        Ok(invitation)
+        Ok(contact)
     }
 
     /// Writes every file that can be written. Each goes away when its handle is dropped.
-    pub fn post(&self, paths: &[PathBuf]) -> io::Result<Vec<TempPath>> {
+    pub fn write(&self, paths: &[PathBuf]) -> io::Result<Vec<TempPath>> {
         let write = |path: &PathBuf| {
             let mut file = NamedTempFile::new_in(folder_of(path))?;
             file.write_all(self.to_text().as_bytes())?;
@@ -80,7 +80,10 @@ impl Invitation {
             || {
                 let folders: Vec<_> =
                     paths.iter().map(|path| folder_of(path).display().to_string()).collect();
-                Err(io::Error::other(format!("it left no invitation in {}", folders.join(" or "))))
+                Err(io::Error::other(format!(
+                    "it wrote no contact file in {}",
+                    folders.join(" or ")
+                )))
             },
             |text| Self::from_text(&text),
         )

@@ -8,20 +8,20 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
-/// Set for the copy of the agent that only sweeps.
-pub const SWEEPER_VARIABLE: &str = "FABBENCH_SWEEPER";
+/// Set for the copy of the agent that only removes files.
+pub const CLEANER_VARIABLE: &str = "FABBENCH_CLEANER";
 
 /// Path prefixes whose files are removed when this is dropped.
 #[derive(Default)]
-pub struct Leftovers(Vec<Vec<u8>>);
+pub struct TemporaryFiles(Vec<Vec<u8>>);
 
-impl Leftovers {
+impl TemporaryFiles {
     pub fn add(&mut self, prefix: Vec<u8>) {
         self.0.push(prefix);
     }
 }
 
-impl Drop for Leftovers {
+impl Drop for TemporaryFiles {
     fn drop(&mut self) {
         self.0.iter().for_each(|prefix| remove(prefix));
     }
@@ -45,12 +45,12 @@ fn remove(prefix: &[u8]) {
 
 /// A process that removes the files if the agent is killed. Started with the first prefix.
 #[derive(Default)]
-pub struct Sweeper(Option<Child>);
+pub struct Cleaner(Option<Child>);
 
-impl Sweeper {
+impl Cleaner {
     pub fn add(&mut self, prefix: &[u8]) {
         if self.0.is_none() {
-            self.0 = start_sweeper().ok();
+            self.0 = start_cleaner().ok();
         }
         if let Some(input) = self.0.as_mut().and_then(|child| child.stdin.as_mut())
             && !prefix.contains(&0)
@@ -60,13 +60,13 @@ impl Sweeper {
     }
 }
 
-fn start_sweeper() -> io::Result<Child> {
+fn start_cleaner() -> io::Result<Child> {
     let mut command = Command::new(env::current_exe()?);
-    command.arg("agent").env(SWEEPER_VARIABLE, "1").process_group(0);
+    command.arg("agent").env(CLEANER_VARIABLE, "1").process_group(0);
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 
-impl Drop for Sweeper {
+impl Drop for Cleaner {
     fn drop(&mut self) {
         if let Some(child) = &mut self.0 {
             let _ = child.kill().and_then(|()| child.wait());
@@ -74,8 +74,8 @@ impl Drop for Sweeper {
     }
 }
 
-/// The sweeper's life: it reads prefixes until the agent is gone.
-pub fn sweep() -> io::Result<()> {
-    drop(Leftovers(io::stdin().lock().split(0).collect::<io::Result<_>>()?));
+/// All that the cleaner does: it reads prefixes until the agent is gone, then removes the files.
+pub fn clean() -> io::Result<()> {
+    drop(TemporaryFiles(io::stdin().lock().split(0).collect::<io::Result<_>>()?));
     Ok(())
 }

@@ -1,13 +1,13 @@
-//! The dialogue with one host, from the first byte until its agent has said who it is.
+//! The exchange with one host, from the first byte until its agent has said who it is.
 
 use std::time::{Duration, Instant};
 
-use crate::peer::Peer;
+use crate::HostFailure;
+use crate::connection::Connection;
 use crate::process::printable;
 use crate::ssh::Ssh;
 use crate::wait::after;
-use crate::wire::{Claim, MARK, Up, VERSION};
-use crate::{HostFailure, Identity};
+use crate::wire::{FromAgent, Hello, MARK, VERSION};
 
 const COPY_PIECE: usize = 256 << 10;
 pub const VERSION_CHECK: &str = "checking versions";
@@ -23,62 +23,62 @@ pub enum Phase {
     Identifying,
 }
 
-/// An agent that is on its way.
-pub struct Greeting {
-    pub peer: Peer,
+/// An agent that is being started.
+pub struct PendingAgent {
+    pub connection: Connection,
     pub host: String,
     pub deadline: Instant,
     phase: Phase,
     timeout: Duration,
 }
 
-type Outcome<T> = Result<T, HostFailure>;
-
-impl Greeting {
-    pub fn new(peer: Peer, host: &str, phase: Phase, timeout: Duration) -> Self {
-        Self { peer, host: host.to_owned(), deadline: after(timeout), phase, timeout }
+impl PendingAgent {
+    pub fn new(connection: Connection, host: &str, phase: Phase, timeout: Duration) -> Self {
+        Self { connection, host: host.to_owned(), deadline: after(timeout), phase, timeout }
     }
 
-    /// Acts on what has arrived, and gives the agent's introduction once that has.
-    pub fn advance(&mut self, ssh: Option<&Ssh>) -> Outcome<Option<(Identity, Option<Claim>)>> {
+    /// Acts on what has ready, and gives the agent's first message once that has.
+    pub fn advance(&mut self, ssh: Option<&Ssh>) -> Result<Option<Hello>, HostFailure> {
         while self.phase != Phase::Identifying
-            && let Some(line) = self.peer.link.take_line()
+            && let Some(line) = self.connection.link.take_line()
         {
             match line.strip_prefix(MARK) {
-                Some(news) => self.hear(printable(news.as_bytes()).trim(), ssh)?,
+                Some(status) => self.read_status(printable(status.as_bytes()).trim(), ssh)?,
                 None if line.trim().is_empty() => {}
-                None => self.peer.process.iter_mut().for_each(|it| it.remember(line.as_bytes())),
+                None => {
+                    self.connection.process.iter_mut().for_each(|it| it.remember(line.as_bytes()))
+                }
             }
         }
         if let Some(ssh) = ssh {
             self.copy_more(ssh)?;
         }
         if self.phase == Phase::Identifying {
-            match self.peer.link.take() {
-                Ok(Some(Up::Hello(identity, claim))) => return Ok(Some((identity, claim))),
+            match self.connection.link.take() {
+                Ok(Some(FromAgent::Hello(hello))) => return Ok(Some(hello)),
                 Ok(None) => {}
                 _ => return Err(self.garbled()),
             }
         }
-        match self.peer.ending() {
+        match self.connection.ending() {
             Some(ending) => Err(self.failure(&ending)),
             None if Instant::now() < self.deadline => Ok(None),
             None => Err(self.failure(&format!("no progress for {:?}", self.timeout))),
         }
     }
 
-    fn hear(&mut self, news: &str, ssh: Option<&Ssh>) -> Outcome<()> {
-        let (word, detail) = news.split_once(' ').unwrap_or((news, ""));
+    fn read_status(&mut self, status: &str, ssh: Option<&Ssh>) -> Result<(), HostFailure> {
+        let (word, detail) = status.split_once(' ').unwrap_or((status, ""));
         match (word, ssh) {
             ("shell", _) => self.phase = Phase::Locating,
             ("hash", Some(ssh)) => {
                 let program = ssh.program().map_err(|error| self.failure(&error.to_string()))?;
-                self.peer.link.send_bytes(format!("{}\n", program.hash).as_bytes());
+                self.connection.link.send_bytes(format!("{}\n", program.hash).as_bytes());
             }
             ("send", _) => self.phase = Phase::Copying { sent: 0 },
             ("got", _) => {}
-            // So far, an agent that called in is known only by its address.
-            ("host", _) if self.peer.process.is_none() => detail.clone_into(&mut self.host),
+            // So far, an agent that connected by TCP is known only by its address.
+            ("host", _) if self.connection.process.is_none() => detail.clone_into(&mut self.host),
             ("run", _) => self.phase = Phase::Starting,
             ("agent", _) if detail == VERSION => self.phase = Phase::Identifying,
             ("agent", _) => {
@@ -96,13 +96,13 @@ impl Greeting {
     }
 
     /// Queues the binary piece by piece, so that memory does not grow with the number of hosts.
-    fn copy_more(&mut self, ssh: &Ssh) -> Outcome<()> {
+    fn copy_more(&mut self, ssh: &Ssh) -> Result<(), HostFailure> {
         while let Phase::Copying { sent } = self.phase
-            && self.peer.link.backlog() == 0
+            && self.connection.link.backlog() == 0
         {
             let program = ssh.program().map_err(|error| self.failure(&error.to_string()))?;
             let Some(piece) = program.bytes[sent..].chunks(COPY_PIECE).next() else { break };
-            self.peer.link.send_bytes(piece);
+            self.connection.link.send_bytes(piece);
             self.phase = Phase::Copying { sent: sent + piece.len() };
         }
         Ok(())
@@ -113,7 +113,7 @@ impl Greeting {
                       the login scripts from printing";
         HostFailure {
             remedy: remedy.to_owned(),
-            ..self.failure("the agent's greeting was garbled")
+            ..self.failure("the agent's first message was garbled")
         }
     }
 
@@ -128,11 +128,11 @@ impl Greeting {
             Phase::Copying { .. } => ("copying the binary", NAME_A_BINARY),
             Phase::Starting | Phase::Identifying => ("starting the agent", NAME_A_BINARY),
         };
-        HostFailure::new(&self.host, phase, &quoting(what, &self.peer.last_words()), remedy)
+        HostFailure::new(&self.host, phase, &quoting(what, &self.connection.last_output()), remedy)
     }
 }
 
-/// What happened, followed by another program's own account.
+/// What happened, followed by another program's output.
 pub fn quoting(what: &str, words: &str) -> String {
     if words.is_empty() {
         what.to_owned()
