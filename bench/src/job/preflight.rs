@@ -5,7 +5,7 @@ use crate::cli::TransportName;
 use crate::commands::doctor;
 use crate::exit::Failure;
 use crate::transport::{Fabric, Needs};
-use fabbench_doctor::{Status, Wants, contexts_fault, obstacles};
+use fabbench_doctor::{Requirements, Status, contexts_fault, startup_faults};
 use fabbench_fabric::psm2::Devices;
 
 const MOST_FINDINGS: usize = 4;
@@ -42,7 +42,7 @@ impl Crew {
             return failure;
         }
         let patient = |host: &Host| fabbench_doctor::Host {
-            wants: Wants {
+            requirements: Requirements {
                 ranks_per_host: Some(host.ranks.len() as u32),
                 // libfabric's devices may be network interfaces, which the checks do not know.
                 ..doctor::wants(
@@ -53,8 +53,9 @@ impl Crew {
             },
             ..fabbench_doctor::Host::new(&host.name, host.inventory.clone())
         };
-        for finding in
-            obstacles(&Vec::from_iter(self.hosts.iter().map(patient))).iter().take(MOST_FINDINGS)
+        for finding in startup_faults(&Vec::from_iter(self.hosts.iter().map(patient)))
+            .iter()
+            .take(MOST_FINDINGS)
         {
             failure.message += &format!("\ndoctor finds on {finding}");
         }

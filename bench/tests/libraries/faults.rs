@@ -1,7 +1,7 @@
 //! Libraries that are missing, that stall and that abort.
 
 use crate::{NEEDS_PSM2, TOOLS, has_libfabric, has_psm2, here, on_placeholder};
-use fabbench_fabric::psm2::Hardware;
+use fabbench_inventory::{Inventory, Kind};
 use fabbench_testkit::require;
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ fn has_compiler() -> bool {
 }
 
 fn lacks_omni_path() -> bool {
-    Hardware::find(Path::new("/")) == Hardware::Absent
+    !Inventory::read(Path::new("/")).has_kind(Kind::OmniPath)
 }
 
 /// Builds a library, and gives the shell line that makes programs use it.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fabbench_doctor::Wants;
+use fabbench_doctor::Requirements;
 use fabbench_inventory::{Inventory, Kind, Rate};
 use fabbench_results::text;
 use serde::Serialize;
@@ -131,7 +131,7 @@ impl Layout {
     /// `mtu` overrides the ports' own, and `ordered_gbps` is the port rate of the spec.
     pub fn find<'a>(
         hosts: Vec<String>,
-        known: impl Fn(&str) -> Option<(&'a Inventory, Wants)>,
+        known: impl Fn(&str) -> Option<(&'a Inventory, Requirements)>,
         mtu: Option<u32>,
         ordered_gbps: Option<f64>,
     ) -> Self {
@@ -143,12 +143,13 @@ impl Layout {
             let has_hardware = usable.iter().any(|port| !port.software);
             for port in usable.iter().filter(|port| port.software != has_hardware) {
                 let devices = inventory.devices.iter().filter(|(name, device)| {
-                    device.software == port.software
-                        && wants.device.as_ref().is_none_or(|wanted| wanted == *name)
+                    device.software == port.software && wants.devices.allows_device(name)
                 });
                 let before = devices
                     .flat_map(|(name, device)| device.ports.iter().map(move |port| (name, port)))
-                    .filter(|(_, (_, other))| other.kind == port.kind && wants.port.is_none())
+                    .filter(|(name, (n, other))| {
+                        other.kind == port.kind && wants.devices.allows(name, **n)
+                    })
                     .filter(|(name, (number, _))| {
                         (name.len(), *name, **number) < (port.device.len(), &port.device, port.port)
                     });

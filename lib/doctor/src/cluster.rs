@@ -1,4 +1,4 @@
-//! The hosts against each other: who is the odd one, and whether they have enough in common.
+//! Compares the hosts: which differ from the others, and whether they have enough in common.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -31,15 +31,15 @@ impl Member<'_> {
 struct Value {
     text: String,
     /// Higher is better. A host that is worse than the rest is at fault; equals merely differ.
-    merit: f64,
+    score: f64,
 }
 
-fn ranked(text: impl ToString, merit: f64) -> Option<Value> {
-    Some(Value { text: text.to_string(), merit })
+fn scored(text: impl ToString, score: f64) -> Option<Value> {
+    Some(Value { text: text.to_string(), score })
 }
 
-fn plain(text: impl ToString) -> Option<Value> {
-    ranked(text, 0.0)
+fn unscored(text: impl ToString) -> Option<Value> {
+    scored(text, 0.0)
 }
 
 struct Comparison<'a> {
@@ -51,10 +51,10 @@ pub(crate) fn check(hosts: &[Host]) -> Vec<Check> {
     if hosts.len() < 2 {
         return Vec::new();
     }
-    let members = hosts.iter().map(|Host { name, inventory, wants, .. }| Member {
+    let members = hosts.iter().map(|Host { name, inventory, requirements, .. }| Member {
         name,
         inventory,
-        best: wants.ports(inventory).into_iter().next(),
+        best: requirements.ports(inventory).into_iter().next(),
     });
     let mut all = Comparison { members: members.collect(), checks: Vec::new() };
     all.hardware();
@@ -81,7 +81,7 @@ impl Comparison<'_> {
         let values = self.members.iter().filter_map(|m| Some((m.name, value(m)?))).collect_vec();
         let counts = values.iter().counts_by(|(_, value)| &value.text);
         let Some((_, usual)) = values.iter().rev().max_by(|(_, a), (_, b)| {
-            counts[&a.text].cmp(&counts[&b.text]).then(a.merit.total_cmp(&b.merit))
+            counts[&a.text].cmp(&counts[&b.text]).then(a.score.total_cmp(&b.score))
         }) else {
             return;
         };
@@ -89,8 +89,10 @@ impl Comparison<'_> {
         let others = host_list(&same.iter().map(|(name, _)| *name).collect_vec());
         for (name, value) in odd {
             let message = format!("{what} is {} here, but {} on {others}", value.text, usual.text);
-            let (status, remedy) = match value.merit.total_cmp(&usual.merit) {
-                Ordering::Greater => (Status::Warn, "Bring the other hosts up to this one"),
+            let (status, remedy) = match value.score.total_cmp(&usual.score) {
+                Ordering::Greater => {
+                    (Status::Warn, "This host is better than the others: check the others")
+                }
                 Ordering::Less => (if_worse, remedy),
                 Ordering::Equal => (Status::Warn, remedy),
             };
@@ -102,83 +104,83 @@ impl Comparison<'_> {
         use Status::{Fail, Warn};
         let fit = "Fit or reseat the adapter, or leave this host out";
         self.compare(("odd-host", "RDMA hardware"), Fail, fit, |m| {
-            if m.inventory.has_hardware() { ranked("present", 1.0) } else { plain("absent") }
+            if m.inventory.has_hardware() { scored("present", 1.0) } else { unscored("absent") }
         });
         let choose = "Name ports of one kind with --device";
-        self.compare(("odd-host", "the fabric"), Warn, choose, |m| plain(m.best.as_ref()?.kind));
+        self.compare(("odd-host", "the fabric"), Warn, choose, |m| unscored(m.best.as_ref()?.kind));
         let cable = "Check this host's cables and switch ports";
         self.compare(("odd-host", "the number of active ports"), Warn, cable, |m| {
             let ports = m.inventory.usable_ports().len();
-            ranked(ports, ports as f64).filter(|_| ports > 0)
+            scored(ports, ports as f64).filter(|_| ports > 0)
         });
         self.compare(("port-rate", "the port's rate"), Fail, cable, |m| {
             let rate = m.port()?.rate.as_ref()?;
-            ranked(rate, rate.gbps).filter(|_| m.device().is_some_and(|device| !device.software))
+            scored(rate, rate.gbps).filter(|_| m.device().is_some_and(|device| !device.software))
         });
         let slot = "Reseat the card, or move it to the slot that the other hosts use";
         self.compare(("pcie", "the slowest PCIe link above the adapter"), Warn, slot, |m| {
             let (_, link) = m.inventory.pci_of(m.device()?)?.bottleneck()?;
-            ranked(link, link.gbps())
+            scored(link, link.gbps())
         });
         let mtu = "Set one MTU on all hosts and switch ports; fabbench uses the smaller, but \
                    other programs may hang";
         self.compare(("mtu", "the RDMA MTU"), Warn, mtu, |m| {
             let port = m.port().filter(|port| port.kind == Kind::Roce)?;
             let mtu = m.inventory.netdevs.get(port.netdev.as_ref()?)?.roce_mtu()?;
-            ranked(mtu, mtu.into())
+            scored(mtu, mtu.into())
         });
         let flash = "Flash the firmware that the other hosts have";
         self.compare(("firmware", "the firmware"), Warn, flash, |m| {
-            plain(m.device().filter(|device| !device.software)?.firmware.as_ref()?)
+            unscored(m.device().filter(|device| !device.software)?.firmware.as_ref()?)
         });
     }
 
     fn software(&mut self) {
         use Status::{Fail, Warn};
-        let align = "Give this host the same as the others";
+        let align = "Make this host match the others";
         for stack in Stack::ALL {
             let install = format!("Run {}", stack.install_hint());
             self.compare(("odd-host", &stack.to_string()), Fail, &install, |m| {
                 if m.inventory.software.has(stack)? {
-                    ranked("installed", 1.0)
+                    scored("installed", 1.0)
                 } else {
-                    plain("missing")
+                    unscored("missing")
                 }
             });
             self.compare(("odd-host", &format!("the version of {stack}")), Warn, align, |m| {
-                plain(m.inventory.software.libraries.get(&stack)?.version())
+                unscored(m.inventory.software.libraries.get(&stack)?.version())
             });
         }
         self.compare(("odd-host", "UCX's InfiniBand module"), Fail, "Install ucx-ib", |m| {
             let software = &m.inventory.software;
             software.libraries.get(&Stack::Ucx)?;
             if software.ucx_modules.contains("ib") {
-                ranked("installed", 1.0)
+                scored("installed", 1.0)
             } else {
-                plain("missing")
+                unscored("missing")
             }
         });
         self.compare(("odd-host", "the kernel"), Warn, align, |m| {
-            plain(m.inventory.kernel.release.as_ref()?)
+            unscored(m.inventory.kernel.release.as_ref()?)
         });
         self.compare(("odd-host", "the driver's version"), Warn, align, |m| {
-            plain(m.device()?.driver_version.as_ref()?)
+            unscored(m.device()?.driver_version.as_ref()?)
         });
         self.compare(("odd-host", "the CPU governor"), Warn, align, |m| {
-            plain(m.inventory.cpu.governor.as_ref()?)
+            unscored(m.inventory.cpu.governor.as_ref()?)
         });
         // Finite limits are often a share of the host's memory, and each is judged on its own host.
         self.compare(("odd-host", "memlock"), Warn, align, |m| {
             match m.inventory.limits.memlock? {
-                Limit::Unlimited => ranked("unlimited", 1.0),
-                Limit::AtMost(_) => plain("limited"),
+                Limit::Unlimited => scored("unlimited", 1.0),
+                Limit::AtMost(_) => unscored("limited"),
             }
         });
         let names: BTreeSet<_> =
             self.members.iter().flat_map(|m| m.inventory.environment.keys()).collect();
         for name in names {
             self.compare(("odd-host", name), Warn, align, |m| {
-                plain(m.inventory.environment.get(name).map_or("unset", String::as_str))
+                unscored(m.inventory.environment.get(name).map_or("unset", String::as_str))
             });
         }
     }
@@ -227,7 +229,7 @@ impl Comparison<'_> {
         });
         let pin = "Let each program choose by address: one fixed GID index is wrong on some hosts";
         self.compare(("gid", "the index of the matching GID"), Status::Warn, pin, |m| {
-            plain(m.port()?.gids.iter().find(|(_, gid)| GidClass::of(gid) == class)?.0)
+            unscored(m.port()?.gids.iter().find(|(_, gid)| GidClass::of(gid) == class)?.0)
         });
     }
 

@@ -1,4 +1,4 @@
-//! Says why a fabric does not work, and how to mend it.
+//! Says why a fabric does not work, and how to fix it.
 //!
 //! Everything here is a pure function of [`Host`]s: their inventories and, where they were run,
 //! the results of live [`Probe`]s. Running the probes is the caller's work.
@@ -27,14 +27,14 @@ mod report;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fabbench_inventory::{Counters, Interface, Inventory, UsablePort};
+use fabbench_inventory::{Counters, Interface, Inventory, PortFilter, UsablePort};
 use serde::{Deserialize, Serialize};
 
 pub use check::{Check, Status};
 pub use explain::{KnownMessage, Recognised, explain, known_messages, recognise};
 pub use host::contexts_fault;
-pub use probe::{Answer, Outcome, Probe, ProbeResult, Refusal, Transfer};
-pub use reach::{Leg, judge_legs, plan_legs};
+pub use probe::{Probe, ProbeError, ProbeOutput, ProbePort, ProbeResult, ProbeStatus};
+pub use reach::{PairProbe, check_reach, plan_reach};
 pub use report::{Report, Verdict};
 
 /// What is known of one host.
@@ -45,7 +45,7 @@ pub struct Host {
     /// What it has.
     pub inventory: Inventory,
     /// What is to run on it.
-    pub wants: Wants,
+    pub requirements: Requirements,
     /// Counters by device and port, where they were read.
     pub counters: BTreeMap<String, BTreeMap<u8, Counters>>,
     /// `None` if live probes were not run.
@@ -60,7 +60,7 @@ impl Host {
 
     /// Reads the counters of the ports that it would use, under the root of its inventory.
     pub fn read_counters(&mut self, root: &Path) {
-        for UsablePort { device, port, .. } in self.wants.ports(&self.inventory) {
+        for UsablePort { device, port, .. } in self.requirements.ports(&self.inventory) {
             let counters = Counters::read(root, &device, port);
             self.counters.entry(device).or_default().insert(port, counters);
         }
@@ -69,31 +69,24 @@ impl Host {
 
 /// What the user means to run. The default is one rank per host, on whatever works.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Wants {
+pub struct Requirements {
     /// Ranks on each host.
     pub ranks_per_host: Option<u32>,
     /// The interface that must work.
     pub interface: Option<Interface>,
-    /// The device that must work.
-    pub device: Option<String>,
-    /// The port of that device that must work.
-    pub port: Option<u8>,
+    /// The ports that must work.
+    pub devices: PortFilter,
     /// The GID index that must exist.
     pub gid_index: Option<u8>,
     /// The partition that hosts must be in.
     pub pkey: Option<u16>,
 }
 
-impl Wants {
-    fn covers(&self, device: &str, port: u8) -> bool {
-        self.device.as_ref().is_none_or(|wanted| wanted == device)
-            && self.port.is_none_or(|wanted| wanted == port)
-    }
-
-    /// The usable ports that these wishes allow, best first.
+impl Requirements {
+    /// The usable ports that `devices` allows, best first.
     pub fn ports(&self, inventory: &Inventory) -> Vec<UsablePort> {
         let mut ports = inventory.usable_ports();
-        ports.retain(|port| self.covers(&port.device, port.port));
+        ports.retain(|port| self.devices.allows(&port.device, port.port));
         ports
     }
 }
@@ -106,9 +99,9 @@ pub fn diagnose(hosts: &[Host]) -> Vec<Check> {
 
 /// The findings that can keep a benchmark from starting, failures first. Those that only slow it, or
 /// that concern other programs, are left out.
-pub fn obstacles(hosts: &[Host]) -> Vec<Check> {
+pub fn startup_faults(hosts: &[Host]) -> Vec<Check> {
     const HARMLESS: &str = "pcie port-rate numa counters firmware discovery odd-host";
-    let on_verbs = hosts.iter().all(|host| host.wants.interface == Some(Interface::Verbs));
+    let on_verbs = hosts.iter().all(|host| host.requirements.interface == Some(Interface::Verbs));
     let mut checks = diagnose(hosts);
     checks.retain(|check| match &*check.id {
         "hardware" => check.status == Status::Fail,

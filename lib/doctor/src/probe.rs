@@ -1,15 +1,15 @@
-//! Live probes: which to run on a host, and what came of them.
+//! Live probes: which to run on a host, and their results.
 
 use std::fmt;
 
 use fabbench_inventory::{Interface, Inventory, Stack, UsablePort};
 use serde::{Deserialize, Serialize};
 
-use crate::Wants;
+use crate::Requirements;
 
 /// A port to move data through.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Transfer {
+pub struct ProbePort {
     /// How to drive it.
     pub interface: Interface,
     /// The device's name.
@@ -24,16 +24,21 @@ pub struct Transfer {
     pub pkey: Option<u16>,
 }
 
-impl Transfer {
-    fn new(inventory: &Inventory, port: &UsablePort, interface: Interface, wants: &Wants) -> Self {
+impl ProbePort {
+    fn new(
+        inventory: &Inventory,
+        port: &UsablePort,
+        interface: Interface,
+        requirements: &Requirements,
+    ) -> Self {
         let node = inventory.devices[&port.device].native_node.as_ref();
         let unit = node.and_then(|node| node.strip_prefix("/dev/hfi1_")?.parse().ok());
-        let (gid_index, pkey) = (wants.gid_index, wants.pkey);
+        let (gid_index, pkey) = (requirements.gid_index, requirements.pkey);
         Self { interface, device: port.device.clone(), port: port.port, unit, gid_index, pkey }
     }
 }
 
-impl fmt::Display for Transfer {
+impl fmt::Display for ProbePort {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} port {} through {}", self.device, self.port, self.interface.stack())
     }
@@ -47,37 +52,39 @@ pub enum Probe {
     /// Asks libfabric what it offers with `FI_PROVIDER` unset.
     AllProviders,
     /// Sends data through a port and back.
-    Loopback(Transfer),
+    Loopback(ProbePort),
 }
 
 impl Probe {
     /// The probes for a host.
-    pub fn plan(inventory: &Inventory, wants: &Wants) -> Vec<Self> {
+    pub fn plan(inventory: &Inventory, requirements: &Requirements) -> Vec<Self> {
         let installed = |stack: &Stack| inventory.software.has(*stack) != Some(false);
         let mut probes: Vec<_> =
             Stack::ALL.into_iter().filter(installed).map(Self::Discover).collect();
         if installed(&Stack::Libfabric) && inventory.environment.contains_key("FI_PROVIDER") {
             probes.push(Self::AllProviders);
         }
-        for port in wants.ports(inventory) {
-            let transfers =
-                port.interfaces.iter().map(|&way| Transfer::new(inventory, &port, way, wants));
+        for port in requirements.ports(inventory) {
+            let transfers = port
+                .interfaces
+                .iter()
+                .map(|&interface| ProbePort::new(inventory, &port, interface, requirements));
             probes.extend(transfers.map(Self::Loopback));
         }
         probes
     }
 
     /// Whether this is a transfer through a library that stalled or crashed in discovery.
-    pub fn is_pointless_after(&self, results: &[ProbeResult]) -> bool {
+    pub fn is_blocked_by(&self, results: &[ProbeResult]) -> bool {
         let Self::Loopback(transfer) = self else { return false };
         let discovery = Self::Discover(transfer.interface.stack());
-        results.iter().any(|result| result.probe == discovery && result.outcome.is_abnormal())
+        results.iter().any(|result| result.probe == discovery && result.status.stalled_or_crashed())
     }
 }
 
 /// What a probe found out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Answer {
+pub struct ProbeOutput {
     /// The library's release, as it states it.
     pub version: Option<String>,
     /// The devices or providers that it offers.
@@ -88,7 +95,7 @@ pub struct Answer {
 
 /// A library's error.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct ProbeError {
     /// The call, its error code and its meaning.
     pub message: String,
     /// The first message size that failed, if the connection itself was made.
@@ -97,13 +104,13 @@ pub struct Refusal {
 
 /// How a probe ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
-    /// It did all that was asked.
-    Answered(Answer),
+pub enum ProbeStatus {
+    /// It completed without an error.
+    Succeeded(ProbeOutput),
     /// The library returned an error.
-    Refused(Refusal),
+    Failed(ProbeError),
     /// The loader could not load the library, for this reason.
-    Unloadable(String),
+    LoadFailed(String),
     /// It was ended at its deadline.
     Stalled,
     /// It died in this way.
@@ -112,19 +119,19 @@ pub enum Outcome {
     NotRun(String),
 }
 
-impl Outcome {
-    pub(crate) fn is_abnormal(&self) -> bool {
+impl ProbeStatus {
+    pub(crate) fn stalled_or_crashed(&self) -> bool {
         matches!(self, Self::Stalled | Self::Crashed(_))
     }
 }
 
-/// A probe and what came of it.
+/// A probe and its result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProbeResult {
     /// What was tried.
     pub probe: Probe,
     /// How it ended.
-    pub outcome: Outcome,
+    pub status: ProbeStatus,
     /// How long it ran.
     pub seconds: f64,
     /// How much of that it slept, rather than working or waiting for a CPU or a disk.
@@ -136,22 +143,22 @@ pub struct ProbeResult {
 impl ProbeResult {
     /// The result of a probe that could not be started.
     pub fn not_run(probe: Probe, why: impl fmt::Display) -> Self {
-        let outcome = Outcome::NotRun(why.to_string());
-        Self { probe, outcome, seconds: 0.0, asleep_seconds: 0.0, printed: None }
+        let status = ProbeStatus::NotRun(why.to_string());
+        Self { probe, status, seconds: 0.0, asleep_seconds: 0.0, printed: None }
     }
 
-    /// What went wrong, to follow a subject.
-    pub(crate) fn trouble(&self) -> String {
-        let what = match &self.outcome {
-            Outcome::Answered(_) => "answered".to_owned(),
-            Outcome::Refused(Refusal { message, failed_bytes: None }) => message.clone(),
-            Outcome::Refused(Refusal { message, failed_bytes: Some(bytes) }) => {
+    /// What went wrong, as the end of a sentence.
+    pub(crate) fn describe(&self) -> String {
+        let what = match &self.status {
+            ProbeStatus::Succeeded(_) => "answered".to_owned(),
+            ProbeStatus::Failed(ProbeError { message, failed_bytes: None }) => message.clone(),
+            ProbeStatus::Failed(ProbeError { message, failed_bytes: Some(bytes) }) => {
                 format!("the first size that fails is {bytes} B: {message}")
             }
-            Outcome::Unloadable(why) => format!("does not load: {why}"),
-            Outcome::Stalled => format!("stalls: no answer after {:.0} s", self.seconds),
-            Outcome::Crashed(how) => format!("crashes ({how})"),
-            Outcome::NotRun(why) => format!("was not tried: {why}"),
+            ProbeStatus::LoadFailed(why) => format!("does not load: {why}"),
+            ProbeStatus::Stalled => format!("stalls: no answer after {:.0} s", self.seconds),
+            ProbeStatus::Crashed(how) => format!("crashes ({how})"),
+            ProbeStatus::NotRun(why) => format!("was not tried: {why}"),
         };
         match &self.printed {
             Some(line) if !what.contains(line) => format!("{what}; it printed \"{line}\""),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use fabbench_results::text::{printable, some_of};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -104,15 +105,7 @@ fn essential_skips(checks: &[Check]) -> impl Iterator<Item = &str> {
 
 /// A few names in full, or the first of many.
 pub(crate) fn host_list(names: &[&str]) -> String {
-    match names.split_at_checked(3) {
-        Some((first, rest @ [_, _, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
-    }
-}
-
-/// Text from other hosts and from logs must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    some_of(names, if names.len() > 4 { 3 } else { 4 })
 }
 
 impl fmt::Display for Report {

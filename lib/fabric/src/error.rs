@@ -104,6 +104,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<fabbench_inventory::Fault> for Error {
+    fn from(fault: fabbench_inventory::Fault) -> Self {
+        Self::new(ErrorKind::Unavailable, fault.message).advise(fault.remedy)
+    }
+}
+
 /// Joins items with commas, for a message.
 pub(crate) fn listed(items: impl IntoIterator<Item: fmt::Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();

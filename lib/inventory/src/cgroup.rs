@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::tree::Tree;
+use crate::folder::Folder;
 
 /// The lowest limit, in bytes, of the reading process's control group and those above it.
 pub fn memory_limit(root: &Path) -> Option<u64> {
-    let root = Tree::new(root);
+    let root = Folder::new(root);
     let lowest = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (mount, file) = match controllers {

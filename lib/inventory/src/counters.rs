@@ -7,7 +7,7 @@ use std::path::Path;
 use heck::ToSnakeCase;
 use serde::{Deserialize, Serialize};
 
-use crate::tree::Tree;
+use crate::folder::Folder;
 
 /// What a counter's growth points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -92,7 +92,7 @@ impl fmt::Display for Growth {
 impl Counters {
     /// Reads `counters/` and `hw_counters/`. The kernel caches the latter for about 10 ms.
     pub fn read(root: &Path, device: &str, port: u8) -> Self {
-        let port = Tree::new(root).at(&format!("sys/class/infiniband/{device}/ports/{port}"));
+        let port = Folder::new(root).at(&format!("sys/class/infiniband/{device}/ports/{port}"));
         let mut values = BTreeMap::new();
         for folder in [port.at("hw_counters"), port.at("counters")] {
             let wanted = folder.names().filter(|name| class_of(name).is_some());

@@ -5,8 +5,8 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 use serde::{Deserialize, Serialize};
 
+use crate::folder::{Folder, field};
 use crate::kind::{Driver, Kind};
-use crate::tree::{Tree, field};
 use crate::{Port, pci};
 
 /// Whether this user can open a device node.
@@ -23,7 +23,7 @@ pub enum Access {
 }
 
 impl Access {
-    pub(crate) fn read(root: &Tree, node: &str) -> Self {
+    pub(crate) fn read(root: &Folder, node: &str) -> Self {
         use rustix::fs::{Access as Mode, access};
         let node = root.at(node);
         let granted = match node.path().metadata() {
@@ -85,7 +85,7 @@ pub struct Device {
 }
 
 impl Device {
-    fn read(root: &Tree, name: &str, folder: &Tree, verbs_node: Option<String>) -> Self {
+    fn read(root: &Folder, name: &str, folder: &Folder, verbs_node: Option<String>) -> Self {
         let emulator = emulator(name, folder);
         let driver = emulator.map(str::to_owned).or_else(|| pci::driver(&folder.at("device")));
         let driver = driver.or_else(|| Some(Driver::guessed_from(name)?.names[0].to_owned()));
@@ -120,7 +120,7 @@ impl Device {
 }
 
 /// The driver of a software device. Some kernels link these to the Ethernet card beneath them.
-fn emulator(name: &str, folder: &Tree) -> Option<&'static str> {
+fn emulator(name: &str, folder: &Folder) -> Option<&'static str> {
     let description = folder.text("node_desc").unwrap_or_default();
     let is_bare = !folder.at("device").path().exists();
     if description.starts_with("Software iWARP") || (is_bare && name.starts_with("siw")) {
@@ -130,7 +130,7 @@ fn emulator(name: &str, folder: &Tree) -> Option<&'static str> {
     (is_rxe || (is_bare && name.starts_with("rxe"))).then_some("rdma_rxe")
 }
 
-fn pci_address(name: &str, folder: &Tree) -> Option<String> {
+fn pci_address(name: &str, folder: &Folder) -> Option<String> {
     let function = folder.at("device");
     let from_uevent = || Some(field(&function.text("uevent")?, "PCI_SLOT_NAME", '=')?.to_owned());
     // A tree copied without its links has the function's files, but not its address.
@@ -142,7 +142,7 @@ fn pci_address(name: &str, folder: &Tree) -> Option<String> {
         .or_else(unnamed)
 }
 
-fn native_node(root: &Tree, name: &str, folder: &Tree, kind: Kind) -> Option<String> {
+fn native_node(root: &Folder, name: &str, folder: &Folder, kind: Kind) -> Option<String> {
     match kind {
         Kind::OmniPath => Some(format!("/dev/{}", hfi_unit(root, name, folder))),
         Kind::TrueScale => Some("/dev/ipath".to_owned()),
@@ -152,7 +152,7 @@ fn native_node(root: &Tree, name: &str, folder: &Tree, kind: Kind) -> Option<Str
 }
 
 /// The node keeps its unit's name when udev renames the device; units follow PCI order.
-fn hfi_unit(root: &Tree, name: &str, folder: &Tree) -> String {
+fn hfi_unit(root: &Folder, name: &str, folder: &Folder) -> String {
     if name.starts_with("hfi1_") {
         return name.to_owned();
     }
@@ -161,12 +161,12 @@ fn hfi_unit(root: &Tree, name: &str, folder: &Tree) -> String {
     format!("hfi1_{}", bound.filter(|other| pci::is_address(other) && *other < address).count())
 }
 
-pub(crate) fn folder(root: &Tree, name: &str, kind: Kind) -> Tree {
+pub(crate) fn folder(root: &Folder, name: &str, kind: Kind) -> Folder {
     root.at(if kind == Kind::Slingshot { "sys/class/cxi" } else { "sys/class/infiniband" }).at(name)
 }
 
 /// The verbs node of each device. Without the kernel's list of them, nodes go in order of name.
-fn verbs_nodes(root: &Tree, names: &[String]) -> BTreeMap<String, String> {
+fn verbs_nodes(root: &Folder, names: &[String]) -> BTreeMap<String, String> {
     let node = |number: usize| format!("/dev/infiniband/uverbs{number}");
     let class = root.at("sys/class/infiniband_verbs");
     if !class.is_listable() && root.at("dev/infiniband").numbered::<u32>("uverbs").next().is_some()
@@ -179,7 +179,7 @@ fn verbs_nodes(root: &Tree, names: &[String]) -> BTreeMap<String, String> {
         .collect()
 }
 
-pub(crate) fn read_all(root: &Tree) -> BTreeMap<String, Device> {
+pub(crate) fn read_all(root: &Folder) -> BTreeMap<String, Device> {
     let mut devices = BTreeMap::new();
     for class in ["sys/class/infiniband", "sys/class/cxi"].map(|class| root.at(class)) {
         let mut names: Vec<_> = class.names().filter(|n| class.at(n).path().is_dir()).collect();
@@ -194,7 +194,7 @@ pub(crate) fn read_all(root: &Tree) -> BTreeMap<String, Device> {
 }
 
 pub(crate) fn free_contexts(
-    root: &Tree,
+    root: &Folder,
     devices: &BTreeMap<String, Device>,
 ) -> BTreeMap<String, u32> {
     let free = |(name, device): (&String, &Device)| {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kind::Driver;
 use crate::library::install_hint;
-use crate::{Access, Device, Interface, Inventory, Kind, PhysicalState, Port, PortState, Stack};
+use crate::{Access, Device, Interface, Inventory, Kind, PhysicalState, PortState, Stack};
 
 /// A cause, with its evidence, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl Inventory {
             Some(own) if crate::pci::is_address(own) => own == address,
             _ => !device.software && (driver.is_none() || device.driver == *driver),
         };
-        let idle = self.pci.iter().filter(|(address, adapter)| {
+        let unused = self.pci.iter().filter(|(address, adapter)| {
             !self.devices.values().any(|device| serves(device, *address, &adapter.driver))
         });
         let fault = |(address, adapter): (&String, &crate::PciDevice)| {
@@ -66,7 +66,7 @@ impl Inventory {
                 ),
             }
         };
-        idle.map(fault).collect()
+        unused.map(fault).collect()
     }
 
     /// What keeps a device from being opened through an interface: its node, then its libraries.
@@ -128,43 +128,117 @@ impl Inventory {
     pub fn port_fault(&self, name: &str, number: u8) -> Option<Fault> {
         let device = self.devices.get(name)?;
         let port = device.ports.get(&number)?;
-        let label = format!("{name} port {number}");
-        let zero_guid = (device.node_guid.as_deref())
-            .is_some_and(|guid| guid.chars().all(|digit| matches!(digit, '0' | ':')));
-        match port.state {
-            PortState::Active | PortState::Unknown => None,
-            _ if zero_guid && port.kind == Kind::InfiniBand => Some(Fault::new(
+        let interface = |name| Some((String::as_str(name), self.netdevs.get(name)?.enabled?));
+        let condition = PortCondition {
+            kind: port.kind,
+            state: port.state,
+            physical_state: port.physical_state,
+            zero_guid: (device.node_guid.as_deref())
+                .is_some_and(|guid| guid.chars().all(|digit| matches!(digit, '0' | ':'))),
+            interface: port.netdev.as_ref().and_then(interface),
+        };
+        condition.fault(&format!("{name} port {number}"))
+    }
+
+    /// The first thing that keeps PSM2 from using an adapter, apart from the library itself.
+    pub fn psm2_fault(&self) -> Option<Fault> {
+        if !self.has_kind(Kind::OmniPath) {
+            return Some(Fault::new(
+                "hardware",
+                "PSM2 needs an Omni-Path adapter, and this host has none",
+                "Use `--transport auto`, or run on a host with one",
+            ));
+        }
+        let fault = |(name, device): (&String, &Device)| {
+            let node = device.native_node.as_ref()?;
+            let ports: Option<Vec<_>> =
+                device.ports.keys().map(|&port| self.port_fault(name, port)).collect();
+            node_fault(name, node, device.nodes.get(node).copied().unwrap_or_default())
+                .or_else(|| ports?.into_iter().next())
+                .or_else(|| self.renamed_fault(name))
+                .or_else(|| self.no_free_context_fault(name))
+        };
+        let units = self.devices.iter().filter(|(_, device)| device.kind == Kind::OmniPath);
+        let faults: Vec<_> = units.map(fault).collect::<Option<_>>()?;
+        faults.into_iter().next().or_else(|| self.driver_faults().into_iter().next())
+    }
+
+    /// Whether udev renamed the Omni-Path devices, of which `name` is one, so that PSM2 misses them.
+    pub fn renamed_fault(&self, name: &str) -> Option<Fault> {
+        let is_found =
+            self.devices.contains_key("hfi1_0") || self.environment.contains_key("HFI_SYSFS_PATH");
+        (!is_found).then(|| {
+            Fault::new(
+                "device-name",
+                format!("udev renamed the hfi1 device to {name}, but PSM2 looks for hfi1_0"),
+                format!(
+                    "Set HFI_SYSFS_PATH=/sys/class/infiniband/{name} (through a link named \
+                     hfi1_0 if that does not end in 0), or keep kernel names \
+                     (NAME_KERNEL in /etc/udev/rules.d/60-rdma-persistent-naming.rules)"
+                ),
+            )
+        })
+    }
+
+    fn no_free_context_fault(&self, name: &str) -> Option<Fault> {
+        self.contexts(name).filter(|contexts| contexts.free == 0).map(|_| {
+            Fault::new(
+                "contexts",
+                format!("{name} has no free hardware context"),
+                "End other jobs on this host, or raise hfi1's num_user_contexts",
+            )
+        })
+    }
+}
+
+/// What is known of a port's link, from sysfs or from a library.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortCondition<'a> {
+    /// The port's family.
+    pub kind: Kind,
+    /// Its logical state.
+    pub state: PortState,
+    /// Its physical state.
+    pub physical_state: PhysicalState,
+    /// Whether its GUID is zero.
+    pub zero_guid: bool,
+    /// Its network interface, and whether that is enabled.
+    pub interface: Option<(&'a str, bool)>,
+}
+
+impl PortCondition<'_> {
+    /// What keeps the port from carrying traffic. The message starts with `label`.
+    pub fn fault(&self, label: &str) -> Option<Fault> {
+        Some(match (self.state, self.interface) {
+            (PortState::Active | PortState::Unknown, _) => return None,
+            _ if self.zero_guid && self.kind == Kind::InfiniBand => Fault::new(
                 "port-guid",
                 format!(
                     "{label} is not active: it has a zero GUID, as a new virtual function does"
                 ),
                 "On the physical host give it GUIDs (`ip link set PF vf N node_guid GUID`, and \
                  `port_guid`), rebind its driver, and enable virtualization in the subnet manager",
-            )),
-            PortState::Init | PortState::Armed if port.kind.has_subnet_manager() => {
-                Some(subnet_manager_fault(&label, port))
+            ),
+            (PortState::Init | PortState::Armed, _) if self.kind.has_subnet_manager() => {
+                subnet_manager_fault(label, self)
             }
-            _ if port.kind.has_subnet_manager() => Some(link_fault(&label, port)),
-            _ => Some(self.ethernet_fault(&label, port)),
-        }
+            (_, Some((name, enabled))) if !self.kind.has_subnet_manager() => {
+                interface_down_fault(label, name, enabled)
+            }
+            _ => link_fault(label, self),
+        })
     }
+}
 
-    fn ethernet_fault(&self, label: &str, port: &Port) -> Fault {
-        let netdev = port.netdev.as_deref().unwrap_or("INTERFACE");
-        match self.netdevs.get(netdev).and_then(|netdev| netdev.enabled) {
-            Some(false) => Fault::new(
-                "port-state",
-                format!("{label} is down: its interface {netdev} is disabled"),
-                format!("Run `ip link set {netdev} up` as root"),
-            ),
-            Some(true) => Fault::new(
-                "port-state",
-                format!("{label} is down: its interface {netdev} is up but has no carrier"),
-                format!("Check the cable and the switch port; `ethtool {netdev}` shows the link"),
-            ),
-            None => link_fault(label, port),
-        }
-    }
+fn interface_down_fault(label: &str, netdev: &str, enabled: bool) -> Fault {
+    let (state, remedy) = match enabled {
+        false => ("is disabled", format!("Run `ip link set {netdev} up` as root")),
+        true => (
+            "is up but has no carrier",
+            format!("Check the cable and the switch port; `ethtool {netdev}` shows the link"),
+        ),
+    };
+    Fault::new("port-state", format!("{label} is down: its interface {netdev} {state}"), remedy)
 }
 
 fn node_fault(user: &str, node: &str, access: Access) -> Option<Fault> {
@@ -189,7 +263,7 @@ fn node_fault(user: &str, node: &str, access: Access) -> Option<Fault> {
     }
 }
 
-fn subnet_manager_fault(label: &str, port: &Port) -> Fault {
+fn subnet_manager_fault(label: &str, port: &PortCondition) -> Fault {
     let (manager, packages) = match port.kind {
         Kind::OmniPath => ("opafm", install_hint("opa-fm", "opa-fm")),
         _ => ("opensm", install_hint("opensm", "opensm")),
@@ -208,7 +282,7 @@ fn subnet_manager_fault(label: &str, port: &Port) -> Fault {
     )
 }
 
-fn link_fault(label: &str, port: &Port) -> Fault {
+fn link_fault(label: &str, port: &PortCondition) -> Fault {
     let cable = "Check the cable at both ends, and that the switch port is powered and enabled";
     let (cause, remedy) = match port.physical_state {
         PhysicalState::Disabled if port.kind == Kind::OmniPath => {
@@ -228,7 +302,8 @@ fn link_fault(label: &str, port: &Port) -> Fault {
             "link training does not finish",
             "Reseat or replace the cable, and check that both ends share a speed",
         ),
-        PhysicalState::LinkUp | PhysicalState::Unknown => {
+        PhysicalState::Unknown => ("it has no link", cable),
+        PhysicalState::LinkUp => {
             ("the driver gives no reason", "Read `dmesg`, and check the cable and the switch port")
         }
     };

@@ -19,13 +19,14 @@ mod cgroup;
 mod counters;
 mod device;
 mod fault;
+mod filter;
+mod folder;
 mod kind;
 mod library;
 mod pci;
 mod port;
 mod readiness;
 mod system;
-mod tree;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -35,14 +36,15 @@ use serde::{Deserialize, Serialize};
 pub use cgroup::memory_limit;
 pub use counters::{CounterClass, Counters, Growth};
 pub use device::{Access, Contexts, Device};
-pub use fault::Fault;
+pub use fault::{Fault, PortCondition};
+pub use filter::PortFilter;
+use folder::Folder;
 pub use kind::Kind;
 pub use library::{Library, Software, Stack};
 pub use pci::{PciDevice, PcieLink};
 pub use port::{Gid, Netdev, PhysicalState, Port, PortState, Rate};
 pub use readiness::{Interface, Readiness, UsablePort};
 pub use system::{Cpu, CpuList, Kernel, Limit, Limits};
-use tree::Tree;
 
 /// The folder to read a host from: `FABBENCH_ROOT` if set, else `/`.
 pub fn default_root() -> PathBuf {
@@ -73,7 +75,7 @@ pub struct Inventory {
     pub rdma_cm: Access,
     /// Installed libraries and providers.
     pub software: Software,
-    /// The environment variables that steer fabric libraries, and no others.
+    /// The environment variables that configure fabric libraries, and no others.
     pub environment: BTreeMap<String, String>,
     /// What changes by itself from one reading to the next.
     pub state: State,
@@ -104,7 +106,7 @@ impl Inventory {
 
     /// Reads the host under `root` as a process with these environment variables would see it.
     pub fn read_with_environment(root: &Path, variables: &BTreeMap<String, String>) -> Self {
-        let root = Tree::new(root);
+        let root = Folder::new(root);
         let status = root.text("proc/self/status").unwrap_or_default();
         let devices = device::read_all(&root);
         let bus = root.at("sys/bus/pci/devices");
@@ -122,7 +124,7 @@ impl Inventory {
             state: State {
                 boot_id: root.text("proc/sys/kernel/random/boot_id"),
                 allowed_cpus: CpuList::parse(
-                    tree::field(&status, "Cpus_allowed_list", ':').unwrap_or_default(),
+                    folder::field(&status, "Cpus_allowed_list", ':').unwrap_or_default(),
                 ),
                 pci_visible: bus.is_listable(),
                 free_contexts: device::free_contexts(&root, &devices),

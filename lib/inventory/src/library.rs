@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::tree::{Tree, field};
+use crate::folder::{Folder, field};
 
 /// A user-space library that programs reach a fabric through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -87,7 +87,7 @@ pub struct Library {
 }
 
 impl Library {
-    fn read(root: &Tree, folder: &str, file: &str, stack: Stack) -> Option<Self> {
+    fn read(root: &Folder, folder: &str, file: &str, stack: Stack) -> Option<Self> {
         let path = format!("{}/{file}", folder.trim_end_matches('/'));
         let real = follow(root, &path)?;
         let stem = stack.soname().trim_end_matches(|c: char| c.is_ascii_digit());
@@ -106,12 +106,12 @@ impl Library {
 }
 
 /// Follows links to a file, keeping absolute ones (Debian's alternatives) under the root.
-fn follow(root: &Tree, path: &str) -> Option<Tree> {
+fn follow(root: &Folder, path: &str) -> Option<Folder> {
     let mut file = root.at(path);
     for _ in 0..8 {
         let Ok(target) = file.path().read_link() else { return Some(file) };
         let from =
-            if target.is_absolute() { root.clone() } else { Tree::new(file.path().parent()?) };
+            if target.is_absolute() { root.clone() } else { Folder::new(file.path().parent()?) };
         file = from.at(target.to_str()?);
     }
     None
@@ -149,7 +149,7 @@ const SYSTEM_FOLDERS: [&str; 8] = [
 ];
 
 impl Software {
-    pub(crate) fn read(root: &Tree, variables: &BTreeMap<String, String>) -> Self {
+    pub(crate) fn read(root: &Folder, variables: &BTreeMap<String, String>) -> Self {
         let paths = |name| variables.get(name).into_iter().flat_map(|list| list.split(':'));
         let mut folders: Vec<String> = paths("LD_LIBRARY_PATH").map(str::to_owned).collect();
         folders.extend(configured_folders(root));
@@ -190,7 +190,7 @@ impl Software {
     }
 }
 
-fn configured_folders(root: &Tree) -> Vec<String> {
+fn configured_folders(root: &Folder) -> Vec<String> {
     let mut files: Vec<_> = root.at("etc/ld.so.conf.d").names().collect();
     files.retain(|name| name.ends_with(".conf"));
     files.sort();
@@ -202,7 +202,7 @@ fn configured_folders(root: &Tree) -> Vec<String> {
     lines.filter(|line| line.starts_with('/') && !is_32_bit(line)).map(str::to_owned).collect()
 }
 
-fn find_libraries(root: &Tree, folders: &[String]) -> BTreeMap<Stack, Library> {
+fn find_libraries(root: &Folder, folders: &[String]) -> BTreeMap<Stack, Library> {
     let find = |stack: Stack| {
         let found = folders.iter().find_map(|f| Library::read(root, f, stack.soname(), stack));
         Some((stack, found?))
@@ -216,12 +216,12 @@ fn rdma_core_release(verbs: &Library) -> Option<String> {
     (release != "0").then(|| release.to_owned())
 }
 
-fn plugins(folders: impl Iterator<Item = Tree>, prefix: &str, suffix: &str) -> BTreeSet<String> {
+fn plugins(folders: impl Iterator<Item = Folder>, prefix: &str, suffix: &str) -> BTreeSet<String> {
     let name = |file: String| Some(file.strip_prefix(prefix)?.split_once(suffix)?.0.to_owned());
     folders.flat_map(|folder| folder.names()).filter_map(name).collect()
 }
 
-fn add_package_versions(root: &Tree, libraries: &mut BTreeMap<Stack, Library>) {
+fn add_package_versions(root: &Folder, libraries: &mut BTreeMap<Stack, Library>) {
     let is_packaged = |library: &Library| {
         library.path.rsplit_once('/').is_some_and(|(folder, _)| SYSTEM_FOLDERS.contains(&folder))
     };

@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::folder::{Folder, field};
 use crate::kind::{self, Kind};
-use crate::tree::{Tree, field};
 use crate::{CpuList, Device, device};
 
 /// One PCI function of an RDMA adapter.
@@ -36,7 +36,7 @@ pub struct PciDevice {
 }
 
 impl PciDevice {
-    fn read(function: &Tree) -> Self {
+    fn read(function: &Folder) -> Self {
         let [vendor, device, class] = identifiers(function);
         let (kind, usual_driver) = kind::of_pci(vendor, device, class).unwrap_or_default();
         Self {
@@ -71,7 +71,7 @@ pub struct PcieLink {
 }
 
 impl PcieLink {
-    fn read(function: &Tree, which: &str) -> Option<Self> {
+    fn read(function: &Folder, which: &str) -> Option<Self> {
         let speed = function.text(&format!("{which}_link_speed"))?;
         let gt_per_s = speed.split(' ').next()?.parse().ok().filter(|s| (1.0..1e4).contains(s))?;
         // Virtual functions and absent links show 0 lanes, or all bits set.
@@ -96,11 +96,11 @@ impl fmt::Display for PcieLink {
     }
 }
 
-fn identifiers(function: &Tree) -> [u32; 3] {
+fn identifiers(function: &Folder) -> [u32; 3] {
     ["vendor", "device", "class"].map(|file| function.number(file).unwrap_or(0))
 }
 
-pub(crate) fn driver(function: &Tree) -> Option<String> {
+pub(crate) fn driver(function: &Folder) -> Option<String> {
     let from_uevent = || Some(field(&function.text("uevent")?, "DRIVER", '=')?.to_owned());
     function.link_name("driver").or_else(from_uevent)
 }
@@ -110,15 +110,15 @@ pub(crate) fn is_address(name: &str) -> bool {
     name.split([':', '.']).filter(|part| u32::from_str_radix(part, 16).is_ok()).count() == 4
 }
 
-fn bridges(function: &Tree) -> BTreeMap<String, PcieLink> {
-    let above = function.path().ancestors().skip(1).map(Tree::new);
+fn bridges(function: &Folder) -> BTreeMap<String, PcieLink> {
+    let above = function.path().ancestors().skip(1).map(Folder::new);
     above
         .take_while(|bridge| bridge.name().is_some_and(is_address))
         .filter_map(|bridge| Some((bridge.name()?.to_owned(), PcieLink::read(&bridge, "current")?)))
         .collect()
 }
 
-fn is_adapter(function: &Tree) -> bool {
+fn is_adapter(function: &Folder) -> bool {
     // A big server has hundreds of functions, nearly all ruled out by their class alone.
     function.number("class").is_none_or(|class| matches!(class >> 16, 0x02 | 0x0c)) && {
         let [vendor, device, class] = identifiers(function);
@@ -127,7 +127,7 @@ fn is_adapter(function: &Tree) -> bool {
 }
 
 pub(crate) fn read_adapters(
-    root: &Tree,
+    root: &Folder,
     devices: &BTreeMap<String, Device>,
 ) -> BTreeMap<String, PciDevice> {
     let mut adapters = BTreeMap::new();

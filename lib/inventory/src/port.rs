@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::tree::Tree;
+use crate::folder::Folder;
 use crate::{Device, Kind};
 
 /// A port's logical state.
@@ -74,7 +74,7 @@ impl Rate {
 
     /// An Ethernet interface's own speed. The port's `rate` is that put in InfiniBand's terms, in
     /// which older kernels make 100 Gb/s of every speed above 40.
-    fn of_interface(interface: &Tree) -> Option<Self> {
+    fn of_interface(interface: &Folder) -> Option<Self> {
         const UNKNOWN: [u32; 3] = [0, u16::MAX as u32, u32::MAX];
         let megabits = interface.parse("speed").filter(|speed| !UNKNOWN.contains(speed))?;
         Some(Self { gbps: f64::from(megabits) / 1000.0, lanes: None, speed: None })
@@ -112,7 +112,7 @@ pub struct Gid {
 }
 
 impl Gid {
-    fn read(port: &Tree, index: u16, kind: Kind) -> Option<Self> {
+    fn read(port: &Folder, index: u16, kind: Kind) -> Option<Self> {
         let address: Ipv6Addr = port.parse(&format!("gids/{index}"))?;
         // Unused entries are all zero, or on InfiniBand a subnet prefix with a zero GUID.
         let is_prefix_only = address.to_bits() as u64 == 0;
@@ -156,7 +156,7 @@ pub struct Port {
 }
 
 impl Port {
-    pub(crate) fn read(device: &Tree, port: &Tree, number: u8, kind: Option<Kind>) -> Self {
+    pub(crate) fn read(device: &Folder, port: &Folder, number: u8, kind: Option<Kind>) -> Self {
         let kind = kind.unwrap_or_else(|| match port.text("link_layer").as_deref() {
             Some("Ethernet") => Kind::Roce,
             Some("InfiniBand") => Kind::InfiniBand,
@@ -202,12 +202,12 @@ impl Port {
     }
 }
 
-fn partition_keys(table: &Tree) -> BTreeMap<u16, u16> {
+fn partition_keys(table: &Folder) -> BTreeMap<u16, u16> {
     let entry = |name: String| Some((name.parse().ok()?, table.number(&name)?.try_into().ok()?));
     table.names().filter_map(entry).filter(|(_, key)| key & 0x7fff != 0).collect()
 }
 
-fn netdev_of(device: &Tree, port: u8) -> Option<String> {
+fn netdev_of(device: &Folder, port: u8) -> Option<String> {
     let interfaces = device.at("device/net");
     let port_of = |name: &str| interfaces.at(name).parse::<u8>("dev_port").unwrap_or(0);
     interfaces.names().filter(|name| Some(port_of(name)) == port.checked_sub(1)).min()
@@ -230,7 +230,7 @@ pub struct Netdev {
 }
 
 impl Netdev {
-    fn read(root: &Tree, name: &str, routes: &str) -> Self {
+    fn read(root: &Folder, name: &str, routes: &str) -> Self {
         let folder = root.at("sys/class/net").at(name);
         let is_set = |family, setting| {
             let value =
@@ -266,7 +266,7 @@ fn direct_subnet(route: &str, netdev: &str) -> Option<String> {
 }
 
 pub(crate) fn read_netdevs(
-    root: &Tree,
+    root: &Folder,
     devices: &BTreeMap<String, Device>,
 ) -> BTreeMap<String, Netdev> {
     let ports = devices.values().flat_map(|device| device.ports.values());

@@ -38,7 +38,7 @@ impl Kind {
     }
 }
 
-/// A port that nothing in the inventory speaks against.
+/// An active port whose device nodes and libraries are in place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UsablePort {
     /// The device's name.
@@ -55,7 +55,7 @@ pub struct UsablePort {
     pub interfaces: Vec<Interface>,
 }
 
-/// A host's RDMA in one word.
+/// Whether a host can use RDMA.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Readiness {
     /// Neither an adapter nor a software device.
@@ -70,6 +70,12 @@ impl Inventory {
     /// Whether there is an adapter or a software device, working or not.
     pub fn has_hardware(&self) -> bool {
         !self.devices.is_empty() || !self.pci.is_empty()
+    }
+
+    /// Whether there is an adapter or a device of this kind, working or not.
+    pub fn has_kind(&self, kind: Kind) -> bool {
+        self.devices.values().any(|device| device.kind == kind)
+            || self.pci.values().any(|adapter| adapter.kind == kind)
     }
 
     /// Says whether RDMA should work here, without trying it.
@@ -115,13 +121,17 @@ impl Inventory {
 
     /// What stops a device that has no usable port.
     fn first_fault(&self, name: &str, device: &Device) -> Fault {
-        let closed: Option<Vec<_>> =
-            device.kind.interfaces().iter().map(|&way| self.interface_fault(name, way)).collect();
+        let faults: Option<Vec<_>> = device
+            .kind
+            .interfaces()
+            .iter()
+            .map(|&interface| self.interface_fault(name, interface))
+            .collect();
         let down = || {
             let faults = device.ports.keys().filter_map(|&port| self.port_fault(name, port));
             faults.min_by_key(|fault| fault.check == "port-state")
         };
-        closed.and_then(|faults| faults.into_iter().next()).or_else(down).unwrap_or_else(|| {
+        faults.and_then(|faults| faults.into_iter().next()).or_else(down).unwrap_or_else(|| {
             Fault::new(
                 "port-state",
                 format!("{name} has no port whose state can be read"),

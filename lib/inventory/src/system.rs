@@ -6,7 +6,7 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
-use crate::tree::{Tree, field};
+use crate::folder::{Folder, field};
 
 /// The running kernel.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub(crate) fn read(root: &Tree) -> Self {
+    pub(crate) fn read(root: &Folder) -> Self {
         let from_banner = || Some(root.text("proc/version")?.split(' ').nth(2)?.to_owned());
         Self {
             release: root.text("proc/sys/kernel/osrelease").or_else(from_banner),
@@ -32,7 +32,7 @@ impl Kernel {
     }
 }
 
-pub(crate) fn distribution(root: &Tree) -> Option<String> {
+pub(crate) fn distribution(root: &Folder) -> Option<String> {
     Some(field(&root.text("etc/os-release")?, "PRETTY_NAME", '=')?.trim_matches('"').to_owned())
 }
 
@@ -55,7 +55,7 @@ impl CpuList {
         ranges.flatten().take(Self::MOST).collect()
     }
 
-    pub(crate) fn read(folder: &Tree, file: &str) -> Self {
+    pub(crate) fn read(folder: &Folder, file: &str) -> Self {
         Self::parse(&folder.text(file).unwrap_or_default())
     }
 }
@@ -112,7 +112,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    pub(crate) fn read(root: &Tree) -> Self {
+    pub(crate) fn read(root: &Folder) -> Self {
         let cpus = root.at("sys/devices/system/cpu");
         let online = CpuList::read(&cpus, "online");
         let nodes = root.at("sys/devices/system/node");
@@ -134,7 +134,7 @@ impl Cpu {
     }
 }
 
-fn cpu_model(root: &Tree) -> Option<String> {
+fn cpu_model(root: &Folder) -> Option<String> {
     // Only the first entry: the kernel samples the frequency of each CPU that it prints.
     let info = root.head("proc/cpuinfo", 1024)?;
     let get = |key| field(&info, key, ':');
@@ -143,7 +143,7 @@ fn cpu_model(root: &Tree) -> Option<String> {
     })
 }
 
-fn siblings(cpus: &Tree, online: &CpuList) -> Vec<CpuList> {
+fn siblings(cpus: &Folder, online: &CpuList) -> Vec<CpuList> {
     if cpus.text("smt/active").as_deref() == Some("0") {
         return Vec::new();
     }
@@ -182,7 +182,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(crate) fn read(root: &Tree, status: &str) -> Self {
+    pub(crate) fn read(root: &Folder, status: &str) -> Self {
         const CAP_IPC_LOCK: u64 = 1 << 14;
         let table = root.text("proc/self/limits").unwrap_or_default();
         let limit = |name, column| {

@@ -83,6 +83,19 @@ fn tells_no_hardware_from_unusable_hardware() {
 }
 
 #[test]
+fn each_cause_that_stops_psm2_is_told_apart() {
+    let cause = |host: &MockHost| read(host).psm2_fault().map_or("none".into(), |f| f.check);
+    assert_eq!(cause(&MockHost::infiniband(1)), "hardware");
+    assert_eq!(cause(&MockHost::bare(1).with("opap1s0", &Card::OMNI_PATH)), "device-name");
+    let host = MockHost::omni_path(1);
+    assert_eq!(cause(&host), "none");
+    assert_eq!(cause(host.device("nfreectxts", 0)), "contexts");
+    assert_eq!(cause(host.port("state", "2: INIT")), "subnet-manager");
+    assert_eq!(cause(host.remove("dev/hfi1_0")), "device-node");
+    assert_eq!(cause(host.remove("sys/class/infiniband")), "driver");
+}
+
+#[test]
 fn only_state_changes_by_itself() {
     let host = MockHost::omni_path(1);
     let before = read(&host);

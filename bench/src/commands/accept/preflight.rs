@@ -7,7 +7,7 @@ use crate::exit::Failure;
 use crate::job::Crew;
 use clap::ValueEnum;
 use fabbench_accept::{Layout, MOST_HOSTS, Plan, Preflight, Spec};
-use fabbench_doctor::{Check, Host, Wants, diagnose};
+use fabbench_doctor::{Check, Host, Requirements, diagnose};
 use fabbench_launch::{DefaultRanks, HostFailure, Job, LaunchError, Placement, Where};
 use fabbench_results::text;
 use std::collections::{BTreeMap, HashMap};
@@ -122,12 +122,12 @@ fn chooses_device(transport: TransportName) -> bool {
     matches!(transport, TransportName::Tcp | TransportName::Ofi)
 }
 
-fn wants(site: &Site, transport: TransportName, host: &str) -> Wants {
+fn wants(site: &Site, transport: TransportName, host: &str) -> Requirements {
     // An option such as --provider settles the transport before any host is seen.
     let implied = site.implied_transport().filter(|_| transport == TransportName::Auto);
     let transport = implied.map_or(transport, |(implied, _)| implied);
     let device = PerHost::get(&site.device, host).filter(|_| !chooses_device(transport));
-    Wants {
+    Requirements {
         gid_index: PerHost::get(&site.verbs.gid_index, host).copied(),
         pkey: site.verbs.config(None).pkey,
         ..doctor::wants(transport, device)
@@ -140,7 +140,7 @@ fn start(
     placement: &Placement,
     examined: &[Host],
 ) -> Result<(Crew, Vec<HostFailure>), Failure> {
-    let ports = examined.iter().map(|host| host.wants.ports(&host.inventory).len()).max();
+    let ports = examined.iter().map(|host| host.requirements.ports(&host.inventory).len()).max();
     let placement = match ports {
         Some(2..) => {
             Where { ppn: ports, ..site.hosts.clone() }.resolve(DefaultRanks::OnePerHost)?
@@ -167,7 +167,7 @@ fn start(
 
 fn check_inventories(site: &Site, crew: &Crew) -> Vec<Check> {
     diagnose(&Vec::from_iter(crew.hosts.iter().map(|host| Host {
-        wants: wants(site, crew.transport, &host.name),
+        requirements: wants(site, crew.transport, &host.name),
         ..Host::new(&host.name, host.inventory.clone())
     })))
 }

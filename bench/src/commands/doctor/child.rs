@@ -2,7 +2,7 @@
 
 use super::probe::{ANSWER_MARK, Task};
 use super::transfer::PEER_GONE;
-use fabbench_doctor::{Outcome, Probe, ProbeResult};
+use fabbench_doctor::{Probe, ProbeResult, ProbeStatus};
 use fabbench_launch::Cause;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::fs::{self, File};
@@ -38,12 +38,12 @@ fn supervise(task: &Task, letters: Option<UnixStream>) -> io::Result<ProbeResult
     let seconds = started.elapsed().as_secs_f64();
     let (answer, printed) = read_output(&output)?;
     let outcome = answer.unwrap_or_else(|| match status {
-        Some(status) => Outcome::Crashed(format!("its process {}", Cause::from(status))),
-        None => Outcome::Stalled,
+        Some(status) => ProbeStatus::Crashed(format!("its process {}", Cause::from(status))),
+        None => ProbeStatus::Stalled,
     });
     Ok(ProbeResult {
         probe: task.probe.clone(),
-        outcome,
+        status: outcome,
         seconds,
         asleep_seconds: asleep.as_secs_f64(),
         printed,
@@ -94,7 +94,7 @@ fn is_asleep(child: &Child) -> bool {
 }
 
 /// The probe's answer, and the last line that the library printed.
-fn read_output(output: &File) -> io::Result<(Option<Outcome>, Option<String>)> {
+fn read_output(output: &File) -> io::Result<(Option<ProbeStatus>, Option<String>)> {
     let size = output.metadata()?.len();
     let mut tail = vec![0; size.min(OUTPUT_TAIL_BYTES) as usize];
     output.read_exact_at(&mut tail, size.saturating_sub(OUTPUT_TAIL_BYTES))?;
@@ -110,12 +110,12 @@ fn read_output(output: &File) -> io::Result<(Option<Outcome>, Option<String>)> {
 
 /// Of the two ends of a transfer, the one whose result explains the other's.
 pub fn first_cause([first, second]: [ProbeResult; 2]) -> ProbeResult {
-    let order = |end: &ProbeResult| match &end.outcome {
-        Outcome::Answered(_) => (4, None),
-        Outcome::Refused(refusal) if refusal.message.contains(PEER_GONE) => (3, None),
-        Outcome::Refused(refusal) => (2, refusal.failed_bytes),
-        Outcome::Stalled => (1, None),
-        Outcome::Crashed(_) | Outcome::Unloadable(_) | Outcome::NotRun(_) => (0, None),
+    let order = |end: &ProbeResult| match &end.status {
+        ProbeStatus::Succeeded(_) => (4, None),
+        ProbeStatus::Failed(refusal) if refusal.message.contains(PEER_GONE) => (3, None),
+        ProbeStatus::Failed(refusal) => (2, refusal.failed_bytes),
+        ProbeStatus::Stalled => (1, None),
+        ProbeStatus::Crashed(_) | ProbeStatus::LoadFailed(_) | ProbeStatus::NotRun(_) => (0, None),
     };
     if order(&second) < order(&first) { second } else { first }
 }

@@ -14,8 +14,8 @@ pub use visit::{Visit, examine};
 
 use crate::cli::{Device, PerHost, TransportName, parse_pkey, parse_time};
 use crate::exit::{Failure, Status};
-use fabbench_doctor::{Check, Host, Recognised, Report, Verdict, Wants, diagnose};
-use fabbench_inventory::{Interface, default_root};
+use fabbench_doctor::{Check, Host, Recognised, Report, Requirements, Verdict, diagnose};
+use fabbench_inventory::{Interface, PortFilter, default_root};
 use fabbench_launch::{DefaultRanks, Placement, Where};
 use std::collections::HashMap;
 use std::fs::File;
@@ -110,7 +110,7 @@ impl Args {
         let implied = messages.iter().find_map(|message| message.known.interface);
         let wants = |host: &str| {
             let asked = wants(self.transport, PerHost::get(&self.device, host));
-            Wants {
+            Requirements {
                 ranks_per_host: ranks.get(host).copied(),
                 interface: asked.interface.or(implied),
                 gid_index: self.gid_index,
@@ -168,14 +168,13 @@ fn read_output(path: &Path) -> Result<Vec<Recognised>, Failure> {
 }
 
 /// What a host must offer for `--transport` and `--device`.
-pub fn wants(transport: TransportName, device: Option<&Device>) -> Wants {
+pub fn wants(transport: TransportName, device: Option<&Device>) -> Requirements {
     let interface = match transport {
         TransportName::Rc | TransportName::Ud => Some(Interface::Verbs),
         TransportName::Psm2 => Some(Interface::Psm2),
         TransportName::Ofi => Some(Interface::Ofi),
         TransportName::Auto | TransportName::Shm | TransportName::Tcp => None,
     };
-    let (name, port) =
-        (device.map(|device| device.name.clone()), device.and_then(|device| device.port));
-    Wants { interface, device: name, port, ..Wants::default() }
+    let devices = device.and_then(|device| PortFilter::new(Some(&device.name), device.port).ok());
+    Requirements { interface, devices: devices.unwrap_or_default(), ..Requirements::default() }
 }

@@ -2,7 +2,7 @@
 
 use super::transfer;
 use crate::exit::{Failure, Status, report};
-use fabbench_doctor::{Answer, Outcome, Probe, Refusal};
+use fabbench_doctor::{Probe, ProbeError, ProbeOutput, ProbeStatus};
 use fabbench_fabric::foreign::Foreign;
 use fabbench_fabric::{Error, ErrorKind, ofi, psm2, verbs};
 use fabbench_inventory::Stack;
@@ -51,51 +51,53 @@ fn answer(task: &str) -> io::Result<()> {
         Probe::Discover(stack) => discover(*stack),
         Probe::AllProviders => discover(Stack::Libfabric),
         Probe::Loopback(port) => {
-            transfer::run(port, &task).map_or_else(Outcome::Refused, Outcome::Answered)
+            transfer::run(port, &task).map_or_else(ProbeStatus::Failed, ProbeStatus::Succeeded)
         }
     };
     let line = format!("\n{ANSWER_MARK}{}\n", serde_json::to_string(&outcome)?);
     io::stdout().write_all(line.as_bytes())
 }
 
-pub(super) fn refusal(error: &Error) -> Refusal {
-    Refusal { message: error.cause().to_owned(), failed_bytes: None }
+pub(super) fn refusal(error: &Error) -> ProbeError {
+    ProbeError { message: error.cause().to_owned(), failed_bytes: None }
 }
 
 /// Does what a program that uses the library does as it starts.
-fn discover(stack: Stack) -> Outcome {
+fn discover(stack: Stack) -> ProbeStatus {
     let library = match Foreign::load(stack.soname()) {
         Ok(library) => library,
-        Err(error) => return Outcome::Unloadable(error.to_string()),
+        Err(error) => return ProbeStatus::LoadFailed(error.to_string()),
     };
     let answer = match stack {
-        Stack::Verbs => verbs::Device::names().map(|names| Answer { names, ..Answer::default() }),
+        Stack::Verbs => {
+            verbs::Device::names().map(|names| ProbeOutput { names, ..ProbeOutput::default() })
+        }
         Stack::Psm2 => psm2::Library::init_regardless()
             .and_then(|psm2| psm2.units())
-            .map(|_| Answer::default()),
+            .map(|_| ProbeOutput::default()),
         Stack::Libfabric => providers(),
-        Stack::Ucx => Ok(Answer { version: library.ucx_version(), ..Answer::default() }),
-        Stack::Rdmacm | Stack::Psm | Stack::Dapl => Ok(Answer::default()),
+        Stack::Ucx => Ok(ProbeOutput { version: library.ucx_version(), ..ProbeOutput::default() }),
+        Stack::Rdmacm | Stack::Psm | Stack::Dapl => Ok(ProbeOutput::default()),
     };
     match answer {
-        Ok(answer) => Outcome::Answered(answer),
+        Ok(answer) => ProbeStatus::Succeeded(answer),
         Err(error) if stack == Stack::Libfabric && error.kind() == ErrorKind::Unsupported => {
-            Outcome::NotRun(error.to_string())
+            ProbeStatus::NotRun(error.to_string())
         }
-        Err(error) => Outcome::Refused(refusal(&error)),
+        Err(error) => ProbeStatus::Failed(refusal(&error)),
     }
 }
 
-fn providers() -> Result<Answer, Error> {
+fn providers() -> Result<ProbeOutput, Error> {
     let found = ofi::providers()?;
     let cores = found.usable.iter().filter_map(|usable| usable.provider.split(';').next());
     let names: std::collections::BTreeSet<_> = cores.map(str::to_owned).collect();
     if names.is_empty() {
         return Err(Error::new(ErrorKind::Unavailable, "fi_getinfo: -61"));
     }
-    Ok(Answer {
+    Ok(ProbeOutput {
         version: Some(found.version),
         names: names.into_iter().collect(),
-        ..Answer::default()
+        ..ProbeOutput::default()
     })
 }

@@ -3,7 +3,7 @@
 use super::probe::{JobKey, Task, job_key};
 use super::{Visit, child};
 use crate::exit::{Failure, Status, report};
-use fabbench_doctor::{Host, Probe, ProbeResult, Transfer, Wants};
+use fabbench_doctor::{Host, Probe, ProbePort, ProbeResult, Requirements};
 use fabbench_inventory::{Inventory, default_root};
 use fabbench_launch::{LinkError, RankLink, Sender};
 use serde::{Deserialize, Serialize};
@@ -23,9 +23,9 @@ type End = usize;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    Examine(Visit, Wants),
+    Examine(Visit, Requirements),
     Reach {
-        ends: Vec<(End, Transfer)>,
+        ends: Vec<(End, ProbePort)>,
         key: JobKey,
         timeout: Duration,
     },
@@ -70,12 +70,13 @@ fn obey(mut link: RankLink) -> Result<(), LinkError> {
 }
 
 /// Examines this host. The caller names it.
-pub(super) fn examine(visit: &Visit, wants: Wants) -> Host {
+pub(super) fn examine(visit: &Visit, wants: Requirements) -> Host {
     let root = visit.root.clone().unwrap_or_else(default_root);
-    let mut host = Host { wants, ..Host::new("", Inventory::read(&root)) };
+    let mut host = Host { requirements: wants, ..Host::new("", Inventory::read(&root)) };
     host.read_counters(&root);
     if visit.live || root == Path::new("/") {
-        host.probes = Some(run_probes(Probe::plan(&host.inventory, &host.wants), visit.timeout));
+        host.probes =
+            Some(run_probes(Probe::plan(&host.inventory, &host.requirements), visit.timeout));
     }
     host
 }
@@ -86,7 +87,7 @@ fn run_probes(probes: Vec<Probe>, timeout: Duration) -> Vec<ProbeResult> {
         probes.into_iter().partition(|probe| matches!(probe, Probe::Loopback(_)));
     let mut results = at_once(questions, |probe| child::run(&Task::alone(probe, timeout), None));
     let answers = results.as_slice();
-    let loopbacks = at_once(transfers, |probe| match probe.is_pointless_after(answers) {
+    let loopbacks = at_once(transfers, |probe| match probe.is_blocked_by(answers) {
         true => ProbeResult::not_run(probe, "its library does not answer"),
         false => {
             loopback(&probe, timeout).unwrap_or_else(|error| ProbeResult::not_run(probe, error))
@@ -112,7 +113,7 @@ fn loopback(probe: &Probe, timeout: Duration) -> Result<ProbeResult, Failure> {
 /// Starts a child for each end, and returns the sockets that take their letters.
 fn reach(
     sender: &Sender,
-    ends: Vec<(End, Transfer)>,
+    ends: Vec<(End, ProbePort)>,
     key: JobKey,
     timeout: Duration,
 ) -> io::Result<HashMap<End, UnixStream>> {

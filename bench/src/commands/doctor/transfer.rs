@@ -2,7 +2,7 @@
 
 use super::probe::{Task, refusal};
 use crate::measure::payload::{Area, Payload};
-use fabbench_doctor::{Answer, Refusal, Transfer};
+use fabbench_doctor::{ProbeError, ProbeOutput, ProbePort};
 use fabbench_fabric::{
     Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, ofi, psm2,
     send_mail, verbs,
@@ -20,7 +20,7 @@ const LARGEST_MTU: usize = 10 << 10;
 /// A longer `--timeout` is for slow hosts: no message of one packet or two is under way this long.
 const LONGEST_FLIGHT: Duration = Duration::from_secs(10);
 
-pub fn run(port: &Transfer, task: &Task) -> Result<Answer, Refusal> {
+pub fn run(port: &ProbePort, task: &Task) -> Result<ProbeOutput, ProbeError> {
     let plain = |error| refusal(&error);
     let letters = &mut Letters::inherit(task).map_err(plain)?;
     match port.interface {
@@ -92,7 +92,10 @@ impl Swap {
     }
 }
 
-fn swap<T: Messaging>(config: &T::Config, letters: &mut Letters) -> Result<Answer, Refusal> {
+fn swap<T: Messaging>(
+    config: &T::Config,
+    letters: &mut Letters,
+) -> Result<ProbeOutput, ProbeError> {
     let plain = |error| refusal(&error);
     let (side, peer) = (letters.side, [1 - letters.side]);
     let transport = &mut T::connect(config, letters, &peer).map_err(plain)?;
@@ -102,10 +105,10 @@ fn swap<T: Messaging>(config: &T::Config, letters: &mut Letters) -> Result<Answe
         let swap = Swap::prepare(transport, bytes, side).map_err(plain)?;
         letters.meet(transport).map_err(plain)?;
         let outcome = swap.complete(transport, side, LONGEST_FLIGHT.min(letters.timeout / 3));
-        outcome.map_err(|error| Refusal { failed_bytes: Some(bytes), ..refusal(&error) })?;
+        outcome.map_err(|error| ProbeError { failed_bytes: Some(bytes), ..refusal(&error) })?;
     }
     letters.meet(transport).map_err(plain)?;
-    Ok(Answer { detail: detail(&description, mtu), ..Answer::default() })
+    Ok(ProbeOutput { detail: detail(&description, mtu), ..ProbeOutput::default() })
 }
 
 fn detail(description: &Description, mtu: usize) -> String {

@@ -3,7 +3,7 @@
 use super::rank::{Order, Report};
 use crate::exit::Failure;
 use fabbench_doctor::{
-    Check, Host, Leg, ProbeResult, Status, Wants, diagnose, judge_legs, plan_legs,
+    Check, Host, PairProbe, ProbeResult, Requirements, Status, check_reach, diagnose, plan_reach,
 };
 use fabbench_launch::{Event, HostFailure, Job, Placement};
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ pub struct Visit {
 pub fn examine(
     placement: &Placement,
     visit: &Visit,
-    wants: impl Fn(&str) -> Wants,
+    wants: impl Fn(&str) -> Requirements,
 ) -> Result<(Vec<Host>, Vec<Check>), Failure> {
     let (job, unreached) = Job::start_tolerant(placement, "doctor", visit.timeout)?;
     let lost = unreached.into_iter().map(unreachable).collect();
@@ -37,7 +37,7 @@ pub fn examine(
     let (ranks, hosts): (Vec<_>, Vec<_>) = round.examine(visit, wants)?.into_iter().unzip();
     let mut checks = diagnose(&hosts);
     if hosts.len() > 1 && hosts.iter().all(|host| host.probes.is_some()) {
-        checks.extend(judge_legs(&hosts, &round.reach(&ranks, plan_legs(&hosts))?));
+        checks.extend(check_reach(&hosts, &round.reach(&ranks, plan_reach(&hosts))?));
     }
     checks.append(&mut round.lost);
     Ok((hosts, checks))
@@ -58,7 +58,7 @@ impl Round {
     fn examine(
         &mut self,
         visit: &Visit,
-        wants: impl Fn(&str) -> Wants,
+        wants: impl Fn(&str) -> Requirements,
     ) -> Result<BTreeMap<usize, Host>, Failure> {
         let names: Vec<_> = self.job.ranks().iter().map(|rank| rank.host.clone()).collect();
         // Under srun or mpirun a host may have several ranks.
@@ -84,8 +84,8 @@ impl Round {
     fn reach(
         &mut self,
         ranks: &[usize],
-        legs: Vec<Leg>,
-    ) -> Result<Vec<(Leg, ProbeResult)>, Failure> {
+        legs: Vec<PairProbe>,
+    ) -> Result<Vec<(PairProbe, ProbeResult)>, Failure> {
         let mut ends = BTreeMap::<usize, Vec<_>>::new();
         for (number, leg) in legs.iter().enumerate() {
             for (side, port) in leg.ports.iter().enumerate() {

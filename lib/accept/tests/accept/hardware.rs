@@ -1,6 +1,6 @@
 use fabbench_accept::line_rate::{LEAST_PERCENT, pcie_gbps, wire_gbps};
 use fabbench_accept::{Layout, Plan};
-use fabbench_doctor::Wants;
+use fabbench_doctor::Requirements;
 use fabbench_inventory::{Inventory, Kind, PcieLink, Rate};
 use fabbench_mockhost::{Card, MockHost};
 
@@ -15,7 +15,7 @@ pub fn cluster(make: impl Fn(u8) -> MockHost, change: impl Fn(u8, &MockHost)) ->
     };
     let (inventories, names) = (Vec::from_iter((0..4).map(read)), names(4));
     let known = |name: &str| {
-        Some((&inventories[names.iter().position(|known| known == name)?], Wants::default()))
+        Some((&inventories[names.iter().position(|known| known == name)?], Requirements::default()))
     };
     plan(Layout::find(names.clone(), known, None, None))
 }

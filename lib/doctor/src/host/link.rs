@@ -3,7 +3,7 @@
 use fabbench_inventory::PciDevice;
 use itertools::Itertools;
 
-use super::{Active, Exam};
+use super::{ActivePort, HostChecks};
 
 /// The counters that point at a cable or a connector, and how many events are unremarkable.
 /// A link goes down whenever its switch or its driver restarts.
@@ -16,8 +16,8 @@ const LINK_ERRORS: [(&str, u64); 6] = [
     ("link_downed", 4),
 ];
 
-impl Exam<'_> {
-    pub(super) fn link(&mut self, port: &Active) {
+impl HostChecks<'_> {
+    pub(super) fn link(&mut self, port: &ActivePort) {
         if !port.software {
             self.rate(port);
             match self.inventory.pci_of(&self.inventory.devices[port.device]) {
@@ -28,7 +28,7 @@ impl Exam<'_> {
         self.counters(port);
     }
 
-    fn rate(&mut self, port: &Active) {
+    fn rate(&mut self, port: &ActivePort) {
         let Some(rate) = &port.port.rate else {
             return self.skip("port-rate", format!("the rate of {port} is unknown"));
         };
@@ -45,7 +45,7 @@ impl Exam<'_> {
         }
     }
 
-    fn pcie(&mut self, port: &Active, pci: &PciDevice) {
+    fn pcie(&mut self, port: &ActivePort, pci: &PciDevice) {
         let Some((bridge, link)) = pci.bottleneck() else {
             return self.skip("pcie", format!("{} does not show its PCIe link", port.device));
         };
@@ -76,7 +76,7 @@ impl Exam<'_> {
         }
     }
 
-    fn counters(&mut self, port: &Active) {
+    fn counters(&mut self, port: &ActivePort) {
         let counters =
             self.host.counters.get(port.device).and_then(|ports| ports.get(&port.number));
         let Some(counters) = counters.filter(|counters| !counters.0.is_empty()) else {

@@ -1,10 +1,10 @@
-//! The proof: what happened when data was sent through each port and back.
+//! What happened when data was sent through each port and back.
 
 use fabbench_inventory::Interface;
 
-use super::Exam;
+use super::HostChecks;
 use super::resources::MEMLOCK_REMEDY;
-use crate::{Outcome, Probe, ProbeResult, Refusal};
+use crate::{Probe, ProbeError, ProbeResult, ProbeStatus};
 
 /// A transfer that fails after one of these has failed says nothing new.
 const EARLIER_CAUSES: [&str; 9] = [
@@ -19,7 +19,7 @@ const EARLIER_CAUSES: [&str; 9] = [
     "environment",
 ];
 
-impl Exam<'_> {
+impl HostChecks<'_> {
     pub(super) fn live(&mut self) {
         let has_hardware = self.inventory.has_hardware();
         let Some(results) = &self.host.probes else {
@@ -39,27 +39,27 @@ impl Exam<'_> {
     }
 
     fn loopback(&mut self, port: &str, interface: Interface, result: &ProbeResult) {
-        let trouble = format!("{port}: {}", result.trouble());
-        match &result.outcome {
-            Outcome::Answered(answer) => {
+        let problem = format!("{port}: {}", result.describe());
+        match &result.status {
+            ProbeStatus::Succeeded(answer) => {
                 self.pass("loopback", format!("{port}: {}", answer.detail))
             }
-            Outcome::NotRun(_) => self.skip("loopback", trouble),
+            ProbeStatus::NotRun(_) => self.skip("loopback", problem),
             _ if self.has_failed(&EARLIER_CAUSES) => {
-                self.skip("loopback", format!("{trouble}, as follows from the failure above"));
+                self.skip("loopback", format!("{problem}, as follows from the failure above"));
             }
-            outcome => {
+            status => {
                 let kernel = self.inventory.kernel.release.as_deref().unwrap_or("unknown");
-                let remedy = match outcome {
-                    Outcome::Refused(refusal) => remedy(interface, refusal),
+                let remedy = match status {
+                    ProbeStatus::Failed(error) => remedy(interface, error),
                     _ => DRIVER_REMEDY,
                 };
-                let on = if trouble.contains(kernel) {
+                let on = if problem.contains(kernel) {
                     "".into()
                 } else {
                     format!(" (kernel {kernel})")
                 };
-                self.fail("loopback", trouble + &on, remedy);
+                self.fail("loopback", problem + &on, remedy);
             }
         }
     }
@@ -68,15 +68,15 @@ impl Exam<'_> {
 const DRIVER_REMEDY: &str = "Read `dmesg`. If this worked before an update, boot the earlier \
     kernel; `fabbench doctor --against RUN` lists what changed since a good run";
 
-fn remedy(interface: Interface, refusal: &Refusal) -> &'static str {
-    let says = |words| refusal.message.contains(words);
+fn remedy(interface: Interface, error: &ProbeError) -> &'static str {
+    let says = |words| error.message.contains(words);
     match interface {
         Interface::Psm2 => {
             "Error 23 covers an inactive port, a bad partition key and a busy adapter, and sysfs \
              shows none of these: check HFI_UNIT, HFI_SYSFS_PATH and PSM2_PKEY, and read `dmesg`"
         }
         _ if says("ibv_reg_mr") || says("memlock") => MEMLOCK_REMEDY,
-        _ if refusal.failed_bytes.is_some_and(|bytes| bytes > 1) => {
+        _ if error.failed_bytes.is_some_and(|bytes| bytes > 1) => {
             "Small messages pass and larger ones do not: check the port's MTU, and read `dmesg`"
         }
         _ => DRIVER_REMEDY,

@@ -13,32 +13,32 @@ use fabbench_inventory::{Fault, Inventory, Port, UsablePort};
 
 pub use resources::contexts_fault;
 
-use crate::{Check, Host, Status, Wants};
+use crate::{Check, Host, Requirements, Status};
 
 /// A port that the lower layers found usable.
-struct Active<'a> {
+struct ActivePort<'a> {
     device: &'a str,
     number: u8,
     software: bool,
     port: &'a Port,
 }
 
-impl std::fmt::Display for Active<'_> {
+impl std::fmt::Display for ActivePort<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{} port {}", self.device, self.number)
     }
 }
 
 /// The checks of one host so far.
-struct Exam<'a> {
+struct HostChecks<'a> {
     host: &'a Host,
     inventory: &'a Inventory,
-    wants: &'a Wants,
+    requirements: &'a Requirements,
     usable: &'a [UsablePort],
     checks: Vec<Check>,
 }
 
-impl Exam<'_> {
+impl HostChecks<'_> {
     fn note(&mut self, status: Status, id: &str, message: impl Into<String>, remedy: &str) {
         self.checks.push(Check::new(id, &self.host.name, status, message).remedy(remedy));
     }
@@ -69,27 +69,28 @@ impl Exam<'_> {
 }
 
 pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
-    let Host { inventory, wants, .. } = host;
-    let usable = wants.ports(inventory);
-    let mut exam = Exam { host, inventory, wants, usable: &usable, checks: Vec::new() };
+    let Host { inventory, requirements, .. } = host;
+    let usable = requirements.ports(inventory);
+    let mut checks =
+        HostChecks { host, inventory, requirements, usable: &usable, checks: Vec::new() };
     let active: Vec<_> = (usable.iter())
         .filter_map(|usable| {
             let (device, number, software) = (&*usable.device, usable.port, usable.software);
-            Some(Active { device, number, software, port: inventory.port(device, number)? })
+            Some(ActivePort { device, number, software, port: inventory.port(device, number)? })
         })
         .collect();
 
-    exam.stack();
+    checks.stack();
     for port in &active {
-        exam.link(port);
-        exam.addresses(port);
+        checks.link(port);
+        checks.addresses(port);
     }
     if !usable.is_empty() {
-        exam.shared_subnets(&active);
-        exam.resources(hosts);
+        checks.shared_subnets(&active);
+        checks.resources(hosts);
     }
-    exam.libraries();
-    exam.environment();
-    exam.live();
-    exam.checks
+    checks.libraries();
+    checks.environment();
+    checks.live();
+    checks.checks
 }

@@ -6,14 +6,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use fabbench_inventory::{Kind, Netdev};
 use itertools::Itertools;
 
-use super::{Active, Exam};
+use super::{ActivePort, HostChecks};
 use crate::Status;
 use crate::addresses::{FULL_MEMBER, GidClass, data_pkeys, gid_table, pkey_table};
 
-impl<'a> Exam<'a> {
-    pub(super) fn addresses(&mut self, port: &Active) {
+impl<'a> HostChecks<'a> {
+    pub(super) fn addresses(&mut self, port: &ActivePort) {
         if let Some(index) =
-            self.wants.gid_index.map(u16::from).filter(|i| !port.port.gids.contains_key(i))
+            self.requirements.gid_index.map(u16::from).filter(|i| !port.port.gids.contains_key(i))
         {
             let table = gid_table(port.port);
             let message = format!("{port} has no GID at index {index}; its valid ones are {table}");
@@ -29,11 +29,11 @@ impl<'a> Exam<'a> {
         }
     }
 
-    fn netdev(&self, port: &Active) -> Option<&'a Netdev> {
+    fn netdev(&self, port: &ActivePort) -> Option<&'a Netdev> {
         self.inventory.netdevs.get(port.port.netdev.as_ref()?)
     }
 
-    fn roce_gids(&mut self, port: &Active) {
+    fn roce_gids(&mut self, port: &ActivePort) {
         let netdev = port.port.netdev.as_deref().unwrap_or("its interface");
         let add_address = format!("Give {netdev} an IP address: `ip address add ADDRESS dev ...`");
         let classes = port.port.gids.iter().map(|(index, gid)| (index, GidClass::of(gid)));
@@ -61,7 +61,7 @@ impl<'a> Exam<'a> {
         }
     }
 
-    fn mtu(&mut self, port: &Active) {
+    fn mtu(&mut self, port: &ActivePort) {
         match self.netdev(port).and_then(|netdev| Some((netdev.mtu?, netdev.roce_mtu()))) {
             Some((frame, Some(mtu))) => {
                 self.pass("mtu", format!("{port}: RDMA MTU {mtu}, from interface MTU {frame}"));
@@ -75,7 +75,7 @@ impl<'a> Exam<'a> {
         }
     }
 
-    fn partitions(&mut self, port: &Active) {
+    fn partitions(&mut self, port: &ActivePort) {
         let table = pkey_table(port.port);
         let keys = data_pkeys(port.port).collect_vec();
         let remedy = "Have the subnet manager make this port a full member of the partition \
@@ -85,7 +85,7 @@ impl<'a> Exam<'a> {
         if port.port.pkeys.is_empty() {
             return self.skip("pkey", format!("{port} shows no partition keys"));
         }
-        if let Some(wanted) = self.wants.pkey.filter(|wanted| !is_member(wanted)) {
+        if let Some(wanted) = self.requirements.pkey.filter(|wanted| !is_member(wanted)) {
             let message = format!("{port} is not in partition {wanted:#06x}; it has {table}");
             return self.fail("pkey", message, remedy);
         }
@@ -118,7 +118,7 @@ impl<'a> Exam<'a> {
     }
 
     /// The IP subnets of a port. Without a routing table, the usual prefix lengths are assumed.
-    fn subnets(&self, port: &Active) -> BTreeSet<String> {
+    fn subnets(&self, port: &ActivePort) -> BTreeSet<String> {
         let mut subnets =
             self.netdev(port).map(|netdev| netdev.subnets.clone()).unwrap_or_default();
         let routed = !subnets.is_empty();
@@ -133,7 +133,7 @@ impl<'a> Exam<'a> {
         subnets
     }
 
-    pub(super) fn shared_subnets(&mut self, ports: &[Active]) {
+    pub(super) fn shared_subnets(&mut self, ports: &[ActivePort]) {
         for (a, b) in ports.iter().tuple_combinations() {
             let strict = |port| self.netdev(port).is_some_and(|netdev| netdev.strict_arp);
             if (a.port.netdev.is_some() && a.port.netdev == b.port.netdev) || strict(a) && strict(b)

@@ -3,7 +3,7 @@
 use fabbench_inventory::{CpuList, Fault, Inventory, Kind, Limit};
 use itertools::Itertools;
 
-use super::Exam;
+use super::HostChecks;
 use crate::Status;
 
 /// An estimate of what a rank registers: its message buffers, and receive slots for each peer.
@@ -55,9 +55,9 @@ fn count_contexts(inventory: &Inventory) -> Option<(Kind, u64, u64)> {
     each.reduce(|sum, next| (sum.0, sum.1 + next.1, sum.2 + next.2))
 }
 
-impl Exam<'_> {
+impl HostChecks<'_> {
     pub(super) fn resources(&mut self, hosts: usize) {
-        let ranks = self.wants.ranks_per_host.unwrap_or(1);
+        let ranks = self.requirements.ranks_per_host.unwrap_or(1);
         self.memlock(u64::from(ranks) * hosts as u64);
         let hardware = self.usable.iter().filter(|port| !port.software);
         for device in hardware.map(|port| &port.device).unique() {

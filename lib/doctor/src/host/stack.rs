@@ -3,24 +3,24 @@
 use fabbench_inventory::{Device, Fault, Interface, Kind, PortState, Stack};
 use itertools::Itertools;
 
-use super::Exam;
+use super::HostChecks;
 use crate::Status;
 use crate::addresses::or_none;
 
-impl Exam<'_> {
+impl HostChecks<'_> {
     pub(super) fn stack(&mut self) {
         let inventory = self.inventory;
         if !inventory.has_hardware() {
             return self.no_hardware();
         }
-        if !self.has_what_is_wanted() {
+        if !self.has_required_hardware() {
             return;
         }
         for fault in inventory.driver_faults() {
-            self.fault(self.blocking(), fault);
+            self.fault(self.fault_status(), fault);
         }
         for (name, device) in &inventory.devices {
-            if self.wants.device.as_ref().is_none_or(|wanted| wanted == name) {
+            if self.requirements.devices.allows_device(name) {
                 self.identity(name, device);
                 if self.interfaces(name, device) {
                     self.ports(name, device);
@@ -31,7 +31,7 @@ impl Exam<'_> {
     }
 
     /// A fault beside a port that works is only a warning.
-    fn blocking(&self) -> Status {
+    fn fault_status(&self) -> Status {
         if self.usable.iter().all(|port| port.software) { Status::Fail } else { Status::Warn }
     }
 
@@ -42,8 +42,8 @@ impl Exam<'_> {
             return self
                 .skip("hardware", "neither sys/ nor proc/ can be read, so nothing is known");
         }
-        let needed = self.wants.device.is_some()
-            || matches!(self.wants.interface, Some(Interface::Verbs | Interface::Psm2));
+        let needed = self.requirements.devices.names_ports()
+            || matches!(self.requirements.interface, Some(Interface::Verbs | Interface::Psm2));
         let evidence = if pci_visible { "no PCI device" } else { "no device; PCI is not visible" };
         self.note(
             if needed { Status::Fail } else { Status::Warn },
@@ -53,23 +53,31 @@ impl Exam<'_> {
         );
     }
 
-    fn has_what_is_wanted(&mut self) -> bool {
-        let (devices, wants) = (&self.inventory.devices, self.wants);
+    fn has_required_hardware(&mut self) -> bool {
+        let (devices, requirements) = (&self.inventory.devices, self.requirements);
         let describe = |(name, device): (&String, &Device)| {
             format!("{name} ({}, port {})", device.kind, device.ports.keys().join(" and "))
         };
         let present = or_none(devices.iter().map(describe).join(", "));
-        let has_port = |device: &Device| wants.port.is_none_or(|n| device.ports.contains_key(&n));
+        // A device that shows no ports, as on Slingshot, is named as if it had one.
+        let ports = devices.iter().flat_map(|(name, device)| {
+            let numbers = device.ports.keys().copied().pad_using(1, |_| 1);
+            numbers.map(move |number| (name.as_str(), number))
+        });
+        let (ports, filter) = (ports.collect_vec(), &requirements.devices);
         let mut kinds =
             devices.values().map(|d| d.kind).chain(self.inventory.pci.values().map(|p| p.kind));
-        let lacking = match &wants.device {
-            Some(name) if !devices.is_empty() && !devices.get(name).is_some_and(has_port) => {
-                format!("device {name}{}", wants.port.map(|n| format!(":{n}")).unwrap_or_default())
+        let lacking = match filter.unmatched(&ports) {
+            Some(name) if !ports.is_empty() => format!("device {name}"),
+            _ if !ports.is_empty() && !ports.iter().any(|(name, n)| filter.allows(name, *n)) => {
+                format!("port that {filter} allows")
             }
-            _ if wants.interface == Some(Interface::Psm2) && !kinds.contains(&Kind::OmniPath) => {
+            _ if requirements.interface == Some(Interface::Psm2)
+                && !kinds.contains(&Kind::OmniPath) =>
+            {
                 "Omni-Path PCI device, which PSM2 needs".to_owned()
             }
-            _ if wants.interface == Some(Interface::Verbs)
+            _ if requirements.interface == Some(Interface::Verbs)
                 && !kinds.any(|kind| kind.interfaces().contains(&Interface::Verbs)) =>
             {
                 "adapter that fabbench drives through libibverbs".to_owned()
@@ -112,11 +120,13 @@ impl Exam<'_> {
     /// Says whether the device can be opened in the way that is wanted, or else in any way.
     fn interfaces(&mut self, name: &str, device: &Device) -> bool {
         let suited = device.kind.interfaces();
-        let wanted = self.wants.interface.filter(|wanted| suited.contains(wanted));
-        let ways = wanted.as_ref().map_or(suited, std::slice::from_ref);
-        let faults: Vec<_> =
-            ways.iter().filter_map(|&way| self.inventory.interface_fault(name, way)).collect();
-        let opens = faults.len() < ways.len();
+        let wanted = self.requirements.interface.filter(|wanted| suited.contains(wanted));
+        let interfaces = wanted.as_ref().map_or(suited, std::slice::from_ref);
+        let faults: Vec<_> = interfaces
+            .iter()
+            .filter_map(|&interface| self.inventory.interface_fault(name, interface))
+            .collect();
+        let opens = faults.len() < interfaces.len();
         if faults.is_empty() {
             self.pass(
                 "device-node",
@@ -132,36 +142,27 @@ impl Exam<'_> {
             let status = match (is_main(&fault), opens) {
                 (true, _) => Status::Fail,
                 (false, true) => Status::Warn,
-                (false, false) => self.blocking(),
+                (false, false) => self.fault_status(),
             };
             self.fault(status, fault);
         }
         if opens {
-            self.family_quirks(name, device);
+            self.family_checks(name, device);
         }
         opens
     }
 
-    fn family_quirks(&mut self, name: &str, device: &Device) {
+    fn family_checks(&mut self, name: &str, device: &Device) {
         let inventory = self.inventory;
         match device.kind {
             Kind::Iwarp => self.pass(
                 "rdma-cm",
                 format!("{name} is iWARP: it connects through rdma_cm, at its interface's address"),
             ),
-            Kind::OmniPath
-                if !inventory.devices.contains_key("hfi1_0")
-                    && !inventory.environment.contains_key("HFI_SYSFS_PATH") =>
-            {
-                self.fail(
-                    "device-name",
-                    format!("udev renamed the hfi1 device to {name}, but PSM2 looks for hfi1_0"),
-                    &format!(
-                        "Set HFI_SYSFS_PATH=/sys/class/infiniband/{name} (through a link named \
-                         hfi1_0 if that does not end in 0), or keep kernel names \
-                         (NAME_KERNEL in /etc/udev/rules.d/60-rdma-persistent-naming.rules)"
-                    ),
-                );
+            Kind::OmniPath => {
+                if let Some(fault) = inventory.renamed_fault(name) {
+                    self.fault(Status::Fail, fault);
+                }
             }
             Kind::TrueScale => {
                 let node = device.native_node.as_ref().and_then(|node| device.nodes.get(node));
@@ -184,13 +185,15 @@ impl Exam<'_> {
         if device.ports.is_empty() && device.kind != Kind::Slingshot {
             self.skip("port-state", format!("{name} shows no ports"));
         }
-        for (&number, port) in device.ports.iter().filter(|(n, _)| self.wants.covers(name, **n)) {
+        for (&number, port) in
+            device.ports.iter().filter(|(n, _)| self.requirements.devices.allows(name, **n))
+        {
             let label = format!("{name} port {number}");
             match self.inventory.port_fault(name, number) {
                 Some(fault) if fault.check == "port-state" && self.has_a_linked_port() => {
                     self.pass("port-state", format!("{}; taken to be unused", fault.message));
                 }
-                Some(fault) => self.fault(self.blocking(), fault),
+                Some(fault) => self.fault(self.fault_status(), fault),
                 None if port.state == PortState::Unknown => {
                     self.skip("port-state", format!("the state of {label} cannot be read"));
                 }
@@ -209,7 +212,8 @@ impl Exam<'_> {
         let hardware = self.inventory.devices.iter().filter(|(_, device)| !device.software);
         let mut ports = hardware.flat_map(|(name, d)| d.ports.iter().map(move |port| (name, port)));
         let linked = [PortState::Init, PortState::Armed, PortState::Active];
-        ports.any(|(name, (&n, port))| self.wants.covers(name, n) && linked.contains(&port.state))
-            || self.usable.iter().any(|port| !port.software)
+        ports.any(|(name, (&n, port))| {
+            self.requirements.devices.allows(name, n) && linked.contains(&port.state)
+        }) || self.usable.iter().any(|port| !port.software)
     }
 }

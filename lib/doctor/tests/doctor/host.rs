@@ -1,5 +1,5 @@
 use fabbench_doctor::Status::{Fail, Pass, Skip, Warn};
-use fabbench_doctor::{Report, Verdict, Wants, diagnose};
+use fabbench_doctor::{Report, Requirements, Verdict, diagnose};
 use fabbench_inventory::Interface;
 use fabbench_mockhost::{BRIDGE, CARD, Card, MockHost};
 
@@ -13,8 +13,8 @@ fn down<'a>(host: &'a MockHost, physical: &str) -> &'a MockHost {
     host.port("state", "1: DOWN").port("phys_state", physical)
 }
 
-fn ranks(count: u32) -> Wants {
-    Wants { ranks_per_host: Some(count), ..Wants::default() }
+fn ranks(count: u32) -> Requirements {
+    Requirements { ranks_per_host: Some(count), ..Requirements::default() }
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn no_hardware_is_one_sentence_and_what_can_be_measured() {
 }
 
 #[test]
-fn a_host_that_was_not_tried_gets_no_clean_bill() {
+fn a_host_that_was_not_tried_does_not_pass() {
     let report = Report::new(diagnose(&[read(&ib(), &[])]));
     assert_eq!(report.verdict, Verdict::Incomplete);
     assert!(report.to_string().contains("Not proven (loopback could not be checked)"), "{report}");
@@ -54,7 +54,7 @@ fn ranks_are_compared_with_hardware_contexts() {
 
 #[test]
 fn the_five_causes_of_psm2_error_23_are_told_apart() {
-    let psm2 = Wants { interface: Some(Interface::Psm2), ..Wants::default() };
+    let psm2 = Requirements { interface: Some(Interface::Psm2), ..Requirements::default() };
     only(&findings_for(&MockHost::bare(1), psm2.clone()), Fail, "hardware", &["no PCI device"]);
     only(&findings_for(&ib(), psm2), Fail, "hardware", &["no Omni-Path PCI device"]);
     let opa = || MockHost::omni_path(1);
@@ -88,8 +88,9 @@ fn each_way_for_a_port_to_be_down_has_its_own_message() {
 fn an_unused_second_port_is_a_fault_only_when_asked_for() {
     let host = ib().with("mlx5_1", &Card::INFINIBAND);
     down(&host, "2: Polling");
-    assert_eq!(findings_for(&host, Wants::default()), []);
-    let named = |name: &str| Wants { device: Some(name.into()), ..Wants::default() };
+    assert_eq!(findings_for(&host, Requirements::default()), []);
+    let named =
+        |name: &str| Requirements { devices: name.parse().unwrap(), ..Requirements::default() };
     only(&findings_for(&host, named("mlx5_0")), Fail, "port-state", &["mlx5_0 port 1"]);
     only(&findings_for(&host, named("mlx9")), Fail, "hardware", &["mlx9", "mlx5_1"]);
 }
@@ -127,7 +128,8 @@ fn missing_and_link_local_gids_are_named_with_the_table() {
         h.write("proc/sys/net/ipv6/conf/eth0/disable_ipv6", 1)
     });
     only(&none, Fail, "gid", &["IPv6 is disabled"]);
-    let hole = findings_for(&roce(), Wants { gid_index: Some(7), ..Wants::default() });
+    let hole =
+        findings_for(&roce(), Requirements { gid_index: Some(7), ..Requirements::default() });
     only(&hole, Fail, "gid", &["index 7", "3 = 192.0.2.1 (RoCE v2)"]);
 }
 
@@ -223,7 +225,8 @@ fn link_errors_are_reported_and_a_full_counter_is_not_clean() {
 
 #[test]
 fn a_transport_that_is_asked_for_needs_its_library() {
-    let (host, ofi) = (ib(), Wants { interface: Some(Interface::Ofi), ..Wants::default() });
+    let (host, ofi) =
+        (ib(), Requirements { interface: Some(Interface::Ofi), ..Requirements::default() });
     assert_eq!(findings_for(&host, ofi.clone()), []);
     host.remove("usr/lib64/libfabric.so.1");
     only(&findings_for(&host, ofi), Fail, "library", &["libfabric1"]);
@@ -232,7 +235,8 @@ fn a_transport_that_is_asked_for_needs_its_library() {
 #[test]
 fn an_adapter_without_rc_does_not_pass_for_verbs() {
     let host = MockHost::bare(1).with("efa_0", &Card::EFA);
-    let through = |interface| Wants { interface: Some(interface), ..Wants::default() };
+    let through =
+        |interface| Requirements { interface: Some(interface), ..Requirements::default() };
     assert_eq!(findings_for(&host, through(Interface::Ofi)), []);
     only(&findings_for(&host, through(Interface::Verbs)), Fail, "hardware", &["libibverbs", "EFA"]);
 }

@@ -5,7 +5,7 @@ mod explain;
 mod host;
 mod settings;
 
-use fabbench_doctor::{Check, Host, Status, Wants, diagnose};
+use fabbench_doctor::{Check, Host, Requirements, Status, diagnose};
 use fabbench_inventory::Inventory;
 use fabbench_mockhost::MockHost;
 
@@ -21,8 +21,8 @@ fn findings(hosts: &[Host]) -> Vec<Check> {
     diagnose(hosts).into_iter().filter(Check::is_finding).collect()
 }
 
-fn findings_for(mock: &MockHost, wants: Wants) -> Vec<Check> {
-    findings(&[Host { wants, ..read(mock, &[]) }])
+fn findings_for(mock: &MockHost, requirements: Requirements) -> Vec<Check> {
+    findings(&[Host { requirements, ..read(mock, &[]) }])
 }
 
 /// The findings that `plant` causes in a host that had none.

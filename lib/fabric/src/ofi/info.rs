@@ -1,6 +1,6 @@
 //! Asking libfabric what it offers.
 
-use crate::psm2::{Hardware, has_device_node, text};
+use crate::psm2::{hardware_fault, has_device_node, text};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::ofi::{self as sys, *};
 use std::ffi::{CString, c_int};
@@ -72,7 +72,7 @@ impl Library {
             // Old releases of libpsm2 wait 15 s for the adapter when this provider is probed.
             None => Some("^psm2"),
             Some(name) if name.eq_ignore_ascii_case("psm2") => {
-                return Hardware::find(root).obstacle().map_or(Ok(Vec::new()), Err);
+                return hardware_fault(root).map_or(Ok(Vec::new()), Err);
             }
             name => name,
         };

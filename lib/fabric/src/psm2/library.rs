@@ -1,6 +1,6 @@
 //! Starting libpsm2, which a process can do only once, and hearing its errors.
 
-use super::{Hardware, explain, has_device_node};
+use super::{explain, hardware_fault, has_device_node};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::psm2::*;
 use std::cell::Cell;
@@ -33,7 +33,7 @@ impl Library {
     pub fn init() -> Result<Self> {
         let root = Path::new("/");
         if !has_device_node(root)
-            && let Some(obstacle) = Hardware::find(root).obstacle()
+            && let Some(obstacle) = hardware_fault(root)
         {
             return Err(obstacle);
         }
@@ -97,7 +97,7 @@ impl Library {
         let (kind, remedy) = explain::meaning(code);
         let cause = format!("{call} failed with error {}: {}", code.0, words.trim_end_matches('.'));
         let suspect = kind == ErrorKind::Unavailable || call == "psm2_init";
-        match suspect.then(|| Hardware::find(Path::new("/")).obstacle()).flatten() {
+        match suspect.then(|| hardware_fault(Path::new("/"))).flatten() {
             Some(obstacle) => {
                 Error::new(obstacle.kind(), cause).advise(format!("Cause: {obstacle}"))
             }

@@ -4,6 +4,7 @@ use super::Config;
 use super::handle::{invalid, unsupported};
 use crate::error::listed;
 use crate::{Error, ErrorKind, Result};
+use fabbench_inventory::{self as inventory, PortCondition, PortFilter};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::fmt;
@@ -99,7 +100,9 @@ impl Port {
 
     /// The ports that `config` allows, best first and never none, each cut down to what it allows.
     pub(super) fn candidates(ports: &[Self], config: &Config) -> Result<Vec<Self>> {
-        let mut named: Vec<_> = ports.iter().filter(|port| port.is_named_by(config)).collect();
+        let filter = PortFilter::new(config.device.as_deref(), config.port).map_err(invalid)?;
+        let mut named: Vec<_> =
+            ports.iter().filter(|port| filter.allows(&port.device, port.number)).collect();
         named.sort_by_key(|port| {
             Reverse((port.state == PortState::Active, !port.software, port.network, port.line_rate))
         });
@@ -108,33 +111,23 @@ impl Port {
         if usable.is_empty() { best.narrowed(config).map(|port| vec![port]) } else { Ok(usable) }
     }
 
-    fn is_named_by(&self, config: &Config) -> bool {
-        config.device.as_ref().is_none_or(|name| *name == self.device)
-            && config.port.is_none_or(|number| number == self.number)
-    }
-
     /// Fails, with the likely cause, unless the port can carry traffic.
     pub fn check_active(&self) -> Result<()> {
-        let no_guid = self.gids.iter().all(|gid| gid.address.to_bits() as u64 == 0);
-        let (cause, remedy) = match (self.state, self.network) {
-            (PortState::Active, _) => return Ok(()),
-            (_, Network::InfiniBand) if no_guid && !self.gids.is_empty() => (
-                "has a GUID of zero",
-                "Give the virtual function a node and a port GUID on its physical host",
-            ),
-            (PortState::Unmanaged, _) => (
-                "has a link, but no subnet manager has configured it",
-                "Start a subnet manager (opensm or opafm) on the fabric, and check with `sminfo`",
-            ),
-            (PortState::Disabled, Network::InfiniBand) => {
-                ("is disabled", "Enable it with `ibportstate`, or reload the driver")
-            }
-            (PortState::Down, Network::InfiniBand) => {
-                ("is down", "Check the cable and the switch port")
-            }
-            _ => ("is down", "Check the cable, and that `ip link` shows its interface up"),
+        use inventory::{Kind, PhysicalState as Physical, PortState as Logical};
+        let (state, physical_state) = match self.state {
+            PortState::Active => (Logical::Active, Physical::LinkUp),
+            PortState::Unmanaged => (Logical::Init, Physical::LinkUp),
+            PortState::Disabled => (Logical::Down, Physical::Disabled),
+            PortState::Down => (Logical::Down, Physical::Unknown),
         };
-        Err(Error::new(ErrorKind::Unavailable, format_args!("port {self} {cause}")).advise(remedy))
+        let kind = match self.network {
+            Network::Iwarp => Kind::Iwarp,
+            Network::Roce => Kind::Roce,
+            Network::InfiniBand => Kind::InfiniBand,
+        };
+        let zero_guid = self.gids.first().is_some_and(|gid| gid.address.to_bits() as u64 == 0);
+        let condition = PortCondition { kind, state, physical_state, zero_guid, interface: None };
+        condition.fault(&format!("port {self}")).map_or(Ok(()), |fault| Err(fault.into()))
     }
 
     /// The port with only the MTU, addresses and partitions that `config` allows.
@@ -291,7 +284,7 @@ pub(super) mod tests {
         };
         assert_eq!(chosen(None), "fast");
         assert_eq!(chosen(Some("slow")), "slow");
-        assert!(chosen(Some("down")).starts_with("port down:1 is down. Check the cable"));
+        assert!(chosen(Some("down")).starts_with("port down:1 is down: it has no link. Check"));
         assert!(chosen(Some("other")).contains("Choose one of: down:1, soft:1"));
     }
 
@@ -315,7 +308,7 @@ pub(super) mod tests {
         };
         assert!(cause(PortState::Unmanaged, "fe80::1").contains("subnet manager"));
         assert!(cause(PortState::Disabled, "fe80::1").contains("disabled"));
-        assert!(cause(PortState::Down, "fe80::").contains("GUID of zero"));
+        assert!(cause(PortState::Down, "fe80::").contains("zero GUID"));
     }
 
     #[test]

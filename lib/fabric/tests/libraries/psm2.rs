@@ -2,6 +2,7 @@ use crate::ranks::{PATIENCE, Rank, in_processes, under};
 use crate::scenes;
 use fabbench_fabric::psm2::*;
 use fabbench_fabric::{Buffer, Burst, ErrorKind, Messaging, Transport};
+use fabbench_inventory::{Inventory, Kind};
 use fabbench_testkit::require;
 use std::path::Path;
 use std::process::Command;
@@ -87,7 +88,7 @@ fn a_dead_adapter_is_explained_in_the_librarys_words_and_ours() {
 
 #[test]
 fn without_an_adapter_the_library_is_not_even_loaded() {
-    require!(Hardware::find(Path::new("/")) == Hardware::Absent, "a host without Omni-Path");
+    require!(!Inventory::read(Path::new("/")).has_kind(Kind::OmniPath), "a host without Omni-Path");
     in_processes(
         1,
         |_, _| Vec::new(),

@@ -13,9 +13,9 @@ const TEXT_LIMIT: u64 = 64 << 10;
 
 /// A folder under the host's root.
 #[derive(Clone)]
-pub struct Tree(PathBuf);
+pub struct Folder(PathBuf);
 
-impl Tree {
+impl Folder {
     pub fn new(path: &Path) -> Self {
         Self(path.to_owned())
     }
