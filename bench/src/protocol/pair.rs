@@ -3,7 +3,7 @@
 use crate::cli::Verify;
 use crate::measure::meter::Costs;
 use crate::transport::Fabric;
-use fabbench_results::Samples;
+use fabbench_results::{Condition, Samples};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -138,7 +138,7 @@ pub struct Outcome {
     /// For datagrams: timed messages that were sent to this rank and never came.
     pub lost: Option<u64>,
     /// How a write's arrival was seen.
-    pub method: String,
+    pub arrival: Option<Condition>,
     pub costs: Costs,
 }
 

@@ -58,7 +58,7 @@ fn killed_host(hosts: usize) {
     let rows = fabbench_results::Run::open(&cluster.out().join("run")).unwrap().rows;
     let survivors = |row: &&fabbench_results::Row| row.src != "node03" && row.dst != "node03";
     let one_way =
-        rows.iter().filter(survivors).filter(|row| row.test == "bw" && row.method == "in company");
+        rows.iter().filter(survivors).filter(|row| row.test == "bw" && row.method == "under load");
     assert_eq!(one_way.count(), (hosts - 1) * (hosts - 2));
 }
 
@@ -74,7 +74,7 @@ fn a_healthy_cluster_passes_after_an_interruption() {
     assert_blames(&ended.output, 0, &[]);
     assert!(ended.output.stdout.contains("only the relative test"), "{}", ended.output);
     let measured =
-        ended.rows().into_iter().filter(|row| row.test == "bw" && row.method == "in company");
+        ended.rows().into_iter().filter(|row| row.test == "bw" && row.method == "under load");
     assert!(measured.count() < 4 * 3);
 }
 

@@ -37,8 +37,8 @@ fn healthy_rails_pass_a_soak_and_are_reported() {
     fabric.report().assert_clean();
     let rows = ended.rows();
     for (device, method) in [
-        ("model0:1", "in company"),
-        ("model1:1", "in company, all rails"),
+        ("model0:1", "under load"),
+        ("model1:1", "under load, all rails"),
         ("model1:1", "bisection, all rails"),
     ] {
         assert!(

@@ -58,7 +58,7 @@ fn any_root_operator_and_datatype_passes_and_is_recorded() {
             [whole, [1, 1001]].concat()
         );
         assert_eq!((&rows[0].op, &*rows[2].op), (&format!("{op}-{datatype}"), ""));
-        assert!(rows[0].method.ends_with("root 2") && rows[2].method.contains("uneven blocks"));
+        assert!(rows[0].method.starts_with("root 2") && rows[2].method.contains("uneven blocks"));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::FORMAT_1;
 use crate::support::{fabbench, run};
+use fabbench_results::history::SeriesId;
 use fabbench_results::{Run, curves};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -38,4 +39,18 @@ fn its_description_and_histograms_are_read() {
         let (p99, max) = (row.p99_us.unwrap(), row.max_us.unwrap());
         assert!(percent > 99.0 && (p99 * 0.999..max * 1.001).contains(&micros), "{row:?}");
     }
+}
+
+#[test]
+fn new_runs_continue_its_series_unless_a_window_is_given() {
+    let series = |rows: Vec<_>| Vec::from_iter(rows.iter().map(|row| SeriesId::of(row, false)));
+    let old = series(Run::open(Path::new(FORMAT_1)).unwrap().rows);
+    let same_as_old = |extra| {
+        let test = "p2p --transport shm --test latency,bw --sizes 8,4K --iters 20 --rounds 1";
+        let new = series(run(&mut fabbench(&format!("{test} {extra}"))).rows());
+        let pairs = old.iter().cloned().zip(new);
+        Vec::from_iter(pairs.map(|(old, new)| old.without_pair() == new.without_pair()))
+    };
+    assert_eq!(same_as_old(""), [true; 4]);
+    assert_eq!(same_as_old("--window 64"), [true, true, false, false]);
 }

@@ -1,5 +1,6 @@
 //! The latest figures in Prometheus' text format, for node_exporter's textfile collector.
 
+use fabbench_results::Memory;
 use fabbench_results::history::{Metric, SeriesId};
 use fabbench_results::text::{join, printable};
 use fabbench_results::trend::{Track, Trend};
@@ -43,7 +44,8 @@ fn labels(id: &SeriesId, metric: Metric) -> String {
         ("variant", &id.variant),
         ("sample", &optional(id.sample)),
         ("window", &optional(id.window)),
-        ("method", &id.method),
+        ("method", &id.conditions.describe()),
+        ("memory", &optional(Some(id.memory).filter(|memory| *memory != Memory::default()))),
         ("size_bytes", &id.size_bytes.to_string()),
         ("figure", &metric.to_string()),
     ];

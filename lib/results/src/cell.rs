@@ -1,6 +1,6 @@
 //! One value of `results.csv`, to text and back.
 
-use crate::SampleKind;
+use crate::{Conditions, Memory, SampleKind};
 
 /// How a file writes its numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +99,29 @@ impl Cell for SampleKind {
 
     fn from_cell(text: &str, _: Notation) -> Result<Self, &'static str> {
         text.trim().parse().or(Err("half-round-trip, round-trip, window or operation"))
+    }
+}
+
+impl Cell for Conditions {
+    fn to_cell(&self) -> String {
+        inert(&self.to_string())
+    }
+
+    fn from_cell(text: &str, notation: Notation) -> Result<Self, &'static str> {
+        String::from_cell(text, notation).map(Self::from)
+    }
+}
+
+impl Cell for Memory {
+    fn to_cell(&self) -> String {
+        self.to_string()
+    }
+
+    fn from_cell(text: &str, _: Notation) -> Result<Self, &'static str> {
+        match text.trim() {
+            "" => Ok(Self::default()),
+            text => text.parse().or(Err("host, gpu or managed, or two of them as in host-to-gpu")),
+        }
     }
 }
 

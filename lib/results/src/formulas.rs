@@ -43,7 +43,10 @@ impl Row {
             label: series.label,
             sample: Some(series.sample),
             window: series.window,
-            method: series.method,
+            method: series.conditions.describe(),
+            conditions: series.conditions,
+            memory: series.memory,
+            in_flight: series.in_flight,
             verify: series.verify,
             tool: "fabbench".into(),
             ..Self::default()

@@ -39,6 +39,20 @@ pub struct RunInfo {
     pub warnings: Vec<String>,
     /// The hosts, in rank order.
     pub hosts: Vec<Host>,
+    /// The hosts that the run went on without. The run is then incomplete, but its rows are whole.
+    pub lost_hosts: Vec<LostHost>,
+}
+
+/// A host that could not be started, or that stopped answering.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LostHost {
+    /// The name that the user gave it.
+    pub name: String,
+    /// What happened to it.
+    pub reason: String,
+    /// False if it never started. It is then not one of the run's `hosts`.
+    pub during_run: bool,
 }
 
 /// One host of a run. Text that is unknown or does not apply is empty.

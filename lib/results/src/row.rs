@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::SampleKind;
 use crate::cell::{Cell, Notation};
+use crate::{Conditions, Memory, SampleKind};
 
 /// Declares the columns once, for the struct, the header, the writer and the reader.
 macro_rules! columns {
@@ -81,7 +81,7 @@ columns! {
     sample: Option<SampleKind>,
     /// Messages in a window.
     window: Option<u64>,
-    /// Anything else that defines the figure.
+    /// The conditions in words, for people. Rows are never matched by it.
     method: String,
     /// How payloads were checked.
     verify: String,
@@ -113,6 +113,12 @@ columns! {
     tool: String,
     /// The tag of the row's histograms in `latency.hlog`.
     hlog_tag: String,
+    /// Anything else that defines the figure.
+    conditions: Conditions,
+    /// Where the buffers are.
+    memory: Memory,
+    /// Messages kept in flight. Rows are never matched by it.
+    in_flight: Option<u64>,
 }
 
 impl Row {
@@ -128,7 +134,7 @@ impl Row {
             ("", "", None) => String::new(),
             (src, dst, _) => format!("{src} -> {dst}"),
         };
-        let words = [&self.test, &self.transport, &self.op, &who];
+        let words = [&self.test, &self.transport, &self.op, &who, &self.memory.describe()];
         crate::text::join(words, " ")
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Samples;
+use crate::{Conditions, Memory, Samples};
 
 /// What one sample times.
 #[derive(
@@ -78,10 +78,14 @@ pub struct Series {
     pub label: String,
     /// Messages in a window.
     pub window: Option<u64>,
+    /// Messages kept in flight. It may follow the link, so it does not identify the series.
+    pub in_flight: Option<u64>,
     /// What one sample times.
     pub sample: SampleKind,
     /// Anything else that defines the figure, such as how a write's arrival was seen.
-    pub method: String,
+    pub conditions: Conditions,
+    /// Where the buffers are.
+    pub memory: Memory,
     /// How payloads were checked.
     pub verify: String,
     /// The most that the links can carry for this test (both ways, if it sends both ways).

@@ -6,8 +6,8 @@ use crate::measure::payload::verification_failed;
 use fabbench_fabric::collective::{
     self, Algorithm, Call, Check, Collective, Program, Schedule, Spread,
 };
-use fabbench_fabric::{Messaging, Result, shm};
-use fabbench_results::{Round, Series, Traffic, text};
+use fabbench_fabric::{Messaging, Result};
+use fabbench_results::{Condition, Round, Series, Traffic};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -96,14 +96,10 @@ impl Work for Operation {
     fn describe(&self, series: &mut Series, by_shm: bool) {
         let Call { collective, root, reduction, spread, .. } = self.call;
         let from_cache = by_shm && self.verify != Verify::All && collective != Collective::Barrier;
-        let method = [
-            Some(std::mem::take(&mut series.method)),
-            from_cache
-                .then(|| format!("shm copies above {} B are cache-resident", shm::INLINE_BYTES)),
-            (spread == Spread::Uneven).then(|| "uneven blocks".to_owned()),
-            (root != 0 && collective.has_root()).then(|| format!("root {root}")),
-        ];
-        series.method = text::join(method.iter().flatten(), ", ");
+        let conditions = &mut series.conditions;
+        conditions.insert_if(from_cache, Condition::CacheResident);
+        conditions.insert_if(spread == Spread::Uneven, Condition::UnevenBlocks);
+        conditions.insert_if(root != 0 && collective.has_root(), Condition::Root(root as u64));
         series.algorithm = self.algorithm.to_string();
         if collective.reduces() {
             series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());

@@ -11,7 +11,7 @@ use crate::output::Output;
 use crate::protocol::all_ranks::{Demand, Figures, Setup, Step, Timing};
 use crate::transport::{Fabric, Needs};
 use fabbench_fabric::collective::credited;
-use fabbench_results::{Round, SampleKind, Series, text};
+use fabbench_results::{Condition, Round, SampleKind, Series, text};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::time::Duration;
@@ -157,12 +157,12 @@ impl<W: Work> Bout<'_, W> {
 
     fn cases(&self, label: &str) -> Vec<Case> {
         let mixed =
-            self.mixes_shm().then(|| format!("shm within each of {} hosts", self.crew.hosts.len()));
+            self.mixes_shm().then_some(Condition::ShmWithinHosts(self.crew.hosts.len() as u64));
         let by_shm = mixed.is_some() || self.crew.transport == TransportName::Shm;
         let common = Series {
             test: self.test.name.clone(),
             sample: SampleKind::Operation,
-            method: mixed.unwrap_or_default(),
+            conditions: mixed.into_iter().collect(),
             verify: name_of(&self.test.verify),
             ..self.crew.series(&self.ranks, label)
         };

@@ -13,7 +13,7 @@ use crate::measure::layout::Layout;
 use crate::output::Output;
 use crate::protocol::pair::{Outcome, Part, Pattern, Setup, Step};
 use crate::transport::Needs;
-use fabbench_results::{Round, Series, text};
+use fabbench_results::{Condition, Conditions, Round, Series, text};
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -184,19 +184,20 @@ impl Bout<'_> {
     }
 
     /// Everything besides the test's name that defines its figures.
-    fn method(&self, outcomes: &[Outcome]) -> String {
+    fn conditions(&self, outcomes: &[Outcome]) -> Conditions {
         let handling = self.plan.handling;
         let from_cache = self.crew.transport == TransportName::Shm
             && !handling.hands_on()
             && handling.cold_bytes == 0;
-        let parts = [
-            outcomes.first().map(|outcome| outcome.method.clone()),
-            from_cache.then(|| "cache-resident".to_owned()),
-            handling.touch.then(|| "buffers touched".to_owned()),
-            (handling.cold_bytes > 0).then(|| "cold cache".to_owned()),
-            self.rate().map(|rate| format!("from intended starts at {rate}/s")),
+        let conditions = [
+            outcomes.first().and_then(|outcome| outcome.arrival.clone()),
+            self.planned.default_window.then_some(Condition::DefaultWindow),
+            from_cache.then_some(Condition::CacheResident),
+            handling.touch.then_some(Condition::BuffersTouched),
+            (handling.cold_bytes > 0).then_some(Condition::ColdCache),
+            self.rate().map(Condition::Paced),
         ];
-        text::join(parts.iter().flatten(), ", ")
+        conditions.into_iter().flatten().collect()
     }
 
     fn between(&self) -> String {
@@ -278,7 +279,7 @@ impl Benchmark for Bout<'_> {
     fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure> {
         let (Planned { test, op, .. }, message) = (self.planned, self.sizes[case]);
         let (step, outcomes) = self.step(message, dose, false)?;
-        series.method = self.method(&outcomes);
+        series.conditions = self.conditions(&outcomes);
         let round = figures::round(test, *op, &step, &outcomes);
         if test.shape != Shape::Loaded {
             return Ok(round);

@@ -14,7 +14,7 @@ use crate::protocol::pair::Op;
 use fabbench_accept::journal::Journal;
 use fabbench_accept::{Backend, Batch, Entry, Link, Metric, Plan, Reading, Stage};
 use fabbench_inventory::{Counters, default_root};
-use fabbench_results::{Round, Row, RunWriter, Series, text};
+use fabbench_results::{Condition, Conditions, Round, Row, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -158,7 +158,7 @@ impl<'a> Ranks<'a> {
             size_bytes: bout.size as u64,
             window: pattern.is_stream().then_some(bout.window),
             sample: sample_kind(pattern, Op::Send),
-            method: method(order),
+            conditions: conditions(order, pattern.is_stream()),
             verify: name_of(&bout.handling.verify),
             ..self.crew.series(&[from, to], &self.args.label)
         };
@@ -176,19 +176,18 @@ impl<'a> Ranks<'a> {
     }
 }
 
-fn method(order: Batch) -> String {
-    let company = match order.stage {
-        _ if order.metric == Metric::Bisection => "bisection",
-        Stage::FirstPass | Stage::Soak => "in company",
-        Stage::GroupRetest => "retest in thinned company",
-        Stage::Retest => "retest alone",
-        Stage::Reference => "control alone",
-    };
-    let extras = [(order.all_rails, "all rails"), (order.relaxed_ordering, "relaxed ordering")];
-    text::join(
-        [company].into_iter().chain(extras.iter().filter(|(on, _)| *on).map(|(_, words)| *words)),
-        ", ",
-    )
+fn conditions(order: Batch, is_stream: bool) -> Conditions {
+    let mut conditions = Conditions::from_iter([match order.stage {
+        _ if order.metric == Metric::Bisection => Condition::Bisection,
+        Stage::FirstPass | Stage::Soak => Condition::UnderLoad,
+        Stage::GroupRetest => Condition::RetestInGroup,
+        Stage::Retest => Condition::RetestAlone,
+        Stage::Reference => Condition::ReferenceAlone,
+    }]);
+    conditions.insert_if(order.all_rails, Condition::AllRails);
+    conditions.insert_if(order.relaxed_ordering, Condition::RelaxedOrdering);
+    conditions.insert_if(is_stream, Condition::DefaultWindow);
+    conditions
 }
 
 impl Backend for Ranks<'_> {

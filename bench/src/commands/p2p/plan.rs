@@ -2,7 +2,7 @@
 
 use super::Args;
 use crate::benchmarks::pair::rank::MOST_DATAGRAMS_IN_A_WINDOW;
-use crate::catalog::{Shape, Test};
+use crate::catalog::{Shape, Style, Test};
 use crate::cli::{Sizes, TransportName, Verify, name_of};
 use crate::driver::sweep::Effort;
 use crate::exit::Failure;
@@ -28,6 +28,9 @@ pub struct Planned {
     pub op: Op,
     /// Windows in flight.
     pub depth: u64,
+    /// Whether the window is fabbench's choice: neither the user's nor another tool's.
+    #[serde(skip)]
+    pub default_window: bool,
     pub sizes: Vec<Message>,
 }
 
@@ -141,7 +144,10 @@ impl Planned {
         };
         // A window that is being handled cannot also be in flight.
         let depth = if handling.hands_on() { 1 } else { test.depth() };
-        let planned = Self { test, op, depth, sizes: sizes.into_iter().map(message).collect() };
+        let default_window =
+            test.pattern.is_stream() && test.style == Style::Own && args.window.is_none();
+        let sizes = sizes.into_iter().map(message).collect();
+        let planned = Self { test, op, depth, default_window, sizes };
         planned.check_transport(args, handling).map(|()| planned)
     }
 

@@ -34,7 +34,7 @@ pub(super) fn sweeps<'a>(overlays: &'a [Overlay<'a>]) -> Tests<'a> {
             if places.get(&key).is_some_and(|at| sweeps[*at].series.contains_key(&id.size_bytes)) {
                 key.algorithm.clone_from(&id.algorithm);
             }
-            let name = join([&overlay.name, &key.title(), &key.method], ": ");
+            let name = join([&overlay.name, &key.title(), &key.conditions.describe()], ": ");
             let place = *places.entry(key).or_insert_with(|| {
                 sweeps.push(Sweep { overlay, name, series: BTreeMap::new() });
                 sweeps.len() - 1

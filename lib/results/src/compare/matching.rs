@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use crate::Condition;
 use crate::history::{History, SeriesId};
 
 /// Positions of series on the two sides.
@@ -11,12 +12,13 @@ pub(super) struct Matching {
     pub only_new: BTreeSet<usize>,
 }
 
-/// Each step forgets more of a series' identity. None forgets the size or what a sample is.
+/// Each step forgets more of a series' identity. None forgets the size, the memory or what a
+/// sample is.
 const RELAXATIONS: [fn(&mut SeriesId); 6] = [
     |_| {},
     |id| id.transport.clear(),
     |id| (id.src, id.dst, id.variant, id.algorithm) = Default::default(),
-    |id| (id.window, id.method) = Default::default(),
+    |id| (id.window, id.conditions) = Default::default(),
     |id| {
         (id.test, id.tool) = (id.common_test().to_owned(), String::new());
         id.op = id.op.replace("send", "");
@@ -60,14 +62,18 @@ fn conflict(a: Option<u64>, b: Option<u64>) -> bool {
 /// How the definitions of two matched series differ. Empty if they do not.
 pub(super) fn caveat(base: &SeriesId, new: &SeriesId) -> String {
     let number = |value: Option<u64>| value.map(|value| value.to_string()).unwrap_or_default();
+    let window = |id: &SeriesId| match id.conditions.contains(&Condition::DefaultWindow) {
+        true => "default".to_owned(),
+        false => number(id.window),
+    };
     let parts = [
         ("tool", base.tool.clone(), new.tool.clone()),
         ("test", base.test.clone(), new.test.clone()),
         ("op", base.op.clone(), new.op.clone()),
         ("algorithm", base.algorithm.clone(), new.algorithm.clone()),
         ("ranks", number(base.ranks), number(new.ranks)),
-        ("window", number(base.window), number(new.window)),
-        ("method", base.method.clone(), new.method.clone()),
+        ("window", window(base), window(new)),
+        ("method", base.conditions.describe(), new.conditions.describe()),
     ];
     let stated = |text: &str| if text.is_empty() { "unstated" } else { text }.to_owned();
     let differing = parts.iter().filter(|(_, old, now)| old != now);

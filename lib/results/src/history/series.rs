@@ -1,12 +1,12 @@
 //! A series' identity across runs, and the figures that are followed.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::text::{join, size};
-use crate::{Row, SampleKind, catalog};
+use crate::{Condition, Conditions, Memory, Row, SampleKind, catalog};
 
 /// What must agree for two rows to be measurements of the same thing.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SeriesId {
     /// The program that measured it.
     pub tool: String,
@@ -28,10 +28,12 @@ pub struct SeriesId {
     pub variant: String,
     /// What one sample times.
     pub sample: Option<SampleKind>,
-    /// Messages in a window.
+    /// Messages in a window, unless fabbench chose their number.
     pub window: Option<u64>,
     /// Anything else that defines the figure.
-    pub method: String,
+    pub conditions: Conditions,
+    /// Where the buffers are.
+    pub memory: Memory,
     /// The message size.
     pub size_bytes: u64,
 }
@@ -50,8 +52,9 @@ impl SeriesId {
             dst: row.dst.clone(),
             variant: if with_variant { join([&row.device, &row.label], " ") } else { "".into() },
             sample: row.sample,
-            window: row.window,
-            method: row.method.clone(),
+            window: row.window.filter(|_| !row.conditions.contains(&Condition::DefaultWindow)),
+            conditions: row.conditions.clone(),
+            memory: row.memory,
             size_bytes: row.size_bytes,
         }
     }
@@ -68,7 +71,8 @@ impl SeriesId {
             pair if pair.is_empty() => self.ranks.map(|n| format!("{n} ranks")).unwrap_or(pair),
             pair => pair,
         };
-        join([&self.test, &self.transport, &self.op, &self.algorithm, &who, &self.variant], " ")
+        let Self { test, transport, op, algorithm, variant, .. } = self;
+        join([test, transport, op, algorithm, &who, &self.memory.describe(), variant], " ")
     }
 
     /// The series in words, with its size.

@@ -73,6 +73,7 @@ fn cells(row: &Row) -> Vec<Cell> {
     vec![
         cell("size", 7, Some(size(row.size_bytes))),
         cell("window", 6, row.window.map(|window| window.to_string())),
+        cell("in flight", 9, row.in_flight.map(|count| count.to_string())),
         cell("samples", 9, row.samples.map(|count| count.to_string())),
         time("min us", row.min_us),
         time("p50 us", row.p50_us),

@@ -2,6 +2,7 @@
 
 mod curves;
 mod logs;
+mod migration;
 mod table;
 
 use std::fs::File;
@@ -71,6 +72,9 @@ impl Run {
                 info.conclude(Err(CUT_OFF));
             }
             run.rows = table.rows;
+            if !table.has_conditions {
+                migration::add_conditions(&mut run.rows, &info);
+            }
         }
         Ok(Self { info, ..run })
     }

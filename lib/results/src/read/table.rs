@@ -15,6 +15,8 @@ pub(super) struct Table {
     pub rows: Vec<Row>,
     /// Whether the text ends in the middle of a row.
     pub cut_off: bool,
+    /// Whether it has the column `conditions`.
+    pub has_conditions: bool,
 }
 
 /// Reads the rows. If `interrupted`, a last line without its line end is not whole.
@@ -35,7 +37,8 @@ pub(super) fn parse(text: &str, interrupted: bool) -> Result<Table, String> {
         let line = lines_above + record.position().map_or(0, csv::Position::line);
         read_row(record, &header, &setters, notation).map_err(|why| format!("line {line}: {why}"))
     });
-    Ok(Table { rows: rows.collect::<Result<_, _>>()?, cut_off })
+    let has_conditions = header.iter().any(|heading| column_name(heading) == "conditions");
+    Ok(Table { rows: rows.collect::<Result<_, _>>()?, cut_off, has_conditions })
 }
 
 /// The header's offset and separator.
@@ -129,6 +132,9 @@ fn read_row(
 
 /// What a sample is, in a file that has only the basic columns.
 fn implied_sample(row: &Row) -> Option<SampleKind> {
+    if row.window.is_some() {
+        return Some(SampleKind::Window);
+    }
     match (catalog::find(&row.test)?.sample, row.op.to_lowercase().as_str()) {
         (SampleKind::HalfRoundTrip, "read" | "fetch-add" | "cmp-swap") => {
             Some(SampleKind::RoundTrip)

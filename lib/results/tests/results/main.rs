@@ -2,6 +2,7 @@
 
 mod comparing;
 mod formulas;
+mod identity;
 mod logs;
 mod printing;
 mod saving;

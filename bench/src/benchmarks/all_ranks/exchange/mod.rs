@@ -12,8 +12,8 @@ use crate::job::Crew;
 use crate::measure::layout::Layout;
 use crate::output::Output;
 use crate::protocol::pair::Handling;
-use fabbench_fabric::{Messaging, Result, shm};
-use fabbench_results::{Round, Series, text};
+use fabbench_fabric::{Messaging, Result};
+use fabbench_results::{Condition, Round, Series, text};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -104,15 +104,15 @@ impl Work for Traffic {
         let (grid, divisor, handling) =
             (self.route.grid(self.ranks), self.route.divisor(), self.handling);
         let from_cache = by_shm && !handling.hands_on() && handling.cold_bytes == 0;
-        let method = [
-            (divisor > 1).then(|| format!("divided by a rank's {divisor} messages")),
-            (grid.len() > 1).then(|| text::join(grid.iter().map(usize::to_string), "x") + " grid"),
-            from_cache
-                .then(|| format!("shm copies above {} B are cache-resident", shm::INLINE_BYTES)),
-            handling.touch.then(|| "buffers touched".to_owned()),
-            (handling.cold_bytes > 0).then(|| "cold cache".to_owned()),
+        let sides = || text::join(grid.iter().map(usize::to_string), "x");
+        let conditions = [
+            (divisor > 1).then_some(Condition::DividedBy(divisor)),
+            (grid.len() > 1).then(|| Condition::Grid(sides())),
+            from_cache.then_some(Condition::CacheResident),
+            handling.touch.then_some(Condition::BuffersTouched),
+            (handling.cold_bytes > 0).then_some(Condition::ColdCache),
         ];
-        series.method = text::join(method.iter().flatten(), ", ");
+        series.conditions = conditions.into_iter().flatten().collect();
         series.op = "send".to_owned();
     }
 

@@ -4,12 +4,13 @@ use super::lane::{Contents, Lane};
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::Op;
 use fabbench_fabric::{Access, Burst, Messaging, Received, Result, Rma, Sent};
+use fabbench_results::Condition;
 
 pub trait Carrier<T: Messaging> {
     /// Whether the target learns of each window, and so can reply to it.
     const SEEN: bool = true;
     /// How it learns, where there is a choice.
-    const METHOD: &str = "";
+    const ARRIVAL: Option<Condition> = None;
     /// Outboxes that take turns.
     const EDITIONS: u64 = 1;
 
@@ -118,7 +119,7 @@ impl<T: Rma> Carrier<T> for Silent {
 pub struct Immediate;
 
 impl<T: Rma> Carrier<T> for Immediate {
-    const METHOD: &str = "arrival seen by immediate data";
+    const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByImmediate);
 
     #[inline]
     fn launch(
@@ -136,7 +137,7 @@ impl<T: Rma> Carrier<T> for Immediate {
 pub struct Announced;
 
 impl<T: Rma> Carrier<T> for Announced {
-    const METHOD: &str = "arrival announced by a send";
+    const ARRIVAL: Option<Condition> = Some(Condition::ArrivalBySend);
 
     fn launch(
         transport: &mut T,
@@ -161,7 +162,7 @@ impl<T: Rma> Carrier<T> for Announced {
 pub struct Polled;
 
 impl<T: Rma> Carrier<T> for Polled {
-    const METHOD: &str = "arrival seen by polling memory";
+    const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByPolling);
     const EDITIONS: u64 = 2;
 
     #[inline]

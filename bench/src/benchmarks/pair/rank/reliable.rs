@@ -160,7 +160,7 @@ impl Reliable {
         });
         Ok(Outcome {
             timing,
-            method: if *op == Op::Write { C::METHOD } else { "" }.to_owned(),
+            arrival: C::ARRIVAL.filter(|_| *op == Op::Write),
             ..Outcome::default()
         })
     }

@@ -1,8 +1,7 @@
 //! The Intel MPI Benchmarks' banner and block titles.
 
 use super::{Log, MEBIBYTE_IN_MB};
-use crate::text::join;
-use crate::{Row, catalog};
+use crate::{Condition, Row, catalog};
 
 const TOOL: &str = "imb";
 const MONTHS: [&str; 12] =
@@ -48,7 +47,12 @@ fn begin(log: &mut Log, name: &str) {
         test: name.into(),
         sample: catalog::find(name).map(|test| test.sample),
         window: version.filter(|_| streams).map(|v| if v < (2021, 2) { 64 } else { 256 }),
-        method: if log.imb.touches_buffers { "touches buffers" } else { "" }.into(),
+        conditions: log
+            .imb
+            .touches_buffers
+            .then_some(Condition::BuffersTouched)
+            .into_iter()
+            .collect(),
         kernel: log.host.kernel.clone(),
         ..Row::default()
     };
@@ -62,9 +66,9 @@ fn read_fact(row: &mut Row, line: &str) {
         row.ranks = number(&found[1]);
     } else if let Some(found) = pattern!(r"^\( (\d+) groups of (\d+) processes").captures(line) {
         row.ranks = number(&found[1]).zip(number(&found[2])).and_then(|(a, b)| a.checked_mul(b));
-        row.method = join([&row.method, &format!("groups of {}", &found[2])], "; ");
+        row.conditions.extend(number(&found[2]).map(Condition::GroupsOf));
     } else if let Some(mode) = line.strip_prefix("MODE: ") {
-        row.method = mode.to_lowercase();
+        row.conditions = mode.to_owned().into();
     }
 }
 

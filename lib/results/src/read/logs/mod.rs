@@ -138,7 +138,8 @@ impl Log {
                 let test = &block.template.test;
                 self.info.warnings.push(format!("line {at}: {test} {why}; the row is left out"));
             }
-            Reading::Row(row) => {
+            Reading::Row(mut row) => {
+                row.method = row.conditions.describe();
                 block.last_line = Some(raw.trim_end().to_owned());
                 // perftest's server repeats what its client printed.
                 if row.tool != perftest::TOOL || self.rows.last() != Some(&*row) {

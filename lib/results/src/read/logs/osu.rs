@@ -2,7 +2,7 @@
 
 use super::{Log, pair_ranks};
 use crate::text::join;
-use crate::{Row, catalog};
+use crate::{Condition, Memory, MemoryKind, Row, catalog};
 
 const TOOL: &str = "osu";
 
@@ -26,7 +26,8 @@ pub(super) fn read(log: &mut Log, line: &str) {
         log.datatypes_seen += 1;
         let is_later = log.datatypes_seen > 1;
         if let Some(row) = log.template(TOOL).filter(|_| is_later) {
-            row.method = datatype.trim_end_matches('.').into();
+            let datatype = datatype.trim_end_matches('.').to_lowercase();
+            row.conditions = [Condition::Datatype(datatype)].into_iter().collect();
         }
     } else if let Some(row) = log.template(TOOL) {
         read_fact(row, line);
@@ -48,8 +49,20 @@ fn read_fact(row: &mut Row, line: &str) {
     if let Some(facts) = pattern!(r"\[ pairs: (\d+) \] \[ window size: (\d+) \]").captures(line) {
         row.ranks = facts[1].parse::<u64>().ok().and_then(|pairs| pairs.checked_mul(2));
         row.window = facts[2].parse().ok();
-    } else if pattern!(r"^# (Send Buffer on|Window creation|Synchronization)").is_match(line) {
-        row.method = join([&row.method, &line[2..]], "; ");
+    } else if let Some(call) = line.strip_prefix("# Window creation: ") {
+        row.conditions.insert(Condition::WindowCreation(call.to_lowercase()));
+    } else if let Some(call) = line.strip_prefix("# Synchronization: ") {
+        row.conditions.insert(Condition::Synchronization(call.to_lowercase()));
+    } else if let Some(ends) = pattern!(r" on (\w+) \(\w+\) and .* on (\w+) ").captures(line) {
+        row.memory = Memory { src: memory_kind(&ends[1]), dst: memory_kind(&ends[2]) };
+    }
+}
+
+fn memory_kind(name: &str) -> MemoryKind {
+    match name {
+        "HOST" => MemoryKind::Host,
+        "MANAGED" => MemoryKind::Managed,
+        _ => MemoryKind::Gpu,
     }
 }
 

@@ -1,8 +1,7 @@
 //! perftest's titles and facts.
 
 use super::{Log, MEBIBYTE_IN_MB};
-use crate::text::join;
-use crate::{Row, SampleKind};
+use crate::{Condition, Row, SampleKind};
 
 pub(super) const TOOL: &str = "perftest";
 
@@ -40,14 +39,15 @@ fn template(verb: &str, qualifiers: &str, is_bandwidth: bool) -> Row {
         (false, "read" | "atomic") => ("lat", SampleKind::RoundTrip),
         (false, _) => ("lat", SampleKind::HalfRoundTrip),
     };
-    let variants = ["Post List", "Multicast"].into_iter().filter(|word| qualifiers.contains(word));
+    let variants = [("Post List", Condition::PostList), ("Multicast", Condition::Multicast)];
+    let present = variants.into_iter().filter(|(words, _)| qualifiers.contains(words));
     Row {
         tool: TOOL.into(),
         test: format!("ib_{program}_{suffix}"),
         op: op.into(),
         ranks: Some(2),
         sample: Some(sample),
-        method: join(variants, "; ").to_lowercase(),
+        conditions: present.map(|(_, condition)| condition).collect(),
         ..Row::default()
     }
 }
@@ -59,8 +59,8 @@ fn read_facts(row: &mut Row, line: &str) {
             ("Device", name) => row.device = name.into(),
             ("Connection type", kind) => row.transport = kind.to_lowercase(),
             ("TX depth", depth) if row.is_stream() => row.window = depth.parse().ok(),
-            ("Number of qps", pairs) if pairs != "1" && !row.method.contains("queue pairs") => {
-                row.method = join([&row.method, &format!("{pairs} queue pairs")], "; ");
+            ("Number of qps", pairs) if pairs != "1" => {
+                row.conditions.extend(pairs.parse().map(Condition::QueuePairs));
             }
             _ => {}
         }
