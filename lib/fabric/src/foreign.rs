@@ -3,6 +3,7 @@
 //! They may stall or crash: load them in a process of their own, with a deadline.
 
 use crate::{Error, ErrorKind, Result};
+use fabbench_inventory::Stack;
 use fabbench_sys::Library;
 use std::ffi::{CStr, c_char};
 
@@ -10,10 +11,14 @@ use std::ffi::{CStr, c_char};
 pub struct Foreign(&'static Library);
 
 impl Foreign {
-    /// Loads one of the system's fabric libraries by its file name.
-    pub fn load(soname: &'static str) -> Result<Self> {
+    /// Loads one of the known fabric libraries. It takes no path, since loading runs a library's code.
+    ///
+    /// ```compile_fail,E0308
+    /// fabbench_fabric::foreign::Foreign::load("./any.so");
+    /// ```
+    pub fn load(stack: Stack) -> Result<Self> {
         // SAFETY: these are system libraries, whose initialisers have no preconditions.
-        let library = unsafe { fabbench_sys::open(soname) };
+        let library = unsafe { fabbench_sys::open(stack.soname()) };
         library.map(Self).map_err(|error| Error::new(ErrorKind::Unavailable, error))
     }
 

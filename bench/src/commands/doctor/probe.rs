@@ -64,7 +64,7 @@ pub(super) fn refusal(error: &Error) -> ProbeError {
 
 /// Does what a program that uses the library does as it starts.
 fn discover(stack: Stack) -> ProbeStatus {
-    let library = match Foreign::load(stack.soname()) {
+    let library = match Foreign::load(stack) {
         Ok(library) => library,
         Err(error) => return ProbeStatus::LoadFailed(error.to_string()),
     };

@@ -13,6 +13,7 @@ pub use exposed::{Exposed, Remote};
 pub(crate) use mapping::Mapping;
 
 use crate::{Error, ErrorKind, Result};
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -40,6 +41,8 @@ struct Region {
     keys: Keys,
     registrations: Vec<Box<dyn Registration>>,
     mapping: Rc<Mapping>,
+    /// Set when a peer may read the region at any later time.
+    never_reclaimed: Cell<bool>,
 }
 
 impl Region {
@@ -91,6 +94,7 @@ impl Buffer {
             keys: Keys::default(),
             registrations: Vec::new(),
             mapping,
+            never_reclaimed: Cell::new(false),
         }))
     }
 
@@ -193,7 +197,13 @@ impl Lent {
 
     #[inline]
     fn in_flight(&self) -> bool {
-        Rc::strong_count(&self.0) > 1
+        Rc::strong_count(&self.0) > 1 || self.0.never_reclaimed.get()
+    }
+
+    /// Counts the buffer as in flight from now on, for a post whose end cannot be learned. Dropping
+    /// it still unmaps it.
+    pub(crate) fn forbid_reclaiming(&self) {
+        self.0.never_reclaimed.set(true);
     }
 
     /// The reference that a transport keeps until a post completes or the device is torn down.

@@ -217,6 +217,14 @@ impl Link {
     }
 }
 
+impl Drop for Link {
+    /// The peer has its own mapping, so it can still copy a message after this end has gone.
+    fn drop(&mut self) {
+        self.learn_what_was_taken();
+        self.on_loan.iter().for_each(|(_, buffer)| buffer.forbid_reclaiming());
+    }
+}
+
 impl Rings {
     #[inline]
     fn outgoing(&self) -> &Ring {

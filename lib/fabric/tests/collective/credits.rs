@@ -177,3 +177,17 @@ fn small_messages_that_nobody_receives_do_not_hold_up_a_large_one_the_other_way(
         }
     });
 }
+
+#[test]
+fn the_count_of_posts_never_wraps() {
+    let queues = Arc::default();
+    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        let peer = [1 - mailbox.rank()];
+        let mut transport = Credited::<Strict>::connect(&queues, mailbox, &peer).unwrap();
+        let buffer = transport.allocate(5000).unwrap().lend();
+        let endless = transport.recv(0, &buffer, Burst::of(0).times(u64::MAX)).unwrap();
+        let refusal = transport.recv(0, &buffer, Burst::of(5000)).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
+        assert!(!transport.poll_received(endless).unwrap());
+    });
+}

@@ -89,3 +89,33 @@ fn tcp_says_when_it_lowers_the_batch() {
         assert_eq!((&*described[0].settings["batch"], described[0].notes.len()), ("64", notes));
     }
 }
+
+#[test]
+fn dropping_shm_gives_back_only_the_buffers_that_the_peer_has_copied() {
+    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        let (peer, deadline) = ([1 - mailbox.rank()], Instant::now() + PATIENCE);
+        let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peer).unwrap();
+        let [mut first, mut second] = [(); 2].map(|()| shm.allocate(100).unwrap().lend());
+        if mailbox.rank() == 0 {
+            second.borrow_back().unwrap().fill(7);
+            shm.send(0, &first, Burst::of(100)).unwrap();
+            shm.send(0, &second, Burst::of(100)).unwrap();
+            exchange(mailbox, &peer, |_| ()).unwrap();
+            drop(shm);
+            assert!(first.borrow_back().is_ok() && second.borrow_back().is_err());
+            drop((first, second));
+            exchange(mailbox, &peer, |_| ()).unwrap();
+        } else {
+            for buffer in [&first, &second] {
+                let received = shm.recv(0, buffer, Burst::of(100)).unwrap();
+                shm.wait_received(received, deadline).unwrap();
+                if received.count == 1 {
+                    // The sender drops its end between these two.
+                    exchange(mailbox, &peer, |_| ()).unwrap();
+                    exchange(mailbox, &peer, |_| ()).unwrap();
+                }
+            }
+            assert_eq!(second.borrow_back().unwrap(), [7; 100]);
+        }
+    });
+}

@@ -6,7 +6,7 @@
 use super::control::{Control, Frame, PIECE_BYTES, catch_up};
 use super::{EAGER_BYTES, SLOTS};
 use crate::burst::Cursor;
-use crate::{Burst, Error, Lent, Messaging, Received, Result, Sent};
+use crate::{Burst, Error, ErrorKind, Lent, Messaging, Received, Result, Sent};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
@@ -33,7 +33,8 @@ impl Posts {
     fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<bool> {
         burst.check(buffer.len())?;
         let first = self.posted;
-        self.posted += burst.count;
+        // A count that wrapped would report pending messages as complete.
+        self.posted = first.checked_add(burst.count).ok_or_else(too_many_messages)?;
         let large = burst.count > 0 && burst.len > EAGER_BYTES;
         if large {
             self.large.push_back(first..self.posted);
@@ -85,6 +86,11 @@ impl Posts {
         }
         Ok(())
     }
+}
+
+#[cold]
+fn too_many_messages() -> Error {
+    Error::new(ErrorKind::InvalidInput, "a link cannot carry 2^64 messages or more")
 }
 
 /// What a receiver has done that lets its peer send more.
