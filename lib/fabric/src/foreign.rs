@@ -28,7 +28,19 @@ impl Foreign {
         unsafe {
             let version: unsafe extern "C" fn() -> *const c_char =
                 *self.0.get("ucp_get_version_string").ok()?;
-            Some(CStr::from_ptr(version().as_ref()?).to_string_lossy().into_owned())
+            Some(text(version().as_ref()?))
         }
     }
+}
+
+/// Copies a C string; null gives an empty one.
+///
+/// # Safety
+/// `string` must be null or end in NUL.
+pub(crate) unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().trim().to_owned()
 }

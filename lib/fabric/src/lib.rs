@@ -17,6 +17,7 @@ pub mod foreign;
 pub mod ofi;
 pub mod psm2;
 pub mod shm;
+pub mod tagged;
 pub mod tcp;
 pub mod verbs;
 

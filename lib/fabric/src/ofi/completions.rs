@@ -2,8 +2,8 @@
 
 use super::info::Library;
 use super::objects::{Domain, Object, call};
-use crate::psm2::tagged::{Message, Posted, Slots};
-use crate::psm2::text;
+use crate::foreign::text;
+use crate::tagged::{Message, Posted, Slots};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::ofi::*;
 use std::cell::UnsafeCell;

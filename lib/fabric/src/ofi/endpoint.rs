@@ -5,8 +5,7 @@ use super::choose::choose;
 use super::completions::Completions;
 use super::info::{Rules, dotted};
 use super::objects::{Domain, Object, call};
-use crate::psm2::environment;
-use crate::psm2::tagged::{MatchedQueue, Message, Peer, Posted};
+use crate::tagged::{MatchedQueue, Message, Peer, Posted, environment};
 use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
 use fabbench_sys::ofi::*;
 use serde::{Deserialize, Serialize};
@@ -160,7 +159,7 @@ unsafe impl MatchedQueue for Endpoint {
         addresses.iter().map(|address| self.insert(address)).collect()
     }
 
-    fn unlist(&mut self) {
+    fn remove_shm_file(&mut self) {
         let name = CStr::from_bytes_until_nul(&self.name).ok().and_then(|name| name.to_str().ok());
         if let Some(file) = name.and_then(|name| name.strip_prefix("fi_shm://")) {
             let _ = std::fs::remove_file(format!("/dev/shm/{file}"));
@@ -202,7 +201,7 @@ unsafe impl MatchedQueue for Endpoint {
         if self.needs_registration() { self.domain.register(buffer, &self.ep) } else { Ok(()) }
     }
 
-    fn admit(&self, buffer: &Lent, len: usize) -> Result<()> {
+    fn check_message(&self, buffer: &Lent, len: usize) -> Result<()> {
         self.descriptor(buffer, len).map(drop)
     }
 

@@ -1,6 +1,7 @@
 //! Asking libfabric what it offers.
 
-use crate::psm2::{hardware_fault, has_device_node, text};
+use crate::foreign::text;
+use crate::psm2::{hardware_fault, has_device_node};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::ofi::{self as sys, *};
 use std::ffi::{CString, c_int};

@@ -13,14 +13,16 @@ mod explain;
 mod info;
 mod objects;
 
-pub use crate::psm2::{Environment, MatchedQueue, Message, Peer, Posted, Tagged, set_environment};
+pub use crate::tagged::{
+    Environment, MatchedQueue, Message, Peer, Posted, Tagged, set_environment,
+};
 pub use choose::{Providers, Usable, providers};
 pub use endpoint::{Address, Endpoint};
 pub use explain::explain_last_words;
 
 use crate::Result;
 use crate::mailbox::new_token;
-use crate::psm2::environment;
+use crate::tagged::environment;
 use serde::{Deserialize, Serialize};
 
 /// The libfabric transport.

@@ -1,7 +1,7 @@
 //! A PSM2 endpoint, with its connections and its matched queue.
 
-use super::tagged::{MatchedQueue, Message, Peer, Posted, Slots};
-use super::{Config, Devices, Library, environment, hardware, shared_memory_prefix};
+use super::{Config, Devices, Library, hardware, shared_memory_prefix};
+use crate::tagged::{MatchedQueue, Message, Peer, Posted, Slots, environment};
 use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
 use fabbench_inventory::{Device, Inventory};
 use fabbench_sys::psm2::*;
@@ -52,10 +52,10 @@ impl Endpoint {
         library: Library,
         config: &Config,
         links: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
         config.check_environment(|name| std::env::var(name).ok())?;
-        let (calls, options) = (library.calls, options(&library, config, patience)?);
+        let (calls, options) = (library.calls, options(&library, config, timeout)?);
         let (mut ep, mut id) = (null_mut(), 0);
         // SAFETY: `Library` allows no other endpoint, and the key has 16 bytes.
         let code =
@@ -120,12 +120,12 @@ fn nanoseconds(time: Duration) -> i64 {
     time.as_nanos().clamp(1, i64::MAX as u128) as i64
 }
 
-fn options(library: &Library, config: &Config, patience: Duration) -> Result<psm2_ep_open_opts> {
+fn options(library: &Library, config: &Config, timeout: Duration) -> Result<psm2_ep_open_opts> {
     let mut options = psm2_ep_open_opts::default();
     // SAFETY: the library is initialised, and the structure is that of its header.
     let code = unsafe { (library.calls.psm2_ep_open_opts_get_defaults)(&mut options) };
     library.check("psm2_ep_open_opts_get_defaults", code)?;
-    options.timeout = nanoseconds(patience);
+    options.timeout = nanoseconds(timeout);
     options.affinity = PSM2_EP_OPEN_AFFINITY_SKIP as c_int;
     options.unit = config.unit.map_or(options.unit, c_int::from);
     options.port = config.port.map_or(options.port, c_int::from);
@@ -137,15 +137,15 @@ unsafe impl MatchedQueue for Endpoint {
     type Config = Config;
     type Address = u64;
 
-    fn open(config: &Config, links: usize, patience: Duration) -> Result<Self> {
-        Self::open_in(Library::init()?, config, links, patience)
+    fn open(config: &Config, links: usize, timeout: Duration) -> Result<Self> {
+        Self::open_in(Library::init()?, config, links, timeout)
     }
 
     fn address(&self) -> u64 {
         self.id
     }
 
-    fn connect(&mut self, ids: &[u64], patience: Duration) -> Result<Vec<Peer>> {
+    fn connect(&mut self, ids: &[u64], timeout: Duration) -> Result<Vec<Peer>> {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
@@ -160,7 +160,7 @@ unsafe impl MatchedQueue for Endpoint {
                 null(),
                 errors.as_mut_ptr(),
                 peers.as_mut_ptr(),
-                nanoseconds(patience),
+                nanoseconds(timeout),
             )
         };
         self.library.check("psm2_ep_connect", code)?;
@@ -169,7 +169,7 @@ unsafe impl MatchedQueue for Endpoint {
         Ok((first..self.peers.len()).map(Peer).collect())
     }
 
-    fn unlist(&mut self) {
+    fn remove_shm_file(&mut self) {
         // The last digit counts names that other users had taken.
         let _ = std::fs::remove_file(shared_memory_prefix(self.id) + "0");
     }
@@ -205,13 +205,13 @@ unsafe impl MatchedQueue for Endpoint {
     }
 
     #[inline]
-    fn admit(&self, _: &Lent, len: usize) -> Result<()> {
+    fn check_message(&self, _: &Lent, len: usize) -> Result<()> {
         u32::try_from(len).map(drop).map_err(|_| too_long(len))
     }
 
     #[inline(always)]
     fn send(&mut self, to: Peer, message: Message<'_>) -> Result<Posted> {
-        self.admit(message.buffer, message.len)?;
+        self.check_message(message.buffer, message.len)?;
         let (calls, mq, peer) = (self.library.calls, self.mq, self.peers[to.0]);
         let (bytes, len, tag) = (message.address()?.cast(), message.len as u32, message.tag.into());
         if message.len <= COPIED_BYTES {
@@ -227,7 +227,7 @@ unsafe impl MatchedQueue for Endpoint {
 
     #[inline(always)]
     fn recv(&mut self, message: Message<'_>) -> Result<Posted> {
-        self.admit(message.buffer, message.len)?;
+        self.check_message(message.buffer, message.len)?;
         let (calls, mq) = (self.library.calls, self.mq);
         let (bytes, len, tag) = (message.address()?.cast(), message.len as u32, message.tag.into());
         // SAFETY: the bytes are in bounds, and held until the request completes or the endpoint closes.

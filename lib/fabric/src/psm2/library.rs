@@ -1,10 +1,11 @@
 //! Starting libpsm2, which a process can do only once, and hearing its errors.
 
 use super::{explain, hardware_fault, has_device_node};
+use crate::foreign::text;
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::psm2::*;
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -110,18 +111,6 @@ impl Drop for Library {
     fn drop(&mut self) {
         CLAIMED.store(false, Ordering::Release);
     }
-}
-
-/// Copies a C string; null gives an empty one.
-///
-/// # Safety
-/// `string` must be null or end in NUL.
-pub(crate) unsafe fn text(string: *const c_char) -> String {
-    if string.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller vouches for it.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy().trim().to_owned()
 }
 
 unsafe extern "C" fn remember(

@@ -5,21 +5,20 @@
 //! process, and blocks in a send while a stopped peer's queue is full, so watch it from another.
 
 mod endpoint;
-pub(crate) mod environment;
 mod explain;
 mod hardware;
 mod library;
-pub(crate) mod tagged;
 
+pub use crate::tagged::{
+    Environment, MatchedQueue, Message, Peer, Posted, Tagged, set_environment,
+};
 pub use endpoint::{Endpoint, Statistics};
-pub use environment::{Environment, set_environment};
 pub use explain::explain_last_words;
 pub(crate) use hardware::{hardware_fault, has_device_node};
 pub use library::Library;
-pub(crate) use library::text;
-pub use tagged::{MatchedQueue, Message, Peer, Posted, Tagged};
 
 use crate::mailbox::new_token;
+use crate::tagged::environment;
 use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 

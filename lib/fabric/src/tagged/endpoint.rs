@@ -56,17 +56,17 @@ pub unsafe trait MatchedQueue: Sized {
     type Address: Serialize + DeserializeOwned + Clone;
 
     /// Opens an endpoint with room for at least `links` sends and as many receives.
-    fn open(config: &Self::Config, links: usize, patience: Duration) -> Result<Self>;
+    fn open(config: &Self::Config, links: usize, timeout: Duration) -> Result<Self>;
 
     /// This endpoint's address.
     fn address(&self) -> Self::Address;
 
     /// Connects to distinct endpoints, each of which must be connecting or polling meanwhile.
-    fn connect(&mut self, addresses: &[Self::Address], patience: Duration) -> Result<Vec<Peer>>;
+    fn connect(&mut self, addresses: &[Self::Address], timeout: Duration) -> Result<Vec<Peer>>;
 
     /// Removes the endpoint's file from `/dev/shm`, so that no way of dying can leave it there.
     /// Only peers that have already exchanged a message with this endpoint can still reach it.
-    fn unlist(&mut self);
+    fn remove_shm_file(&mut self);
 
     /// What the endpoint runs on.
     fn describe(&self) -> Description;
@@ -78,7 +78,7 @@ pub unsafe trait MatchedQueue: Sized {
     fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
 
     /// Fails if no message of `len` bytes in `buffer` could be posted.
-    fn admit(&self, buffer: &Lent, len: usize) -> Result<()>;
+    fn check_message(&self, buffer: &Lent, len: usize) -> Result<()>;
 
     /// Starts a send.
     fn send(&mut self, to: Peer, message: Message<'_>) -> Result<Posted>;

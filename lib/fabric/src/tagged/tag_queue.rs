@@ -4,17 +4,17 @@ use super::{MatchedQueue, Message, Peer, Posted};
 use crate::burst::Backlog;
 use crate::{Burst, Lent, Result};
 
-pub(super) struct Lane {
+pub(super) struct TagQueue {
     backlog: Backlog,
     window: Window,
 }
 
 /// The messages that the library has been given, which it completes in any order.
 struct Window {
-    /// Where sends go. A lane without one receives.
+    /// Where sends go. A queue without one receives.
     peer: Option<Peer>,
     tag: u32,
-    /// The lane's number, in the upper half of each of its ids.
+    /// The queue's number, in the upper half of each of its ids.
     id: u64,
     started: u64,
     /// How many messages are complete along with all before them.
@@ -23,7 +23,7 @@ struct Window {
     complete: Box<[bool]>,
 }
 
-impl Lane {
+impl TagQueue {
     pub(super) fn new(number: usize, peer: Option<Peer>, tag: u32, depth: usize) -> Self {
         debug_assert!(depth.is_power_of_two());
         let (id, complete) = ((number as u64) << 32, vec![false; depth].into());
@@ -33,7 +33,7 @@ impl Lane {
         }
     }
 
-    /// The number of the lane that gave out `id`.
+    /// The number of the queue that gave out `id`.
     #[inline]
     pub(super) fn number(id: u64) -> usize {
         (id >> 32) as usize
@@ -63,12 +63,12 @@ impl Lane {
     #[inline(always)]
     pub(super) fn start_at_once(
         &mut self,
-        queue: &mut impl MatchedQueue,
+        endpoint: &mut impl MatchedQueue,
         buffer: &Lent,
         burst: Burst,
     ) -> Result<bool> {
         let started =
-            burst.count == 1 && !self.is_waiting() && self.window.start(queue, buffer, burst)?;
+            burst.count == 1 && !self.is_waiting() && self.window.start(endpoint, buffer, burst)?;
         self.backlog.posted += u64::from(started);
         Ok(started)
     }
@@ -78,10 +78,10 @@ impl Lane {
     }
 
     /// Starts waiting messages: at most a window's worth, since small ones never fill it.
-    pub(super) fn top_up(&mut self, queue: &mut impl MatchedQueue) -> Result<()> {
+    pub(super) fn start_waiting(&mut self, endpoint: &mut impl MatchedQueue) -> Result<()> {
         for _ in 0..self.window.complete.len() {
             let Some(cursor) = self.backlog.bursts.front_mut() else { break };
-            if !self.window.start(queue, &cursor.buffer, cursor.rest)? {
+            if !self.window.start(endpoint, &cursor.buffer, cursor.rest)? {
                 break;
             }
             cursor.advance(1);
@@ -103,7 +103,7 @@ impl Window {
     #[inline(always)]
     fn start(
         &mut self,
-        queue: &mut impl MatchedQueue,
+        endpoint: &mut impl MatchedQueue,
         buffer: &Lent,
         burst: Burst,
     ) -> Result<bool> {
@@ -113,8 +113,8 @@ impl Window {
         let id = self.id | u64::from(self.started as u32);
         let message = Message { buffer, offset: burst.offset, len: burst.len, tag: self.tag, id };
         let posted = match self.peer {
-            Some(peer) => queue.send(peer, message)?,
-            None => queue.recv(message)?,
+            Some(peer) => endpoint.send(peer, message)?,
+            None => endpoint.recv(message)?,
         };
         self.started += u64::from(posted != Posted::Refused);
         if posted == Posted::Complete {

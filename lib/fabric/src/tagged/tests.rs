@@ -23,7 +23,7 @@ unsafe impl MatchedQueue for Scripted {
     fn connect(&mut self, addresses: &[()], _: Duration) -> Result<Vec<Peer>> {
         Ok((0..addresses.len()).map(Peer).collect())
     }
-    fn unlist(&mut self) {}
+    fn remove_shm_file(&mut self) {}
     fn describe(&self) -> Description {
         Description::default()
     }
@@ -33,7 +33,7 @@ unsafe impl MatchedQueue for Scripted {
     fn register(&mut self, _: &mut Buffer) -> Result<()> {
         Ok(())
     }
-    fn admit(&self, _: &Lent, _: usize) -> Result<()> {
+    fn check_message(&self, _: &Lent, _: usize) -> Result<()> {
         Ok(())
     }
     fn send(&mut self, _: Peer, message: Message<'_>) -> Result<Posted> {
@@ -52,9 +52,9 @@ unsafe impl MatchedQueue for Scripted {
 }
 
 fn scripted(room: usize, links: u32) -> (Tagged<Scripted>, Lent) {
-    let queue = Scripted::open(&room, 0, Duration::ZERO).unwrap();
-    let far_ends: Vec<_> = (0..links).map(|link| (Peer(0), link)).collect();
-    (Tagged::new(queue, &far_ends), Buffer::new(100).unwrap().lend())
+    let endpoint = Scripted::open(&room, 0, Duration::ZERO).unwrap();
+    let remote_ends: Vec<_> = (0..links).map(|link| (Peer(0), link)).collect();
+    (Tagged::new(endpoint, &remote_ends), Buffer::new(100).unwrap().lend())
 }
 
 proptest! {
@@ -70,13 +70,13 @@ proptest! {
         links.recv(0, &buffer, Burst::of(1).at(99)).unwrap();
         let mut arrived = [false; 101];
         for pick in picks {
-            let (id, offset) = links.queue.pending.remove(pick.index(links.queue.pending.len()));
-            (links.queue.next, arrived[offset]) = (Some(id), true);
+            let (id, offset) = links.endpoint.pending.remove(pick.index(links.endpoint.pending.len()));
+            (links.endpoint.next, arrived[offset]) = (Some(id), true);
             links.progress().unwrap();
             let count = arrived.iter().take_while(|&&here| here).count() as u64;
-            prop_assert_eq!(links.lanes[receives(0)].done(), count);
+            prop_assert_eq!(links.queues[receives(0)].done(), count);
         }
-        prop_assert_eq!(links.lanes[receives(0)].done(), 100);
+        prop_assert_eq!(links.queues[receives(0)].done(), 100);
     }
 }
 
@@ -85,7 +85,7 @@ fn endless_receives_on_one_link_leave_room_for_another() {
     let (mut links, buffer) = scripted(16, 2);
     links.recv(0, &buffer, Burst::of(1).times(1 << 60)).unwrap();
     links.recv(1, &buffer, Burst::of(1).at(7)).unwrap();
-    let offsets: Vec<_> = links.queue.pending.iter().map(|&(_, offset)| offset).collect();
+    let offsets: Vec<_> = links.endpoint.pending.iter().map(|&(_, offset)| offset).collect();
     assert_eq!(offsets, [0, 0, 0, 0, 0, 0, 0, 0, 7]);
 }
 
@@ -96,7 +96,7 @@ fn a_copied_send_waits_its_turn_and_an_endless_burst_returns() {
     let small = links.send(0, &buffer, Burst::of(0)).unwrap();
     let endless = links.send(0, &buffer, Burst::of(0).times(1 << 60)).unwrap();
     assert!(!links.poll_sent(small).unwrap());
-    links.queue.next = Some(links.queue.pending[0].0);
+    links.endpoint.next = Some(links.endpoint.pending[0].0);
     assert!(links.poll_sent(small).unwrap());
     assert!(!links.poll_sent(endless).unwrap());
 }
