@@ -1,6 +1,6 @@
 #!/bin/bash
 # Brings up a guest's network and sshd, then runs the jobs that the host names on a serial port.
-# The kernel's command line sets lab_name and lab_number.
+# The kernel's command line sets lab_name, lab_number and lab_driver.
 set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run/home USER=root LOGNAME=root
 ulimit -l unlimited
@@ -18,7 +18,7 @@ address add 192.0.2.${lab_number:?}/24 dev eth0
 link set eth1 up
 address add 198.51.100.$lab_number/24 dev eth1
 END
-rdma link add rxe0 type rxe netdev eth0
+rdma link add "${lab_driver:?}0" type "$lab_driver" netdev eth0
 # shellcheck source=tools/lab/scripts/identity.sh
 . /run/lab/identity.sh "${lab_name:?}"
 set +e

@@ -1,8 +1,8 @@
 //! Fabrics for tests, on a machine with no RDMA hardware.
 //!
-//! [`Guests`] are QEMU machines on Debian kernels, joined by soft-RoCE. They are emulated, so
-//! their timings say nothing about hardware. A [`Cluster`] is many hosts in network namespaces
-//! that run natively, with sshd, shaped links and Slurm.
+//! [`Guests`] are QEMU machines on Debian kernels, joined by soft-RoCE or soft-iWARP. They are
+//! emulated, so their timings say nothing about hardware. A [`Cluster`] is many hosts in network
+//! namespaces that run natively, with sshd, shaped links and Slurm.
 #![forbid(unsafe_code)]
 
 mod cluster;
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cluster::{Cluster, Rate};
-pub use guests::{Guests, GuestsBuilder, Job, Kernel};
+pub use guests::{Driver, Guests, GuestsBuilder, Job, Kernel};
 pub use process::{Output, shell_code};
 
 /// The root of the checkout that this crate was built from.

@@ -7,16 +7,19 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use fabbench_lab::{Guests, Job, Kernel};
+use fabbench_lab::{Driver, Guests, Job, Kernel};
 
 use crate::setup;
 use crate::shell::{UserCommand, exit_code};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kernel of each guest: a, b, c, ...
-    #[arg(long, value_delimiter = ',', default_value = "6.1,6.12")]
-    kernels: Vec<Kernel>,
+    /// The kernel of each guest: a, b, c, ... [default: 6.1,6.12, or 6.1,6.1 with siw]
+    #[arg(long, value_delimiter = ',')]
+    kernels: Option<Vec<Kernel>>,
+    /// The RDMA driver: rxe (soft-RoCE) or siw (soft-iWARP)
+    #[arg(long, default_value_t)]
+    driver: Driver,
     /// Keep the writable folder, in which the command starts, here [default: discard it]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -26,8 +29,12 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let script = args.command.script()?;
-    setup::kernels(&args.kernels)?;
-    let mut builder = Guests::builder(&args.kernels);
+    let kernels = args.kernels.as_deref().unwrap_or(match args.driver {
+        Driver::Rxe => &Kernel::ALL,
+        Driver::Siw => &[Kernel::V6_1; 2],
+    });
+    setup::kernels(kernels)?;
+    let mut builder = Guests::builder(kernels).driver(args.driver);
     if let Some(folder) = &args.out {
         builder = builder.out(folder);
     }

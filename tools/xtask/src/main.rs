@@ -26,7 +26,7 @@ enum Task {
     Setup,
     /// Build a tarball and a .deb in target/dist, and run each
     Package(package::Args),
-    /// Run a command on guest a of QEMU guests joined by soft-RoCE
+    /// Run a command on guest a of QEMU guests joined by soft-RoCE or soft-iWARP
     Lab(lab::Args),
     /// Run a command on node01 of a cluster in network namespaces (needs root)
     Cluster(cluster::Args),

@@ -49,7 +49,8 @@ fn missing<'a>(wanted: &'a str, listing: &str) -> Vec<&'a str> {
 
 pub fn kernels(kernels: &[Kernel]) -> Result<()> {
     for kernel in kernels.iter().filter(|kernel| !kernel.is_cached()) {
-        eprintln!("Downloading Debian's Linux {kernel} for the guests; it is not installed.");
+        let siw = if kernel.has_siw() { ", and building siw from its source" } else { "" };
+        eprintln!("Downloading Debian's Linux {kernel} for the guests{siw}; it is not installed.");
         kernel.fetch()?;
     }
     Ok(())

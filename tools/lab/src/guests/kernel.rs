@@ -14,8 +14,9 @@ use anyhow::{Context, Result};
 use crate::process::{STEP, check, poll};
 
 const INIT: &str = include_str!("../../scripts/initrd.sh");
+const BUILD_SIW: &str = include_str!("../../scripts/build-siw.sh");
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p crc32_generic \
-                       rdma_rxe rdma_ucm ib_uverbs dummy sch_netem sch_tbf";
+                       crc32c_generic libcrc32c rdma_rxe rdma_ucm ib_uverbs dummy sch_netem sch_tbf";
 const SECURITY_SOURCE: &str = "deb http://deb.debian.org/debian-security bookworm-security main\n";
 const DOWNLOAD: Duration = Duration::from_secs(900);
 
@@ -31,6 +32,11 @@ pub enum Kernel {
 impl Kernel {
     /// Every series that a guest can boot.
     pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+
+    /// Whether siw is built for it. One series is enough, as each build needs the kernel's source.
+    pub fn has_siw(self) -> bool {
+        self == Self::V6_1
+    }
 
     /// Whether [`fetch`](Self::fetch) has nothing left to do.
     pub fn is_cached(self) -> bool {
@@ -50,7 +56,7 @@ impl Kernel {
     /// Named after the recipe too, so that a changed recipe never meets an old initrd.
     fn folder(self) -> PathBuf {
         let mut recipe = DefaultHasher::new();
-        (INIT, MODULES).hash(&mut recipe);
+        (INIT, BUILD_SIW, MODULES).hash(&mut recipe);
         cache().join(format!("{self}-{:016x}", recipe.finish()))
     }
 
@@ -64,15 +70,14 @@ impl Kernel {
         let work = tempfile::tempdir_in(cache())?;
         let (tree, staged) = (work.path().join("tree"), work.path().join("staged"));
         self.download(work.path())?;
-        check(
-            Command::new("sh").args(["-c", "dpkg -x ./*.deb tree"]).current_dir(&work),
-            DOWNLOAD,
-        )?;
+        let unpack = r#"for package in ./*.deb; do dpkg -x "$package" tree; done"#;
+        check(Command::new("sh").args(["-ec", unpack]).current_dir(&work), DOWNLOAD)?;
         let modules = fs::read_dir(tree.join("lib/modules"))?.next().context("no modules")??;
         let release = modules.file_name().to_string_lossy().into_owned();
         fs::create_dir(&staged)?;
         fs::rename(tree.join(format!("boot/vmlinuz-{release}")), staged.join("vmlinuz"))?;
-        pack_initrd(&modules_in_order(&tree, &release)?, &staged.join("initrd"))?;
+        let siw = self.has_siw().then(|| build_siw(work.path(), &release)).transpose()?;
+        pack_initrd(&modules_in_order(&tree, &release)?, siw, &staged.join("initrd"))?;
         Ok(fs::rename(staged, folder)?)
     }
 
@@ -86,8 +91,13 @@ impl Kernel {
             }
         };
         let mut download = Command::new("apt-get");
-        check(download.args(options).args(["download", &package]).current_dir(work), DOWNLOAD)
-            .map(drop)
+        download.args(options).args(["download", &package]).current_dir(work);
+        if self.has_siw() {
+            let headers = package.replace("-image-", "-headers-");
+            download.args([headers.replace("-amd64", "-common"), headers]);
+            download.args([format!("linux-kbuild-{self}"), format!("linux-source-{self}")]);
+        }
+        check(&mut download, DOWNLOAD).map(drop)
     }
 
     /// Numbered packages leave the archive, so ask the series' meta-package for today's.
@@ -157,12 +167,23 @@ fn modules_in_order(tree: &Path, release: &str) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn pack_initrd(modules: &[PathBuf], initrd: &Path) -> Result<()> {
+/// Returns the module's file.
+fn build_siw(work: &Path, release: &str) -> Result<PathBuf> {
+    let mut build = Command::new("sh");
+    check(build.args(["-c", BUILD_SIW, "build-siw", release]).current_dir(work), DOWNLOAD)?;
+    Ok(work.join("siw.ko"))
+}
+
+/// Every guest loads `modules`. Only a guest that uses `siw` loads that.
+fn pack_initrd(modules: &[PathBuf], siw: Option<PathBuf>, initrd: &Path) -> Result<()> {
     let root = tempfile::tempdir()?;
     let inside = |name: &str| root.path().join(name);
     fs::create_dir(inside("bin"))?;
     fs::create_dir(inside("modules"))?;
     fs::copy("/bin/busybox", inside("bin/busybox")).context("busybox-static is not installed")?;
+    if let Some(siw) = siw {
+        fs::copy(siw, inside("siw.ko"))?;
+    }
     fs::write(inside("init"), INIT)?;
     fs::set_permissions(inside("init"), fs::Permissions::from_mode(0o755))?;
     for (order, module) in modules.iter().enumerate() {

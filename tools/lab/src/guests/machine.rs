@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::Kernel;
+use super::{Driver, Kernel};
 use crate::locked;
 use crate::process::{Tethered, poll, read_log};
 
@@ -24,6 +24,7 @@ pub(super) struct Spec<'a> {
     pub(super) number: usize,
     pub(super) guests: usize,
     pub(super) kernel: Kernel,
+    pub(super) driver: Driver,
     pub(super) cpus: usize,
     pub(super) scratch: &'a Path,
     pub(super) out: &'a Path,
@@ -31,7 +32,7 @@ pub(super) struct Spec<'a> {
 
 impl Spec<'_> {
     fn arguments(&self) -> Result<Vec<String>> {
-        let Self { name, number, cpus, .. } = self;
+        let Self { name, number, driver, cpus, .. } = self;
         let kernel = self.kernel.fetch()?;
         // Unless there is room for a second CPU, QEMU makes no barrier of a locked instruction.
         // Virtio needs those against QEMU's own thread, or a queue may miss a wake-up.
@@ -45,7 +46,8 @@ impl Spec<'_> {
         // QEMU before 8.1 may then run the half-patched code on the other CPU, which panics.
         let boot = format!(
             "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 no_timer_check \
-             tsc=nowatchdog nr_cpus={cpus} cryptomgr.notests lab_name={name} lab_number={number}"
+             tsc=nowatchdog nr_cpus={cpus} cryptomgr.notests lab_name={name} lab_number={number} \
+             lab_driver={driver}"
         );
         let read_only = "readonly=on,multidevs=remap";
         let with_spaces = [

@@ -1,5 +1,6 @@
-//! QEMU guests on Debian kernels, joined by soft-RoCE.
+//! QEMU guests on Debian kernels, joined by soft-RoCE or soft-iWARP.
 
+mod driver;
 mod job;
 mod kernel;
 mod machine;
@@ -12,6 +13,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::driver::Driver;
 pub use self::job::Job;
 pub use self::kernel::Kernel;
 use self::machine::{Machine, QEMU, Spec};
@@ -22,7 +24,7 @@ const NAMES: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 /// Some twenty times the usual, for a loaded machine.
 const BOOT: Duration = Duration::from_secs(240);
 
-/// Running guests named `a`, `b`, `c`, ..., each with the device `rxe0` and an sshd.
+/// Running guests named `a`, `b`, `c`, ..., each with one RDMA device, by default `rxe0`, and an sshd.
 ///
 /// Guest number N has the fabric link `eth0` (192.0.2.N, MTU 4200) and the management link `eth1`
 /// (198.51.100.N), to which its name resolves. Guests see this machine's files read-only, with
@@ -69,7 +71,7 @@ impl Guests {
     pub fn builder(kernels: &[Kernel]) -> GuestsBuilder {
         let mut visible = vec![crate::workspace_root().to_owned()];
         visible.extend(env::current_exe().into_iter().chain(env::current_dir()));
-        GuestsBuilder { kernels: kernels.to_vec(), out: None, visible }
+        GuestsBuilder { kernels: kernels.to_vec(), driver: Driver::default(), out: None, visible }
     }
 
     /// The guests' names, in order.
@@ -107,11 +109,18 @@ impl Guests {
 /// Choices for [`Guests`].
 pub struct GuestsBuilder {
     kernels: Vec<Kernel>,
+    driver: Driver,
     out: Option<PathBuf>,
     visible: Vec<PathBuf>,
 }
 
 impl GuestsBuilder {
+    /// Uses this driver in place of soft-RoCE.
+    pub fn driver(mut self, driver: Driver) -> Self {
+        self.driver = driver;
+        self
+    }
+
     /// Uses this folder as [`Guests::out`] and keeps it, in place of a temporary one.
     pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
         self.out = Some(folder.into());
@@ -129,14 +138,27 @@ impl GuestsBuilder {
     pub fn boot(self) -> Result<Guests> {
         let guests = self.kernels.len();
         ensure!((1..=NAMES.len()).contains(&guests), "the lab has 1 to {} guests", NAMES.len());
+        let driver = self.driver;
+        ensure!(
+            driver != Driver::Siw || self.kernels.iter().all(|kernel| kernel.has_siw()),
+            "siw is built for Linux 6.1 only; give every guest that kernel"
+        );
         let scratch = Scratch::new()?;
         let out = self.prepare(&scratch)?;
         // Across a link, a second CPU makes latency many times worse.
         let cpus = if guests == 1 { 2 } else { 1 };
         let mut machines = Vec::new();
         for ((number, name), kernel) in (1..).zip(NAMES).zip(self.kernels) {
-            let spec =
-                Spec { name, number, guests, kernel, cpus, scratch: scratch.path(), out: &out };
+            let spec = Spec {
+                name,
+                number,
+                guests,
+                kernel,
+                driver,
+                cpus,
+                scratch: scratch.path(),
+                out: &out,
+            };
             machines.push(Machine::start(&spec, BOOT)?);
         }
         machines.iter().try_for_each(|machine| machine.await_boot(BOOT))?;
