@@ -5,7 +5,7 @@ use super::domain::refused;
 use super::handle::{Handle, invalid, unsupported};
 use super::request::Span;
 use super::slots::{MAX_DEPTH, Role, Slots};
-use super::{CompletionQueue, ProtectionDomain, QueueOptions};
+use super::{CompletionQueue, Device, ProtectionDomain, QueueOptions};
 use crate::{Burst, Lent, Result};
 use fabbench_sys::verbs::*;
 use libc::c_int;
@@ -27,6 +27,8 @@ pub struct ReceiveQueue {
     slots: Slots,
     target: Target,
     chain: Chain<ibv_recv_wr>,
+    /// siw refuses a receive with no scatter entry, even an empty one.
+    always_scatters: bool,
 }
 
 impl ReceiveQueue {
@@ -37,14 +39,14 @@ impl ReceiveQueue {
     ) -> Result<Self> {
         let post = completions.device.operation("ibv_post_recv", |ops| ops.post_recv)?;
         let slots = completions.attach(queue_pair.clone(), Role::Receive, options)?;
-        Ok(Self::new(slots, Target::Own(queue_pair.raw(), post)))
+        Ok(Self::new(slots, Target::Own(queue_pair.raw(), post), &completions.device))
     }
 
-    fn new(slots: Slots, target: Target) -> Self {
+    fn new(slots: Slots, target: Target, device: &Device) -> Self {
         let chain = Chain::new(BATCH as usize, |request: &mut ibv_recv_wr, next, scatter| {
             (request.next, request.sg_list) = (next, scatter);
         });
-        Self { slots, target, chain }
+        Self { slots, target, chain, always_scatters: device.is_iwarp() }
     }
 
     /// Posts receives, if there is [`room`](Self::room), and returns how many were ever posted.
@@ -75,7 +77,7 @@ impl ReceiveQueue {
                 for place in 0..batch as usize {
                     let entry = &mut *list.add(place);
                     entry.scatter = span.entry();
-                    entry.request.num_sge = span.entries();
+                    entry.request.num_sge = span.entries().max(self.always_scatters.into());
                     entry.request.wr_id = id | u64::from(number as u16);
                     (number, span) = (number + 1, span.skip(1));
                 }
@@ -146,7 +148,7 @@ impl SharedReceiveQueue {
             )
         })?);
         let slots = completions.attach(handle.clone(), Role::SharedReceive, options)?;
-        let queue = ReceiveQueue::new(slots, Target::Shared(handle.raw(), post));
+        let queue = ReceiveQueue::new(slots, Target::Shared(handle.raw(), post), device);
         Ok(Self { handle, completions: completions.handle.clone(), domain: domain.clone(), queue })
     }
 
