@@ -53,6 +53,12 @@ impl Error {
         this
     }
 
+    /// Adds the error number, for a cause that already gives its meaning.
+    pub(crate) fn with_errno(mut self, errno: i32) -> Self {
+        self.0.errno = Some(errno);
+        self
+    }
+
     /// Adds the next step for the user.
     #[cold]
     #[must_use]

@@ -46,6 +46,17 @@ pub struct Description {
     pub notes: Vec<String>,
 }
 
+impl Description {
+    /// The kernel's name for [`device`](Self::device). libfabric's `efa/efa_0-rdm` gives `efa_0`.
+    pub fn adapter(&self) -> Option<&str> {
+        let device = self.device.as_deref()?;
+        Some(match device.split_once('/') {
+            Some((_, domain)) => crate::ofi::adapter_of_domain(domain),
+            None => device,
+        })
+    }
+}
+
 /// This rank's end of a set of links.
 pub trait Transport: Sized {
     /// The transport's settings. Every rank of a job passes matching ones.

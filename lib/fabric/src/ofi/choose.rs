@@ -2,6 +2,7 @@
 
 use super::Config;
 use super::info::{Library, Offer};
+use super::quirks;
 use crate::error::listed;
 use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -86,6 +87,7 @@ pub(super) fn choose(config: &Config) -> Result<Offer> {
 /// Some providers add the kind of endpoint to the device's name, as in `efa_0-rdm`.
 fn is_on(offer: &Offer, device: &str) -> bool {
     offer.domain.strip_prefix(device).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+        || quirks::is_selected_by_variable(offer.core(), device)
 }
 
 /// `filter` is the value of `FI_PROVIDER`.

@@ -2,6 +2,7 @@
 
 use super::info::Library;
 use super::objects::{Domain, Object, call};
+use super::quirks;
 use crate::foreign::text;
 use crate::tagged::{Message, Posted, Slots};
 use crate::{Error, ErrorKind, Result};
@@ -28,7 +29,8 @@ impl Completions {
     pub(super) fn open(domain: &Domain, size: usize) -> Result<Self> {
         let (library, raw) = (domain.offer.library(), domain.object.raw());
         let format = fi_cq_format::FI_CQ_FORMAT_MSG;
-        let mut attributes = fi_cq_attr { size, format, ..Default::default() };
+        let asked = quirks::completion_queue_size(domain.offer.core(), size);
+        let mut attributes = fi_cq_attr { size: asked, format, ..Default::default() };
         // SAFETY: the domain is open.
         let queue = unsafe {
             Object::open(library, "fi_cq_open", |out| {

@@ -5,6 +5,7 @@ use super::choose::choose;
 use super::completions::Completions;
 use super::info::{Rules, dotted};
 use super::objects::{Domain, Object, call};
+use super::quirks;
 use crate::tagged::{MatchedQueue, Message, Peer, Posted, environment};
 use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
 use fabbench_sys::ofi::*;
@@ -20,7 +21,7 @@ const ADDRESS_BYTES: usize = 512;
 const CAPACITY: usize = 4096;
 
 /// Long enough for what is already on its way to arrive.
-const DRAINING: Duration = Duration::from_millis(20);
+const DRAIN_TIME: Duration = Duration::from_millis(20);
 
 /// An open endpoint.
 pub struct Endpoint {
@@ -29,6 +30,8 @@ pub struct Endpoint {
     av: Object<fid_av>,
     completions: Completions,
     domain: Rc<Domain>,
+    /// The adapter or interface that carries the messages.
+    device: String,
     rules: Rules,
     capacity: usize,
     name: Vec<u8>,
@@ -90,7 +93,7 @@ impl Endpoint {
         if !self.domain.offer.provider.contains("rxm") || self.peers.is_empty() {
             return;
         }
-        let deadline = Instant::now() + DRAINING;
+        let deadline = Instant::now() + DRAIN_TIME;
         let mut is_last = false;
         while !is_last {
             std::thread::yield_now();
@@ -128,7 +131,11 @@ unsafe impl MatchedQueue for Endpoint {
     type Address = Address;
 
     fn open(config: &Config, links: usize, _: Duration) -> Result<Self> {
-        let domain = Domain::open(choose(config)?)?;
+        let offer = choose(config)?;
+        let selection = std::env::var(quirks::OPX_SELECT).ok();
+        let device =
+            quirks::device(offer.core(), &offer.domain, config.domain.as_deref(), selection)?;
+        let domain = Domain::open(offer)?;
         let (library, rules, raw) =
             (domain.offer.library(), domain.offer.rules(), domain.object.raw());
         let capacity = rules.queue_size.min(CAPACITY).max(links).max(1);
@@ -146,7 +153,7 @@ unsafe impl MatchedQueue for Endpoint {
             (av, ep)
         };
         let (name, peers) = Default::default();
-        let mut this = Self { ep, av, completions, domain, rules, capacity, name, peers };
+        let mut this = Self { ep, av, completions, domain, device, rules, capacity, name, peers };
         this.start().map(|()| this)
     }
 
@@ -172,6 +179,7 @@ unsafe impl MatchedQueue for Endpoint {
         let mut settings = environment::recorded(&["FI_", "PSM2_", "PSM3_"]);
         let chosen = [
             ("libfabric", offer.library().version()),
+            ("libfabric_api", dotted(offer.library().api_version())),
             ("provider", offer.provider.clone()),
             ("provider_version", dotted(rules.provider_version)),
             ("inline", rules.inject_size.to_string()),
@@ -183,7 +191,7 @@ unsafe impl MatchedQueue for Endpoint {
         let sockets = format!("libfabric's {} provider uses sockets, not RDMA.", offer.core());
         let (firmware, mtu) = offer.adapter();
         Description {
-            device: Some(format!("{}/{}", offer.core(), offer.domain)),
+            device: Some(format!("{}/{}", offer.core(), self.device)),
             firmware,
             mtu,
             max_message: rules.max_message,

@@ -10,7 +10,9 @@ use std::ptr::{NonNull, null, null_mut};
 
 /// The first release whose structures have all the fields of ours.
 const OLDEST: u32 = 1 << 16 | 9;
-const NEWEST: u32 = FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION;
+/// The interface that is asked for, where the library has it. Below 1.18, EFA's provider leaves
+/// device RDMA off on its first two generations. The structures of 1.18 are those of 1.17.
+const NEWEST: u32 = 1 << 16 | 18;
 
 /// The loaded library.
 #[derive(Clone, Copy)]
@@ -53,6 +55,11 @@ impl Library {
 
     pub(super) fn version(self) -> String {
         dotted(self.version)
+    }
+
+    /// The version of the interface that providers are asked for.
+    pub(super) fn api_version(self) -> u32 {
+        self.version.min(NEWEST)
     }
 
     /// The name and version of every provider that loaded. No hardware is probed.
@@ -117,7 +124,7 @@ impl Library {
 
     /// No match gives an empty list.
     fn query(self, flags: u64, hints: *const fi_info) -> Result<Infos> {
-        let (mut first, version) = (null_mut(), self.version.min(NEWEST));
+        let (mut first, version) = (null_mut(), self.api_version());
         // SAFETY: callers pass null or live hints.
         match unsafe { (self.calls.fi_getinfo)(version, null(), null(), flags, hints, &mut first) }
         {
@@ -149,9 +156,11 @@ impl Library {
     #[cold]
     pub(super) fn failure(self, call: &str, errno: c_int) -> Error {
         // SAFETY: the library has a static text for any number.
-        let words = unsafe { text((self.calls.fi_strerror)(errno)) };
+        let message = unsafe { text((self.calls.fi_strerror)(errno)) };
         let (kind, remedy) = super::explain::meaning(errno);
-        Error::new(kind, format_args!("{call} failed with error -{errno}: {words}")).advise(remedy)
+        Error::new(kind, format_args!("{call} failed with error -{errno}: {message}"))
+            .with_errno(errno)
+            .advise(remedy)
     }
 }
 

@@ -12,6 +12,7 @@ mod endpoint;
 mod explain;
 mod info;
 mod objects;
+mod quirks;
 
 pub use crate::tagged::{
     Environment, MatchedQueue, Message, Peer, Posted, Tagged, set_environment,
@@ -19,6 +20,7 @@ pub use crate::tagged::{
 pub use choose::{Providers, Usable, providers};
 pub use endpoint::{Address, Endpoint};
 pub use explain::explain_last_words;
+pub(crate) use quirks::adapter_of_domain;
 
 use crate::Result;
 use crate::mailbox::new_token;
@@ -58,6 +60,7 @@ impl Config {
         variables.push(("IPATH_NO_BACKTRACE".into(), "1".into()));
         // Providers size their queues by this, and the default is more than some devices allow.
         variables.push(("FI_UNIVERSE_SIZE".into(), ranks.to_string()));
+        variables.extend(self.domain.as_deref().and_then(quirks::opx_selection));
         if let Some(key) = self.job_key {
             let hex = format!("{:032x}", u128::from_be_bytes(key));
             let uuid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");

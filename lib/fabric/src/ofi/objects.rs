@@ -1,6 +1,7 @@
 //! libfabric's objects, each closed before those that it was opened from.
 
 use super::info::{Library, Offer};
+use super::quirks;
 use crate::memory::Registration;
 use crate::{Buffer, Error, ErrorKind, Result};
 use fabbench_sys::ofi::*;
@@ -97,7 +98,8 @@ impl Domain {
             let raw: *mut fid_fabric = fabric.raw();
             let domain = Object::open(library, "fi_domain", |out| {
                 call!((*raw).ops, domain(raw, info, out, null_mut()))
-            })?;
+            })
+            .map_err(|error| quirks::explain_domain_error(offer.core(), error))?;
             (fabric, domain)
         };
         Ok(Rc::new(Self { object, _fabric: fabric, offer, next_key: Cell::new(0) }))
