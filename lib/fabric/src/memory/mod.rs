@@ -7,9 +7,11 @@
 //! flight is neither reclaimed nor freed. Forgetting the transport leaks the region, which is safe.
 
 mod exposed;
+mod kind;
 mod mapping;
 
 pub use exposed::{Exposed, Remote};
+pub use kind::MemoryKind;
 pub(crate) use mapping::Mapping;
 
 use crate::{Error, ErrorKind, Result};
@@ -71,17 +73,19 @@ impl Buffer {
     /// [`Transport::register`]: crate::Transport::register
     /// [`Rma::expose`]: crate::Rma::expose
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self::whole(Mapping::private(len)?, len))
+        Self::with_kind(MemoryKind::Host, len)
     }
 
-    /// The same, on huge pages.
-    pub fn on_huge_pages(len: usize) -> Result<Self> {
-        Ok(Self::whole(Mapping::huge(len)?, len))
-    }
-
-    fn whole(mapping: Mapping, len: usize) -> Self {
+    /// The same, in a chosen kind of memory.
+    pub fn with_kind(kind: MemoryKind, len: usize) -> Result<Self> {
+        let mapping = Rc::new(Mapping::private(kind, len)?);
         // SAFETY: the mapping is new, writable and at least `len` long.
-        unsafe { Self::within(Rc::new(mapping), 0, len) }
+        Ok(unsafe { Self::within(mapping, 0, len) })
+    }
+
+    /// The kind of memory that holds the bytes.
+    pub fn kind(&self) -> MemoryKind {
+        self.0.mapping.kind()
     }
 
     /// # Safety

@@ -8,7 +8,7 @@ use super::{
     CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
     QueueOptions, QueuePair, SharedReceiveQueue, ports,
 };
-use crate::{Buffer, Description, Mailbox, Result, allgather};
+use crate::{Buffer, Description, Mailbox, MemoryKind, Result, allgather};
 use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -110,7 +110,8 @@ impl Adapter {
     }
 
     pub(super) fn map(&self, len: usize) -> Result<Buffer> {
-        if self.config.huge_pages { Buffer::on_huge_pages(len) } else { Buffer::new(len) }
+        let kind = if self.config.huge_pages { MemoryKind::HugePages } else { MemoryKind::Host };
+        Buffer::with_kind(kind, len)
     }
 
     pub(super) fn record(&mut self, name: &str, value: impl ToString) {
