@@ -1,6 +1,6 @@
 //! What [`Messaging`] promises.
 
-use super::{Check, Rig, ensure, pattern, run};
+use super::{Check, Context, ensure, pattern, run};
 use crate::{Burst, Mailbox, Messaging, Received, Result};
 
 /// Runs this rank's half of the messaging checks, and returns their names.
@@ -26,30 +26,30 @@ pub fn messaging_checks<T: Messaging>() -> Vec<Check<T>> {
 
 /// Both ranks send `bursts` from a patterned buffer, and receive them into a zeroed one.
 fn both_ways<T: Messaging>(
-    rig: &mut Rig<'_, T>,
+    context: &mut Context<'_, T>,
     capacity: usize,
     sends: &[Burst],
     receives: &[Burst],
 ) -> Result<()> {
-    let mut source = rig.holding(&pattern(rig.rank(), capacity))?;
-    let mut sink = rig.transport.allocate(capacity)?.lend();
+    let mut source = context.buffer_with(&pattern(context.rank(), capacity))?;
+    let mut sink = context.transport.allocate(capacity)?.lend();
     let (mut sent, mut received) = Default::default();
     for &burst in receives {
-        received = rig.transport.recv(0, &sink, burst)?;
+        received = context.transport.recv(0, &sink, burst)?;
     }
-    rig.barrier()?;
+    context.barrier()?;
     for &burst in sends {
-        sent = rig.transport.send(0, &source, burst)?;
+        sent = context.transport.send(0, &source, burst)?;
     }
-    rig.transport.wait_received(received, rig.deadline())?;
-    rig.transport.wait_sent(sent, rig.deadline())?;
+    context.transport.wait_received(received, context.deadline())?;
+    context.transport.wait_sent(sent, context.deadline())?;
     source.borrow_back()?;
 
-    let expected = rig.peers_bytes(capacity, receives);
+    let expected = context.expected_bytes(capacity, receives);
     ensure(sink.borrow_back()? == expected, format_args!("wrong bytes after {receives:?}"))
 }
 
-fn every_size<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+fn every_size<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
     let around_powers = (7..=16).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
     let mut offset = 0;
     let place = |len| {
@@ -62,15 +62,15 @@ fn every_size<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
         let shifted: Vec<_> =
             some.iter().map(|burst| burst.at(burst.offset - some[0].offset + 1)).collect();
         let capacity = shifted.iter().map(|burst| burst.offset + burst.len + 1).max().unwrap_or(0);
-        both_ways(rig, capacity, &shifted, &shifted)
+        both_ways(context, capacity, &shifted, &shifted)
     })
 }
 
-fn order_through_full_queues<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+fn order_through_full_queues<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
     [8, 300].into_iter().try_for_each(|len| {
         let all = Burst::of(len).times(3000).spaced(len);
         both_ways(
-            rig,
+            context,
             3000 * len,
             &[all.times(1), all.at(len).times(2999)],
             &[all.times(700), all.at(700 * len).times(2300)],
@@ -78,57 +78,58 @@ fn order_through_full_queues<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
     })
 }
 
-fn mixed_sizes<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+fn mixed_sizes<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
     let lens = [100_000, 1, 0, 70_000, 40, 5000, 0, 100_000, 8];
     let bursts: Vec<_> =
         lens.iter().enumerate().map(|(index, &len)| Burst::of(len).at(index * 100_000)).collect();
-    both_ways(rig, lens.len() * 100_000, &bursts, &bursts)
+    both_ways(context, lens.len() * 100_000, &bursts, &bursts)
 }
 
-fn independent_links<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let source = rig.holding(&[1, 2])?;
-    let mut sink = rig.holding(&[0, 0])?;
+fn independent_links<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
+    let source = context.buffer_with(&[1, 2])?;
+    let mut sink = context.buffer_with(&[0, 0])?;
     let received = [
-        rig.transport.recv(0, &sink, Burst::of(1))?,
-        rig.transport.recv(1, &sink, Burst::of(1).at(1))?,
+        context.transport.recv(0, &sink, Burst::of(1))?,
+        context.transport.recv(1, &sink, Burst::of(1).at(1))?,
     ];
     for link in [1, 0] {
-        let early = rig.transport.poll_received(received[link])?;
+        let early = context.transport.poll_received(received[link])?;
         ensure(!early, "a receive completed before its message was sent")?;
-        rig.barrier()?;
-        let sent = rig.transport.send(link, &source, Burst::of(1).at(link))?;
-        rig.transport.wait_received(received[link], rig.deadline())?;
-        rig.transport.wait_sent(sent, rig.deadline())?;
+        context.barrier()?;
+        let sent = context.transport.send(link, &source, Burst::of(1).at(link))?;
+        context.transport.wait_received(received[link], context.deadline())?;
+        context.transport.wait_sent(sent, context.deadline())?;
     }
     ensure(sink.borrow_back()? == [1, 2], "a message crossed to another link")
 }
 
-fn no_early_reclaim<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let source = rig.holding(&[5; 8])?;
-    let mut sink = rig.holding(&[0; 8])?;
-    let both = rig.transport.recv(0, &sink, Burst::of(8).times(2))?;
+fn no_early_reclaim<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
+    let source = context.buffer_with(&[5; 8])?;
+    let mut sink = context.buffer_with(&[0; 8])?;
+    let both = context.transport.recv(0, &sink, Burst::of(8).times(2))?;
     for received in [Received { count: both.count - 1, ..both }, both] {
         ensure(sink.borrow_back().is_err(), "a buffer came back with a receive still posted")?;
-        rig.barrier()?;
-        let sent = rig.transport.send(0, &source, Burst::of(8))?;
-        rig.transport.wait_received(received, rig.deadline())?;
-        rig.transport.wait_sent(sent, rig.deadline())?;
+        context.barrier()?;
+        let sent = context.transport.send(0, &source, Burst::of(8))?;
+        context.transport.wait_received(received, context.deadline())?;
+        context.transport.wait_sent(sent, context.deadline())?;
     }
     ensure(sink.reclaim().is_ok_and(|buffer| *buffer == [5; 8]), "a buffer did not come back")
 }
 
-fn reuse_after_completion<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
+fn reuse_after_completion<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
     let (len, rounds) = (20_000, 16);
-    let mut source = rig.transport.allocate(len)?.lend();
-    let mut sink = rig.transport.allocate(len * rounds)?.lend();
-    let received = rig.transport.recv(0, &sink, Burst::of(len).times(rounds as u64).spaced(len))?;
-    rig.barrier()?;
+    let mut source = context.transport.allocate(len)?.lend();
+    let mut sink = context.transport.allocate(len * rounds)?.lend();
+    let received =
+        context.transport.recv(0, &sink, Burst::of(len).times(rounds as u64).spaced(len))?;
+    context.barrier()?;
     for round in 0..rounds {
         source.borrow_back()?.copy_from_slice(&pattern(round, len));
-        let sent = rig.transport.send(0, &source, Burst::of(len))?;
-        rig.transport.wait_sent(sent, rig.deadline())?;
+        let sent = context.transport.send(0, &source, Burst::of(len))?;
+        context.transport.wait_sent(sent, context.deadline())?;
     }
-    rig.transport.wait_received(received, rig.deadline())?;
+    context.transport.wait_received(received, context.deadline())?;
     let intact = sink
         .borrow_back()?
         .chunks(len)
@@ -137,20 +138,20 @@ fn reuse_after_completion<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
     ensure(intact, "a send completed while its buffer was still being read")
 }
 
-fn bounds<T: Messaging>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let mut buffer = rig.holding(&[0; 64])?;
+fn bounds<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
+    let mut buffer = context.buffer_with(&[0; 64])?;
     for burst in [
         Burst::of(65),
         Burst::of(1).at(64),
         Burst::of(8).times(9).spaced(8),
         Burst::of(2).at(usize::MAX),
     ] {
-        let refused = rig.transport.send(0, &buffer, burst).is_err()
-            && rig.transport.recv(0, &buffer, burst).is_err();
+        let refused = context.transport.send(0, &buffer, burst).is_err()
+            && context.transport.recv(0, &buffer, burst).is_err();
         ensure(refused, format_args!("{burst:?} was accepted for 64 bytes"))?;
     }
     ensure(
-        rig.transport.send(2, &buffer, Burst::of(1)).is_err(),
+        context.transport.send(2, &buffer, Burst::of(1)).is_err(),
         "a third of two links took a send",
     )?;
     buffer.borrow_back().map(drop)

@@ -16,7 +16,7 @@ use crate::{Burst, Error, ErrorKind, Lent, Mailbox, Result, Transport, receive_m
 use std::time::{Duration, Instant};
 
 /// One rank's end of two links to the other rank.
-struct Rig<'a, T> {
+struct Context<'a, T> {
     transport: &'a mut T,
     mailbox: &'a mut dyn Mailbox,
     outcome: Outcome,
@@ -35,19 +35,19 @@ pub enum Outcome {
 pub struct Check<T> {
     /// The promise that it checks.
     pub name: &'static str,
-    body: fn(&mut Rig<'_, T>) -> Result<()>,
+    body: fn(&mut Context<'_, T>) -> Result<()>,
 }
 
 impl<T: Transport> Check<T> {
-    fn new(name: &'static str, body: fn(&mut Rig<'_, T>) -> Result<()>) -> Self {
+    fn new(name: &'static str, body: fn(&mut Context<'_, T>) -> Result<()>) -> Self {
         Self { name, body }
     }
 
     /// Runs this rank's half, on links from [`connect`]. After an error they are of no more use.
     pub fn run(&self, transport: &mut T, mailbox: &mut dyn Mailbox) -> Result<Outcome> {
-        let mut rig = Rig { transport, mailbox, outcome: Outcome::Passed };
-        (self.body)(&mut rig)?;
-        rig.barrier().map(|()| rig.outcome)
+        let mut context = Context { transport, mailbox, outcome: Outcome::Passed };
+        (self.body)(&mut context)?;
+        context.barrier().map(|()| context.outcome)
     }
 }
 
@@ -72,7 +72,7 @@ fn run<T: Transport>(
     Ok(checks.iter().map(|check| check.name).collect())
 }
 
-impl<T: Transport> Rig<'_, T> {
+impl<T: Transport> Context<'_, T> {
     fn rank(&self) -> usize {
         self.mailbox.rank()
     }
@@ -85,25 +85,28 @@ impl<T: Transport> Rig<'_, T> {
         Instant::now() + self.mailbox.patience()
     }
 
-    /// Meets the other rank, which may need this one to keep polling until it gets there.
+    /// Waits for the other rank, and keeps polling, since that rank may need it.
     fn barrier(&mut self) -> Result<()> {
         let peer = self.peer();
         send_mail(self.mailbox, peer, &())?;
-        crate::transport::poll_until(self.deadline(), "the other rank's part", || {
+        crate::transport::poll_until(self.deadline(), "the barrier with the other rank", || {
             let arrived = self.mailbox.take(peer, Duration::ZERO)?.is_some();
             Ok(arrived || self.transport.progress().map(|()| false)?)
         })
     }
 
     /// Gives the other rank a value and takes its one.
-    fn swap<V: serde::Serialize + serde::de::DeserializeOwned>(&mut self, value: &V) -> Result<V> {
+    fn exchange<V: serde::Serialize + serde::de::DeserializeOwned>(
+        &mut self,
+        value: &V,
+    ) -> Result<V> {
         let peer = self.peer();
         send_mail(self.mailbox, peer, value)?;
         receive_mail(self.mailbox, peer)
     }
 
     /// A zeroed buffer after `bursts` have brought the other rank's pattern into it.
-    fn peers_bytes(&self, capacity: usize, bursts: &[Burst]) -> Vec<u8> {
+    fn expected_bytes(&self, capacity: usize, bursts: &[Burst]) -> Vec<u8> {
         let (theirs, mut bytes) = (pattern(self.peer(), capacity), vec![0; capacity]);
         for burst in bursts {
             for start in (0..burst.count as usize).map(|index| burst.offset + index * burst.stride)
@@ -115,7 +118,7 @@ impl<T: Transport> Rig<'_, T> {
     }
 
     /// A registered copy of `bytes`.
-    fn holding(&mut self, bytes: &[u8]) -> Result<Lent> {
+    fn buffer_with(&mut self, bytes: &[u8]) -> Result<Lent> {
         let mut buffer = self.transport.allocate(bytes.len())?;
         buffer.copy_from_slice(bytes);
         Ok(buffer.lend())

@@ -1,6 +1,6 @@
 //! What [`Rma`] promises.
 
-use super::{Check, Outcome, Rig, ensure, pattern, run};
+use super::{Check, Context, Outcome, ensure, pattern, run};
 use crate::transport::poll_until;
 use crate::{Access, Burst, ErrorKind, Exposed, Lent, Mailbox, Remote, Result, Rma};
 
@@ -14,7 +14,7 @@ pub fn rma_checks<T: Rma>() -> Vec<Check<T>> {
     vec![
         Check::new("writes change their bytes and no others", writes),
         Check::new("reads fetch their bytes and no others", reads),
-        Check::new("a notice follows its write, in order with messages", notices),
+        Check::new("a notification follows its write, in order with messages", notifications),
         Check::new("each addition sees a different former value", fetch_add),
         Check::new("a swap happens only when it is expected", compare_swap),
         Check::new("an access outside either buffer is refused", bounds),
@@ -35,17 +35,17 @@ const BURSTS: [Burst; 7] = [
 ];
 
 /// Exposes a copy of `bytes`, and learns where the other rank's is.
-fn expose<T: Rma>(rig: &mut Rig<'_, T>, bytes: &[u8]) -> Result<(Exposed, Remote)> {
-    let mut buffer = rig.transport.allocate_unregistered(bytes.len())?;
+fn expose<T: Rma>(context: &mut Context<'_, T>, bytes: &[u8]) -> Result<(Exposed, Remote)> {
+    let mut buffer = context.transport.allocate_unregistered(bytes.len())?;
     buffer.copy_from_slice(bytes);
-    let exposed = rig.transport.expose(buffer)?;
-    let remote = rig.swap(&exposed.remote())?;
+    let exposed = context.transport.expose(buffer)?;
+    let remote = context.exchange(&exposed.remote())?;
     Ok((exposed, remote))
 }
 
 /// Posts `bursts` and waits for them.
 fn complete<T: Rma>(
-    rig: &mut Rig<'_, T>,
+    context: &mut Context<'_, T>,
     access: Access,
     local: &Lent,
     bursts: &[Burst],
@@ -53,106 +53,115 @@ fn complete<T: Rma>(
 ) -> Result<()> {
     let mut sent = Default::default();
     for &burst in bursts {
-        sent = rig.transport.access(0, access, local, burst, remote)?;
+        sent = context.transport.access(0, access, local, burst, remote)?;
     }
-    rig.transport.wait_sent(sent, rig.deadline())
+    context.transport.wait_sent(sent, context.deadline())
 }
 
-fn writes<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let mut source = rig.holding(&pattern(rig.rank(), CAPACITY))?;
-    let (exposed, remote) = expose(rig, &vec![0; CAPACITY])?;
-    complete(rig, Access::Write, &source, &BURSTS, &remote)?;
+fn writes<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let mut source = context.buffer_with(&pattern(context.rank(), CAPACITY))?;
+    let (exposed, remote) = expose(context, &vec![0; CAPACITY])?;
+    complete(context, Access::Write, &source, &BURSTS, &remote)?;
     source.borrow_back()?;
-    rig.barrier()?;
-    let expected = rig.peers_bytes(CAPACITY, &BURSTS);
-    if !rig.transport.complete_writes_have_arrived() {
+    context.barrier()?;
+    let expected = context.expected_bytes(CAPACITY, &BURSTS);
+    if !context.transport.complete_writes_have_arrived() {
         let mut seen = vec![0; CAPACITY];
-        poll_until(rig.deadline(), "the other rank's writing", || {
-            rig.transport.progress()?;
+        poll_until(context.deadline(), "a write by the other rank", || {
+            context.transport.progress()?;
             exposed.copy_out(0, &mut seen).map(|()| seen == expected)
         })?;
     }
     ensure(*exposed.revoke()? == expected, "wrong bytes after writes")
 }
 
-fn reads<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let mut sink = rig.transport.allocate(CAPACITY)?.lend();
-    let (_exposed, remote) = expose(rig, &pattern(rig.rank(), CAPACITY))?;
-    complete(rig, Access::Read, &sink, &BURSTS, &remote)?;
-    rig.barrier()?;
-    ensure(sink.borrow_back()? == rig.peers_bytes(CAPACITY, &BURSTS), "wrong bytes after reads")
+fn reads<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let mut sink = context.transport.allocate(CAPACITY)?.lend();
+    let (_exposed, remote) = expose(context, &pattern(context.rank(), CAPACITY))?;
+    complete(context, Access::Read, &sink, &BURSTS, &remote)?;
+    context.barrier()?;
+    ensure(
+        sink.borrow_back()? == context.expected_bytes(CAPACITY, &BURSTS),
+        "wrong bytes after reads",
+    )
 }
 
-fn notices<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let noticed = Burst::of(5000).at(10).times(20).spaced(5001);
+fn notifications<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let notifying = Burst::of(5000).at(10).times(20).spaced(5001);
     let (silent, message) = (Burst::of(1).at(4), Burst::of(3));
-    let source = rig.holding(&pattern(rig.rank(), CAPACITY))?;
-    let mut sink = rig.holding(&[0; 3])?;
-    let all_noticed = rig.transport.recv(0, &sink, Burst::of(0).times(noticed.count))?;
-    let received = rig.transport.recv(0, &sink, message)?;
-    let (exposed, remote) = expose(rig, &vec![0; CAPACITY])?;
-    rig.transport.access(0, Access::WriteNotify, &source, noticed, &remote)?;
-    rig.transport.access(0, Access::Write, &source, silent, &remote)?;
-    let sent = rig.transport.send(0, &source, message)?;
+    let source = context.buffer_with(&pattern(context.rank(), CAPACITY))?;
+    let mut sink = context.buffer_with(&[0; 3])?;
+    let all_notified = context.transport.recv(0, &sink, Burst::of(0).times(notifying.count))?;
+    let received = context.transport.recv(0, &sink, message)?;
+    let (exposed, remote) = expose(context, &vec![0; CAPACITY])?;
+    context.transport.access(0, Access::WriteNotify, &source, notifying, &remote)?;
+    context.transport.access(0, Access::Write, &source, silent, &remote)?;
+    let sent = context.transport.send(0, &source, message)?;
 
-    rig.transport.wait_received(all_noticed, rig.deadline())?;
+    context.transport.wait_received(all_notified, context.deadline())?;
     let mut seen = vec![0; CAPACITY];
-    exposed.copy_out(noticed.offset, &mut seen[noticed.offset..])?;
-    ensure(seen == rig.peers_bytes(CAPACITY, &[noticed]), "a notice came before its write")?;
-    rig.transport.wait_received(received, rig.deadline())?;
-    rig.transport.wait_sent(sent, rig.deadline())?;
-    rig.barrier()?;
+    exposed.copy_out(notifying.offset, &mut seen[notifying.offset..])?;
     ensure(
-        sink.borrow_back()? == rig.peers_bytes(3, &[message]),
-        "the message after the notices is wrong",
+        seen == context.expected_bytes(CAPACITY, &[notifying]),
+        "a notification came before its write",
+    )?;
+    context.transport.wait_received(received, context.deadline())?;
+    context.transport.wait_sent(sent, context.deadline())?;
+    context.barrier()?;
+    ensure(
+        sink.borrow_back()? == context.expected_bytes(3, &[message]),
+        "the message after the notifications is wrong",
     )
 }
 
 /// Runs `count` atomics on a word that starts at 100. Returns the former values and the last value,
 /// or nothing if the transport refuses the operation as unsupported.
 fn atomics<T: Rma>(
-    rig: &mut Rig<'_, T>,
+    context: &mut Context<'_, T>,
     access: Access,
     count: u64,
 ) -> Result<Option<(Vec<u64>, u64)>> {
-    let mut former = rig.transport.allocate(8 * count as usize)?.lend();
-    let (exposed, remote) = expose(rig, &100u64.to_ne_bytes())?;
-    let outcome = complete(rig, access, &former, &[Burst::of(8).times(count).spaced(8)], &remote);
+    let mut former = context.transport.allocate(8 * count as usize)?.lend();
+    let (exposed, remote) = expose(context, &100u64.to_ne_bytes())?;
+    let outcome =
+        complete(context, access, &former, &[Burst::of(8).times(count).spaced(8)], &remote);
     if let Err(error) = &outcome
         && error.kind() == ErrorKind::Unsupported
     {
-        rig.outcome = Outcome::Unsupported(error.cause().to_owned());
+        context.outcome = Outcome::Unsupported(error.cause().to_owned());
         return Ok(None);
     }
-    outcome.and_then(|()| rig.barrier())?;
+    outcome.and_then(|()| context.barrier())?;
     let words =
         |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
     Ok(Some((words(former.borrow_back()?), words(&exposed.revoke()?)[0])))
 }
 
-fn fetch_add<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let Some((mut former, last)) = atomics(rig, Access::FetchAdd(3), 200)? else { return Ok(()) };
+fn fetch_add<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let Some((mut former, last)) = atomics(context, Access::FetchAdd(3), 200)? else {
+        return Ok(());
+    };
     former.sort_unstable();
     ensure(last == 700 && former.into_iter().eq((100..700).step_by(3)), "additions were lost")
 }
 
-fn compare_swap<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let chain = atomics(rig, Access::CompareSwap { expected: 100, new: 101 }, 200)?;
+fn compare_swap<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let chain = atomics(context, Access::CompareSwap { expected: 100, new: 101 }, 200)?;
     ensure(chain.is_none_or(|got| got == ((100..300).collect(), 300)), "a chain of swaps broke")?;
-    let miss = atomics(rig, Access::CompareSwap { expected: 7, new: 8 }, 1)?;
+    let miss = atomics(context, Access::CompareSwap { expected: 7, new: 8 }, 1)?;
     ensure(miss.is_none_or(|got| got == (vec![100], 100)), "an unexpected word was swapped")
 }
 
-fn bounds<T: Rma>(rig: &mut Rig<'_, T>) -> Result<()> {
-    let (short, long) = (rig.holding(&[0; 16])?, rig.holding(&[0; 64])?);
-    let (_exposed, remote) = expose(rig, &[0; 32])?;
+fn bounds<T: Rma>(context: &mut Context<'_, T>) -> Result<()> {
+    let (short, long) = (context.buffer_with(&[0; 16])?, context.buffer_with(&[0; 64])?);
+    let (_exposed, remote) = expose(context, &[0; 32])?;
     for (access, local, burst) in [
         (Access::Write, &short, Burst::of(17)),
         (Access::Write, &long, Burst::of(33)),
         (Access::Read, &long, Burst::of(8).times(5).spaced(8)),
         (Access::FetchAdd(1), &long, Burst::of(16)),
     ] {
-        let refused = rig.transport.access(0, access, local, burst, &remote).is_err();
+        let refused = context.transport.access(0, access, local, burst, &remote).is_err();
         ensure(refused, format_args!("{access:?} of {burst:?} was accepted"))?;
     }
     Ok(())

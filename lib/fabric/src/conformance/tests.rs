@@ -11,13 +11,13 @@ use std::sync::{Arc, Mutex};
 type Wire = Arc<Mutex<[Vec<(usize, Vec<u8>)>; 2]>>;
 
 /// Like iWARP, it completes a write long before the write arrives. It can do nothing else.
-struct Tardy {
+struct DelayedWrites {
     wire: Wire,
     rank: usize,
     due: Option<Instant>,
 }
 
-impl Transport for Tardy {
+impl Transport for DelayedWrites {
     type Config = Wire;
 
     fn connect(wire: &Wire, mailbox: &mut dyn Mailbox, _: &[usize]) -> Result<Self> {
@@ -45,7 +45,7 @@ impl Transport for Tardy {
 }
 
 // SAFETY: a write is copied before its post returns.
-unsafe impl Messaging for Tardy {
+unsafe impl Messaging for DelayedWrites {
     fn send(&mut self, link: usize, _: &Lent, _: Burst) -> Result<Sent> {
         Err(Error::no_link(link))
     }
@@ -63,7 +63,7 @@ impl Registration for () {
     }
 }
 
-impl Rma for Tardy {
+impl Rma for DelayedWrites {
     fn expose(&mut self, buffer: Buffer) -> Result<Exposed> {
         Ok(Exposed::new(buffer, Box::new(()), 0))
     }
@@ -95,8 +95,8 @@ impl Rma for Tardy {
 fn a_write_may_arrive_after_its_completion_where_the_transport_says_so() {
     let wire = Wire::default();
     ThreadMailbox::run(2, Duration::from_secs(60), |mailbox| {
-        let mut tardy: Tardy = connect(&wire, mailbox).unwrap();
+        let mut transport: DelayedWrites = connect(&wire, mailbox).unwrap();
         let writes = rma_checks().into_iter().find(|check| check.name.starts_with("writes"));
-        assert_eq!(writes.unwrap().run(&mut tardy, mailbox).unwrap(), Outcome::Passed);
+        assert_eq!(writes.unwrap().run(&mut transport, mailbox).unwrap(), Outcome::Passed);
     });
 }

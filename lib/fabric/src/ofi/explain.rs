@@ -1,4 +1,4 @@
-//! What libfabric's error numbers and last words mean.
+//! What libfabric's error numbers and messages mean.
 
 use crate::ErrorKind;
 use std::ffi::c_int;

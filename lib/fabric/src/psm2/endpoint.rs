@@ -15,7 +15,7 @@ const COPIED_BYTES: usize = 64;
 /// The library sets no limit on requests. This one bounds the lists that it searches.
 const CAPACITY: usize = 4096;
 /// Long enough for live peers to acknowledge, and the least that the library accepts.
-const CLOSING: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// An open endpoint. Dropping it takes a second or two if a peer has died.
 pub struct Endpoint {
@@ -26,7 +26,7 @@ pub struct Endpoint {
     peers: Vec<psm2_epaddr_t>,
     slots: Slots,
     /// The last completed request. The next poll frees it, so that a reply need not wait for that.
-    spent: psm2_mq_req_t,
+    completed: psm2_mq_req_t,
     capacity: usize,
     config: Config,
 }
@@ -63,8 +63,8 @@ impl Endpoint {
         library.check("psm2_ep_open", code)?;
         let capacity = CAPACITY.max(links);
         let (slots, config) = (Slots::new(2 * capacity), config.clone());
-        let (mq, spent, peers) = (null_mut(), null_mut(), Vec::new());
-        let mut this = Self { library, ep, mq, id, peers, slots, spent, capacity, config };
+        let (mq, completed, peers) = (null_mut(), null_mut(), Vec::new());
+        let mut this = Self { library, ep, mq, id, peers, slots, completed, capacity, config };
         // SAFETY: the endpoint is open. The mask asks for order across all of a tag's bits.
         let code = unsafe { (calls.psm2_mq_init)(ep, u64::MAX, null(), 0, &mut this.mq) };
         this.library.check("psm2_mq_init", code)?;
@@ -187,7 +187,7 @@ unsafe impl MatchedQueue for Endpoint {
         }
         let mut description =
             Description { max_message: u32::MAX as usize, settings, ..Description::default() };
-        if keeps_to_shared_memory(&self.counters(), self.config.devices) {
+        if uses_only_shared_memory(&self.counters(), self.config.devices) {
             description.device = Some("shm".into());
             description.notes.push("PSM2 uses shared memory; no adapter is involved.".into());
         } else {
@@ -239,9 +239,9 @@ unsafe impl MatchedQueue for Endpoint {
     #[inline(always)]
     fn poll(&mut self) -> Result<Option<u64>> {
         let calls = self.library.calls;
-        if !self.spent.is_null() {
+        if !self.completed.is_null() {
             // SAFETY: the request was peeked, so it is complete; this frees it and clears the handle.
-            let code = unsafe { (calls.psm2_mq_test)(&mut self.spent, null_mut()) };
+            let code = unsafe { (calls.psm2_mq_test)(&mut self.completed, null_mut()) };
             self.library.check("psm2_mq_test", code)?;
         }
         let (mut request, mut status) = (null_mut(), psm2_mq_status::default());
@@ -250,7 +250,7 @@ unsafe impl MatchedQueue for Endpoint {
             psm2_error::PSM2_MQ_NO_COMPLETIONS => return Ok(None),
             code => self.library.check("psm2_mq_ipeek", code)?,
         }
-        self.spent = request;
+        self.completed = request;
         let id = self.slots.complete(status.context.addr(), status.msg_length as usize)?;
         self.library.check("a PSM2 transfer", status.error_code).map(|()| Some(id))
     }
@@ -264,7 +264,7 @@ fn too_long(len: usize) -> Error {
 
 /// Judges by what has been sent, if anything has: the user's own `PSM2_DEVICES` overrides `devices`,
 /// and where it allows both ways, PSM2 takes shared memory within a host.
-fn keeps_to_shared_memory(counters: &psm2_mq_stats, devices: Devices) -> bool {
+fn uses_only_shared_memory(counters: &psm2_mq_stats, devices: Devices) -> bool {
     // A rendezvous is counted a second time when it completes.
     match counters.tx_num.saturating_sub(counters.tx_rndv_num) {
         0 => devices == Devices::SharedMemory,
@@ -296,7 +296,11 @@ impl Drop for Endpoint {
             if !self.mq.is_null() {
                 (calls.psm2_mq_finalize)(self.mq);
             }
-            (calls.psm2_ep_close)(self.ep, PSM2_EP_CLOSE_GRACEFUL as c_int, nanoseconds(CLOSING))
+            (calls.psm2_ep_close)(
+                self.ep,
+                PSM2_EP_CLOSE_GRACEFUL as c_int,
+                nanoseconds(CLOSE_TIMEOUT),
+            )
         };
         // In this mode a peer writes straight into our memory, open endpoint or not.
         let peers_write = std::env::var("PSM2_KASSIST_MODE")
@@ -315,10 +319,10 @@ mod tests {
     #[test]
     fn the_way_that_messages_took_counts_for_more_than_the_one_asked_for() {
         let sent = |tx_num, tx_shm_num| psm2_mq_stats { tx_num, tx_shm_num, ..Default::default() };
-        assert!(keeps_to_shared_memory(&sent(2, 2), Devices::Adapter));
-        assert!(!keeps_to_shared_memory(&sent(2, 1), Devices::Both));
-        assert!(!keeps_to_shared_memory(&sent(2, 0), Devices::SharedMemory));
-        assert!(keeps_to_shared_memory(&sent(0, 0), Devices::SharedMemory));
+        assert!(uses_only_shared_memory(&sent(2, 2), Devices::Adapter));
+        assert!(!uses_only_shared_memory(&sent(2, 1), Devices::Both));
+        assert!(!uses_only_shared_memory(&sent(2, 0), Devices::SharedMemory));
+        assert!(uses_only_shared_memory(&sent(0, 0), Devices::SharedMemory));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What libpsm2's error numbers and last words mean.
+//! What libpsm2's error numbers and messages mean.
 
 use crate::ErrorKind;
 use fabbench_sys::psm2::psm2_error as E;
@@ -40,8 +40,8 @@ pub(super) fn meaning(code: E) -> (ErrorKind, &'static str) {
     }
 }
 
-/// Signs in the library's output, the most telling first, and their meanings.
-const LAST_WORDS: [(&str, &str); 11] = [
+/// Texts in the library's output, the most specific first, and their meanings.
+const KNOWN_MESSAGES: [(&str, &str); 11] = [
     (
         "remote process' memory failed",
         "PSM2 could not copy from another rank, which has died or which ptrace rules protect: \
@@ -71,7 +71,7 @@ const LAST_WORDS: [(&str, &str); 11] = [
 
 /// What it means if a rank that died or stalled wrote `stderr`, where libpsm2 had a part in that.
 pub fn explain_last_words(stderr: &str) -> Option<&'static str> {
-    LAST_WORDS.iter().find(|(sign, _)| stderr.contains(sign)).map(|(_, meaning)| *meaning)
+    KNOWN_MESSAGES.iter().find(|(sign, _)| stderr.contains(sign)).map(|(_, meaning)| *meaning)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Starting libpsm2, which a process can do only once, and hearing its errors.
+//! Starting libpsm2, which a process can do only once, and receiving its errors.
 
 use super::{explain, hardware_fault, has_device_node};
 use crate::foreign::text;
@@ -17,8 +17,8 @@ static CLAIMED: AtomicBool = AtomicBool::new(false);
 static STARTED: Mutex<Option<(c_int, c_int)>> = Mutex::new(None);
 
 thread_local! {
-    /// The library's own words for its latest error. One number covers many causes.
-    static WORDS: Cell<Option<String>> = const { Cell::new(None) };
+    /// The library's own message for its latest error. One number covers many causes.
+    static LAST_MESSAGE: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 /// The sole right to call the initialised library, which allows a process one endpoint at a time.
@@ -75,7 +75,7 @@ impl Library {
         let (mut major, mut minor) = (PSM2_VERNO_MAJOR as c_int, PSM2_VERNO_MINOR as c_int);
         // SAFETY: a handler may be registered before `psm2_init`, and both pointers are live.
         let code = unsafe {
-            (self.calls.psm2_error_register_handler)(null_mut(), Some(remember));
+            (self.calls.psm2_error_register_handler)(null_mut(), Some(save_error_message));
             (self.calls.psm2_init)(&mut major, &mut minor)
         };
         self.check("psm2_init", code)?;
@@ -91,12 +91,13 @@ impl Library {
 
     #[cold]
     fn failure(&self, call: &str, code: psm2_error) -> Error {
-        let words = WORDS.take().unwrap_or_else(|| {
+        let message = LAST_MESSAGE.take().unwrap_or_else(|| {
             // SAFETY: the library has a static text for any number.
             unsafe { text((self.calls.psm2_error_get_string)(code)) }
         });
         let (kind, remedy) = explain::meaning(code);
-        let cause = format!("{call} failed with error {}: {}", code.0, words.trim_end_matches('.'));
+        let cause =
+            format!("{call} failed with error {}: {}", code.0, message.trim_end_matches('.'));
         let suspect = kind == ErrorKind::Unavailable || call == "psm2_init";
         match suspect.then(|| hardware_fault(Path::new("/"))).flatten() {
             Some(obstacle) => {
@@ -113,14 +114,14 @@ impl Drop for Library {
     }
 }
 
-unsafe extern "C" fn remember(
+unsafe extern "C" fn save_error_message(
     _: psm2_ep_t,
     code: psm2_error,
-    words: *const c_char,
+    message: *const c_char,
     _: psm2_error_token_t,
 ) -> psm2_error {
     // SAFETY: the library passes a C string.
-    let _ = WORDS.try_with(|kept| kept.set(Some(unsafe { text(words) })));
+    let _ = LAST_MESSAGE.try_with(|kept| kept.set(Some(unsafe { text(message) })));
     code
 }
 

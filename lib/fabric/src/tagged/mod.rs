@@ -108,7 +108,7 @@ impl<Q: MatchedQueue> Tagged<Q> {
         let deadline = Instant::now() + mailbox.patience();
         mailbox.post_all(&[(peers.to_vec(), String::new())])?;
         peers.iter().try_for_each(|&peer| {
-            poll_until(deadline, &format!("rank {peer}'s connecting"), || {
+            poll_until(deadline, &format!("the connection of rank {peer}"), || {
                 Ok(mailbox.take(peer, Duration::ZERO)?.is_some() || self.step().map(|_| false)?)
             })
         })

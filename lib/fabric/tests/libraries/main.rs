@@ -3,5 +3,5 @@
 mod ofi;
 mod psm2;
 mod ranks;
-mod scenes;
+mod scenarios;
 mod shm;

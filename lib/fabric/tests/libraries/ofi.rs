@@ -1,5 +1,5 @@
-use crate::ranks::{PATIENCE, Rank, in_processes, under};
-use crate::scenes;
+use crate::ranks::{Rank, TIMEOUT, in_processes, under};
+use crate::scenarios;
 use fabbench_fabric::ofi::*;
 use fabbench_fabric::{Buffer, Burst, ErrorKind, Mailbox, Messaging, Transport};
 use fabbench_lab::{Guests, Kernel};
@@ -25,17 +25,17 @@ fn here(count: usize, filter: Option<&str>, work: impl FnOnce(&mut Rank)) {
 }
 
 fn refusal(config: &Config) -> String {
-    Endpoint::open(config, 1, PATIENCE).err().unwrap().to_string()
+    Endpoint::open(config, 1, TIMEOUT).err().unwrap().to_string()
 }
 
 #[test]
 fn shm_conforms() {
-    here(2, None, |rank| scenes::for_a_pair::<Ofi>(&config("shm"), rank));
+    here(2, None, |rank| scenarios::for_a_pair::<Ofi>(&config("shm"), rank));
 }
 
 #[test]
 fn tcp_conforms() {
-    here(2, None, |rank| scenes::for_a_pair::<Ofi>(&config("tcp"), rank));
+    here(2, None, |rank| scenarios::for_a_pair::<Ofi>(&config("tcp"), rank));
 }
 
 #[test]
@@ -44,15 +44,15 @@ fn verbs_conforms_in_a_guest() {
     require!(is_rank || Guests::available() && is_installed(), Guests::NEEDS);
     let config = Config { refuse_sockets: true, ..config("verbs") };
     let shell = |script: &str| {
-        Guests::single(Kernel::V6_12).unwrap().run("a", script, 4 * PATIENCE).unwrap().stdout
+        Guests::single(Kernel::V6_12).unwrap().run("a", script, 4 * TIMEOUT).unwrap().stdout
     };
     in_processes(
         2,
         |rank, count| config.environment(rank, count, count),
         shell,
         |rank| {
-            scenes::for_a_pair::<Ofi>(&config, rank);
-            scenes::all_to_all::<Ofi>(&config, rank);
+            scenarios::for_a_pair::<Ofi>(&config, rank);
+            scenarios::all_to_all::<Ofi>(&config, rank);
             let peer = [1 - rank.rank()];
             let mut ofi = Ofi::connect(&config, rank, &peer).unwrap();
             assert_eq!(ofi.describe().device.unwrap(), "verbs/rxe0");
@@ -66,18 +66,18 @@ fn verbs_conforms_in_a_guest() {
 #[test]
 fn joins_many_ranks() {
     here(4, None, |rank| {
-        scenes::all_to_all::<Ofi>(&config("shm"), rank);
-        scenes::all_to_all::<Ofi>(&config("tcp"), rank);
+        scenarios::all_to_all::<Ofi>(&config("shm"), rank);
+        scenarios::all_to_all::<Ofi>(&config("tcp"), rank);
     });
 }
 
 #[test]
-fn closes_beside_a_silent_peer() {
+fn closes_when_the_peer_is_stopped() {
     here(2, None, |rank| {
-        let endpoint = Endpoint::open(&config("shm"), 1, PATIENCE).unwrap();
-        assert_eq!(scenes::files(&leftover_prefixes()), 1);
+        let endpoint = Endpoint::open(&config("shm"), 1, TIMEOUT).unwrap();
+        assert_eq!(scenarios::files(&leftover_prefixes()), 1);
         drop(endpoint);
-        scenes::beside_a_silent_peer::<Ofi>(&config("shm"), rank, &leftover_prefixes());
+        scenarios::when_the_peer_is_stopped::<Ofi>(&config("shm"), rank, &leftover_prefixes());
     });
 }
 
@@ -94,7 +94,7 @@ fn ranks_on_different_providers_are_told_so() {
 fn fi_provider_is_honoured_and_named_when_it_excludes() {
     here(1, Some("tcp"), |_| {
         let any = Config { provider: None, ..config("") };
-        let description = Endpoint::open(&any, 1, PATIENCE).unwrap().describe();
+        let description = Endpoint::open(&any, 1, TIMEOUT).unwrap().describe();
         assert_eq!(description.device.unwrap(), "tcp/lo");
         assert_eq!(description.settings["libfabric"], providers().unwrap().version);
         let error = refusal(&config("shm"));

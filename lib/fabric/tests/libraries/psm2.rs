@@ -1,5 +1,5 @@
-use crate::ranks::{PATIENCE, Rank, in_processes, under};
-use crate::scenes;
+use crate::ranks::{Rank, TIMEOUT, in_processes, under};
+use crate::scenarios;
 use fabbench_fabric::psm2::*;
 use fabbench_fabric::{Buffer, Burst, ErrorKind, Messaging, Transport};
 use fabbench_inventory::{Inventory, Kind};
@@ -27,18 +27,18 @@ fn on_placeholder(count: usize, devices: Devices, work: impl FnOnce(&Config, &mu
 
 #[test]
 fn conforms() {
-    on_placeholder(2, Devices::SharedMemory, scenes::for_a_pair::<Psm2>);
+    on_placeholder(2, Devices::SharedMemory, scenarios::for_a_pair::<Psm2>);
 }
 
 #[test]
 fn joins_many_ranks() {
-    on_placeholder(4, Devices::SharedMemory, scenes::all_to_all::<Psm2>);
+    on_placeholder(4, Devices::SharedMemory, scenarios::all_to_all::<Psm2>);
 }
 
 #[test]
-fn closes_beside_a_silent_peer() {
+fn closes_when_the_peer_is_stopped() {
     on_placeholder(2, Devices::SharedMemory, |config, rank| {
-        scenes::beside_a_silent_peer::<Psm2>(config, rank, &leftover_prefixes());
+        scenarios::when_the_peer_is_stopped::<Psm2>(config, rank, &leftover_prefixes());
     });
 }
 
@@ -60,17 +60,17 @@ fn counts_its_messages_and_refuses_4_gib() {
         let before = psm2.endpoint().statistics();
         let received = psm2.recv(0, &huge, Burst::of(8).at(8).times(5)).unwrap();
         psm2.send(0, &huge, Burst::of(8).times(5)).unwrap();
-        psm2.wait_received(received, Instant::now() + PATIENCE).unwrap();
+        psm2.wait_received(received, Instant::now() + TIMEOUT).unwrap();
         assert_eq!(psm2.endpoint().statistics().shared_memory, before.shared_memory + 5);
-        scenes::meet(&mut psm2, rank, &peer);
+        scenarios::barrier(&mut psm2, rank, &peer);
     });
 }
 
 #[test]
 fn an_endpoint_is_alone_and_its_file_is_foreseen() {
     on_placeholder(1, Devices::SharedMemory, |config, _| {
-        let endpoint = Endpoint::open(config, 1, PATIENCE).unwrap();
-        assert_eq!(scenes::files(&leftover_prefixes()), 1);
+        let endpoint = Endpoint::open(config, 1, TIMEOUT).unwrap();
+        assert_eq!(scenarios::files(&leftover_prefixes()), 1);
         assert_eq!(Library::init().err().unwrap().kind(), ErrorKind::Exhausted);
         drop(endpoint);
         assert_eq!(Library::init().unwrap().version().0, 2);
@@ -80,7 +80,7 @@ fn an_endpoint_is_alone_and_its_file_is_foreseen() {
 #[test]
 fn a_dead_adapter_is_explained_in_the_librarys_words_and_ours() {
     on_placeholder(1, Devices::Adapter, |config, _| {
-        let error = Endpoint::open(config, 1, PATIENCE).err().unwrap().to_string();
+        let error = Endpoint::open(config, 1, TIMEOUT).err().unwrap().to_string();
         assert!(error.contains("error 23: PSM2 no hfi units"), "{error}");
         assert!(error.contains("no Omni-Path port is active"), "{error}");
     });

@@ -8,20 +8,20 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Letters as files in a folder.
+/// A mailbox whose messages are files in a folder.
 pub struct Rank {
     number: usize,
     pub count: usize,
     folder: PathBuf,
     /// How many messages have gone from one rank to another.
-    carried: HashMap<(usize, usize), usize>,
+    counts: HashMap<(usize, usize), usize>,
 }
 
 impl Rank {
     fn next_file(&mut self, from: usize, to: usize) -> (PathBuf, &mut usize) {
-        let count = self.carried.entry((from, to)).or_default();
+        let count = self.counts.entry((from, to)).or_default();
         (self.folder.join(format!("{from}-{to}-{count}")), count)
     }
 }
@@ -32,13 +32,13 @@ impl Mailbox for Rank {
     }
 
     fn patience(&self) -> Duration {
-        PATIENCE
+        TIMEOUT
     }
 
-    fn post(&mut self, peer: usize, text: String) -> Result<()> {
+    fn post(&mut self, peer: usize, message: String) -> Result<()> {
         let (path, count) = self.next_file(self.number, peer);
         *count += 1;
-        fs::write(path.with_extension("draft"), text).unwrap();
+        fs::write(path.with_extension("draft"), message).unwrap();
         fs::rename(path.with_extension("draft"), path).unwrap();
         Ok(())
     }
@@ -64,7 +64,7 @@ pub fn in_processes(
 ) {
     if let (Ok(number), Some(folder)) = (env::var("TEST_RANK"), env::var_os("TEST_MAIL")) {
         let (number, folder) = (number.parse().unwrap(), folder.into());
-        return work(&mut Rank { number, count, folder, carried: HashMap::new() });
+        return work(&mut Rank { number, count, folder, counts: HashMap::new() });
     }
     let (program, test) = (env::current_exe().unwrap(), thread::current());
     let mut script = String::from("exec 2>&1; export TEST_MAIL=$(mktemp -d)\n");
@@ -72,7 +72,7 @@ pub fn in_processes(
         for (name, value) in environment(rank, count) {
             script += &format!("{name}={value} ");
         }
-        let (limit, test) = (3 * PATIENCE.as_secs(), test.name().unwrap());
+        let (limit, test) = (3 * TIMEOUT.as_secs(), test.name().unwrap());
         script += &format!(
             "TEST_RANK={rank} timeout -s KILL {limit} {program:?} --include-ignored --exact {test} \
              >\"$TEST_MAIL/log{rank}\" 2>&1 && echo rank ended well || touch \"$TEST_MAIL/failed\" &\n"

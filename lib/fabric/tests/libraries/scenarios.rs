@@ -1,16 +1,16 @@
 //! What both libraries must do beyond the conformance suite.
 
-use crate::ranks::{PATIENCE, Rank};
+use crate::ranks::{Rank, TIMEOUT};
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::{Burst, Mailbox, Messaging, Transport, conformance, exchange, send_mail};
 use std::time::{Duration, Instant};
 
 fn deadline() -> Instant {
-    Instant::now() + PATIENCE
+    Instant::now() + TIMEOUT
 }
 
 /// A barrier that keeps the library moving.
-pub fn meet(transport: &mut impl Transport, rank: &mut Rank, peers: &[usize]) {
+pub fn barrier(transport: &mut impl Transport, rank: &mut Rank, peers: &[usize]) {
     peers.iter().for_each(|&peer| send_mail(rank, peer, &()).unwrap());
     for &peer in peers {
         while rank.take(peer, Duration::ZERO).unwrap().is_none() {
@@ -39,10 +39,10 @@ fn wrong_lengths<T: Messaging>(config: &T::Config, rank: &mut Rank) {
             let error = transport.wait_received(received, deadline()).unwrap_err();
             assert!(error.cause().contains("met a receive for"), "{error}");
         } else {
-            rank.take(0, PATIENCE).unwrap().unwrap();
+            rank.take(0, TIMEOUT).unwrap().unwrap();
             transport.send(0, &source, Burst::of(sent)).unwrap();
         }
-        meet(&mut transport, rank, &peer);
+        barrier(&mut transport, rank, &peer);
     }
 }
 
@@ -57,7 +57,7 @@ fn endless_receives<T: Messaging>(config: &T::Config, rank: &mut Rank) {
     assert_eq!(received.count, 1000);
     transport.wait_received(received, deadline()).unwrap();
     transport.wait_sent(sent, deadline()).unwrap();
-    meet(&mut transport, rank, &peer);
+    barrier(&mut transport, rank, &peer);
     assert!(sink.borrow_back().is_err());
     drop(transport);
     assert!(sink.reclaim().is_ok());
@@ -76,7 +76,7 @@ fn without_allocating<T: Messaging>(config: &T::Config, rank: &mut Rank) {
         }
     });
     assert_eq!(counted.count_total, 0);
-    meet(&mut transport, rank, &peer);
+    barrier(&mut transport, rank, &peer);
 }
 
 /// Every rank sends its number to every other, from memory that the shm transport allocated.
@@ -99,7 +99,7 @@ pub fn all_to_all<T: Messaging>(config: &T::Config, rank: &mut Rank) {
         transport.wait_received(received, deadline()).unwrap();
         transport.wait_sent(sent, deadline()).unwrap();
     }
-    meet(&mut transport, rank, &peers);
+    barrier(&mut transport, rank, &peers);
     let expected: Vec<_> = peers.iter().flat_map(|&peer| vec![peer as u8; LEN]).collect();
     assert!(sink.borrow_back().unwrap() == expected);
 }
@@ -111,7 +111,7 @@ pub fn files(prefixes: &[String]) -> usize {
 }
 
 /// Rank 0 closes while rank 1 makes no calls at all.
-pub fn beside_a_silent_peer<T: Messaging>(
+pub fn when_the_peer_is_stopped<T: Messaging>(
     config: &T::Config,
     rank: &mut Rank,
     prefixes: &[String],
