@@ -119,11 +119,7 @@ pub(crate) fn distribute(
         (None, DefaultRanks::AtLeastTwo) => slots.len().max(2),
         (None, DefaultRanks::EverySlot) => offered.max(2),
     });
-    if total > MAX_RANKS {
-        return Err(BadInput(format!(
-            "{total} ranks exceed the limit of {MAX_RANKS}; lower --ranks or --ppn"
-        )));
-    }
+    check_total(total)?;
     match ppn {
         Some(ppn) => fill(&mut slots, total, ppn)?,
         None => spread(&mut slots, total),
@@ -166,7 +162,16 @@ fn spread(hosts: &mut [Slots], total: usize) {
     }
 }
 
-fn check_limits(hosts: &[Slots]) -> Result<(), BadInput> {
+pub(crate) fn check_total(ranks: usize) -> Result<(), BadInput> {
+    if ranks > MAX_RANKS {
+        return Err(BadInput(format!(
+            "{ranks} ranks exceed the limit of {MAX_RANKS}; lower --ranks or --ppn"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_limits(hosts: &[Slots]) -> Result<(), BadInput> {
     if hosts.len() > MAX_HOSTS {
         return Err(BadInput(format!("{} hosts exceed the limit of {MAX_HOSTS}", hosts.len())));
     }

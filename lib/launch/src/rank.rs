@@ -26,7 +26,7 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct RankLink {
     /// This rank's number, from 0.
     pub rank: usize,
-    /// How many ranks the job has.
+    /// How many ranks the job had once this one was started.
     pub size: usize,
     /// This rank's number among those on its host.
     pub local_rank: usize,

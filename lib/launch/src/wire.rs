@@ -71,7 +71,7 @@ pub enum ToAgent {
     End,
 }
 
-/// What an agent is to start.
+/// What an agent is to start. A job that grows sends this again, with the new ranks only.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Start {
     pub role: String,

@@ -84,13 +84,13 @@ fn run(
         ranks: BTreeMap::new(),
         router: Router::default(),
         reserved_port,
-        token,
         cleaner: Cleaner::default(),
         timeout: None,
         last_contact: Instant::now(),
         last_poll: Instant::now(),
         told_to_end: false,
     };
+    agent.router.set_token(token);
     let relayed = agent.relay().or_else(|error| agent.report_failure(error));
     agent.end_ranks();
     relayed
@@ -119,7 +119,6 @@ struct Agent {
     ranks: BTreeMap<usize, RankProcess>,
     router: Router,
     reserved_port: Option<Socket>,
-    token: Option<Token>,
     cleaner: Cleaner,
     /// The job's timeout, known once the ranks are started.
     timeout: Option<Duration>,
@@ -261,11 +260,15 @@ impl Agent {
         self.timeout = Some(start.timeout);
         // Ranks inherit the limit, and on sockets each may need a file for every other.
         process::raise_file_limit(start.assignments.first().map_or(0, |first| first.size));
-        self.reserved_port = None;
         self.router.add_routes(std::mem::take(&mut start.routes));
-        let ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
-        let token = self.token.take().or(start.token.take());
-        self.router.start(ranks, start.listen_at, token, start.timeout);
+        self.router.add_own_ranks(start.assignments.iter().map(|it| it.rank), start.timeout);
+        self.router.set_token(start.token.take());
+        if let Some(address) = start.listen_at
+            && let Some(reserved) = self.reserved_port.take()
+        {
+            drop(reserved);
+            self.router.listen(address);
+        }
         for assignment in &start.assignments {
             match RankProcess::start(assignment, &start) {
                 Ok(process) => drop(self.ranks.insert(assignment.rank, process)),

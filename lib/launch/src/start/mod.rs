@@ -1,9 +1,7 @@
 //! Getting an agent onto every host, and then giving each its ranks.
 
-mod assign;
 mod incoming;
 mod pending;
-mod routes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -11,11 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::connection::{Connection, Side};
+use crate::job::{AgentHost, Settings};
 use crate::join::{ListenerEvent, Token};
 use crate::placement::Route;
 use crate::process::{self, explain};
 use crate::ssh::Ssh;
-use crate::wait::{Watch, after};
+use crate::wait::{Signals, Watch, after};
 use crate::wire::{Hello, ToAgent};
 use crate::{HostFailure, Job, LaunchError, Placement};
 use incoming::IncomingAgents;
@@ -37,9 +36,9 @@ pub fn start(
         return Err(io::Error::other(why).into());
     }
     process::raise_file_limit(placement.agents.len());
-    let mut startup = Startup::new(placement, timeout)?;
+    let mut startup = Startup::new(placement, role, timeout)?;
     let gathered = startup.gather(tolerant);
-    let Startup { mut job, pending, ready, failures, incoming, token, .. } = startup;
+    let Startup { mut job, pending, ready, failures, incoming, .. } = startup;
     for (_, agent) in pending {
         agent.connection.kill();
         job.adopt_idle(agent.connection);
@@ -52,11 +51,26 @@ pub fn start(
         job.adopt_idle(srun);
     }
     if going_ahead {
-        assign::start_ranks(&mut job, placement, ready, (role, &token), timeout);
+        start_ranks(&mut job, placement, ready)?;
         return Ok((job, failures));
     }
     ready.into_values().for_each(|agent| job.adopt_idle(agent.connection));
     Err(gathered.err().unwrap_or(LaunchError::Hosts(failures)))
+}
+
+fn start_ranks(
+    job: &mut Job,
+    placement: &Placement,
+    ready: BTreeMap<usize, ReadyAgent>,
+) -> io::Result<()> {
+    let mut adopted = BTreeMap::new();
+    for (index, ReadyAgent { mut connection, host, hello }) in ready {
+        // What the login printed would only mislead if the connection drops later.
+        connection.process.iter_mut().for_each(|process| process.forget_output());
+        adopted.insert(index, job.adopt(connection, AgentHost { name: host, hello })?);
+    }
+    job.start_ranks(placement.agent_of.iter().filter_map(|it| adopted.get(it)).copied().collect());
+    Ok(())
 }
 
 /// An agent that waits to be told which ranks to start.
@@ -79,7 +93,6 @@ struct Startup<'a> {
     placement: &'a Placement,
     timeout: Duration,
     job: Job,
-    token: Token,
     ssh: Option<Ssh>,
     incoming: Option<IncomingAgents>,
     queued: VecDeque<usize>,
@@ -90,21 +103,22 @@ struct Startup<'a> {
 }
 
 impl<'a> Startup<'a> {
-    fn new(placement: &'a Placement, timeout: Duration) -> io::Result<Self> {
+    fn new(placement: &'a Placement, role: &str, timeout: Duration) -> io::Result<Self> {
         let route = |index: &usize| placement.agents[*index].route;
         let ours =
             (0..placement.agents.len()).filter(|it| matches!(route(it), Route::Local | Route::Ssh));
         let queued: VecDeque<_> = ours.collect();
         let ssh =
             || Ssh::new(placement.ssh.as_deref(), placement.remote_binary.as_deref(), timeout);
-        let job = Job::empty(placement.show_output)?;
+        let signals = Signals::listen()?;
         let incoming = IncomingAgents::listen(placement, timeout)?;
         let token = incoming.as_ref().map(|incoming| incoming.listener.token().clone());
+        let token = token.map_or_else(Token::random, Ok)?;
+        let (role, show_output) = (role.to_owned(), placement.show_output);
         Ok(Self {
             placement,
             timeout,
-            job,
-            token: token.map_or_else(Token::random, Ok)?,
+            job: Job::empty(signals, Settings { role, token, timeout, show_output })?,
             ssh: queued.iter().any(|index| route(index) == Route::Ssh).then(ssh).transpose()?,
             incoming,
             queued,

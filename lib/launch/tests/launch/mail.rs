@@ -24,12 +24,12 @@ fn traffic(ended: &Ended, ranks: usize) -> (usize, usize) {
     (numbers[0], numbers[2])
 }
 
-/// Each rank starts, replies and ends. Each agent is told to start, to send mail and to end.
+/// Each rank starts, replies and ends. Each agent gets its routes, and is told to start, to send mail and to end.
 #[track_caller]
 fn assert_direct(ended: &Ended, ranks: usize, agents: usize) {
     let (messages, forwarded) = traffic(ended, ranks);
     assert_eq!(forwarded, 0);
-    assert!((2 * ranks..=3 * ranks + 3 * agents).contains(&messages), "{messages} messages");
+    assert!((2 * ranks..=3 * ranks + 4 * agents).contains(&messages), "{messages} messages");
 }
 
 /// The local addresses of the process's listening TCP sockets.
@@ -114,6 +114,19 @@ fn hosts_that_do_not_reach_each_other_use_the_launcher() {
     // Mail from node03 still arrives, but no acknowledgement does, so it comes a second time.
     assert_ne!(traffic(&job.end(), 18).1, 0);
     assert_ne!(traffic(&run(&mut on(&cluster, "", &arguments)), 18).1, 0);
+}
+
+#[test]
+fn ranks_that_are_added_later_get_the_next_numbers_and_their_mail() {
+    let ended = start_joined(2, "--grow-to 20").remove(0).end();
+    assert_eq!((ended.lines("added ").len(), ended.lines("mail ")), (18, vec!["2", "20"]));
+    run(&mut launch("--grow-to 2000")).assert_failed(3, &["limit of 1024 a host"]);
+
+    require!(Cluster::available(), Cluster::NEEDS);
+    let ended = run(&mut on(&SSH, "", &format!("--hosts node[01-03] --grow-to 7 {MAIL}")));
+    assert!(ended.out.contains("added node02 9/21 local 1/7"), "{ended:?}");
+    assert_eq!(ended.lines("mail "), ["3", "21"]);
+    assert!(traffic(&ended, 21).1 <= 3 * 2 * 3, "the launcher forwards only the first round");
 }
 
 #[test]

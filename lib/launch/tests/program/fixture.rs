@@ -3,6 +3,7 @@
 //! The launcher prints a line for each rank, sends each `--say RANK:ORDER`, and prints what follows.
 #![forbid(unsafe_code)]
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
@@ -42,6 +43,9 @@ struct Launch {
     /// Time this many round trips with all ranks.
     #[arg(long)]
     rounds: Option<u32>,
+    /// Add ranks until each host has this many, after a round of mail.
+    #[arg(long)]
+    grow_to: Option<usize>,
     /// Have every rank send mail to every other.
     #[arg(long)]
     mail: bool,
@@ -76,12 +80,14 @@ fn rank() -> Result<(), LinkError> {
     sender.send(&format!(
         "{host} {rank}/{size} local {local_rank}/{local_count} pid {pid} agent {agent}"
     ))?;
-    let mut inbox = vec![Vec::new(); size];
+    let mut inbox = Inbox::new();
     loop {
         let Some(order) = receive(&mut receiver, &mut inbox)? else { continue };
         let reply = match order.split_once(' ').unwrap_or((&order, "")) {
             ("env", name) => env::var(name).unwrap_or("unset".to_owned()),
-            ("mail", _) => exchange_mail(rank, &sender, &mut receiver, &mut inbox)?,
+            ("mail", size) => {
+                exchange_mail(rank, size.parse().unwrap_or(0), &sender, &mut receiver, &mut inbox)?
+            }
             ("program", _) => env::current_exe()?.display().to_string(),
             ("print", text) => {
                 println!("{text}");
@@ -113,15 +119,16 @@ fn rank() -> Result<(), LinkError> {
     }
 }
 
+type Inbox = HashMap<usize, Vec<String>>;
+
 /// Gives an order, or files mail under its sender.
-fn receive(
-    receiver: &mut Receiver,
-    inbox: &mut [Vec<String>],
-) -> Result<Option<String>, LinkError> {
+fn receive(receiver: &mut Receiver, inbox: &mut Inbox) -> Result<Option<String>, LinkError> {
     match receiver.next(soon())? {
         Incoming::Launcher(order) => return Ok(Some(order)),
         Incoming::Mail(batch) => {
-            batch.into_iter().for_each(|it| inbox[it.from].push(format!("{} {}", it.tag, it.text)));
+            batch.into_iter().for_each(|it| {
+                inbox.entry(it.from).or_default().push(format!("{} {}", it.tag, it.text))
+            });
         }
     }
     Ok(None)
@@ -130,20 +137,21 @@ fn receive(
 /// Sends what connecting does: a text for all, one for each, and a barrier. Checks all that comes.
 fn exchange_mail(
     rank: usize,
+    size: usize,
     sender: &Sender,
     receiver: &mut Receiver,
-    inbox: &mut [Vec<String>],
+    inbox: &mut Inbox,
 ) -> Result<String, LinkError> {
-    let all = Vec::from_iter(0..inbox.len());
+    let all = Vec::from_iter(0..size);
     sender.post(1, &[(all.clone(), format!("from {rank}"))])?;
     sender.post(2, &Vec::from_iter(all.iter().map(|&to| (vec![to], format!("{rank} to {to}")))))?;
     sender.post(3, &[(all.clone(), String::new())])?;
     for from in all {
-        while inbox[from].len() < 3 {
+        while inbox.get(&from).map_or(0, Vec::len) < 3 {
             receive(receiver, inbox)?;
         }
         let expected = [format!("1 from {from}"), format!("2 {from} to {rank}"), "3 ".to_owned()];
-        assert_eq!(std::mem::take(&mut inbox[from]), expected);
+        assert_eq!(inbox.remove(&from).unwrap_or_default(), expected);
     }
     Ok("delivered".to_owned())
 }
@@ -176,6 +184,12 @@ impl Launch {
         }
         if let Some(rounds) = self.rounds {
             time(&mut job, rounds, started)?;
+        }
+        if let Some(per_host) = self.grow_to {
+            order_mail(&mut job)?;
+            for _ in job.add_ranks(per_host).map_err(failed)? {
+                println!("added {}", next(&mut job)?.1);
+            }
         }
         if self.mail {
             order_mail(&mut job)?;
@@ -218,7 +232,8 @@ fn say(job: &mut Job, rank: usize, order: &str) -> Outcome<()> {
 }
 
 fn order_mail(job: &mut Job) -> Outcome<()> {
-    job.multicast(&Vec::from_iter(0..job.ranks().len()), &"mail").map_err(failed)?;
+    let size = job.ranks().len();
+    job.multicast(&Vec::from_iter(0..size), &format!("mail {size}")).map_err(failed)?;
     let replies = gather(job)?;
     println!("mail {}", replies.iter().filter(|(_, reply)| reply == "delivered").count());
     Ok(())

@@ -2,7 +2,7 @@
 //!
 //! In a large job each host has one *relay* agent, which connects to other hosts' relays as mail for
 //! them comes up. Any other agent on the host sends all its mail to the relay. So a host that fails
-//! holds up only its own mail. See `start/routes.rs` for who is told which route.
+//! holds up only its own mail. See `job/routes.rs` for who is told which route.
 
 mod stream;
 
@@ -29,6 +29,7 @@ pub enum MailEvent {
 #[derive(Default)]
 pub struct Router {
     network: Network,
+    own_ranks: RankList,
     /// For each rank, the agent to which its mail goes next.
     next_agent: Vec<Option<usize>>,
     addresses: BTreeMap<usize, SocketAddr>,
@@ -46,7 +47,11 @@ impl Router {
     /// A later route for a rank replaces an earlier one.
     pub fn add_routes(&mut self, routes: impl IntoIterator<Item = MailRoute>) {
         for MailRoute { agent, address, ranks } in routes {
-            self.addresses.extend(address.map(|address| (agent, address)));
+            if let Some(address) = address
+                && self.addresses.insert(agent, address).is_none()
+            {
+                self.streams.entry(agent).and_modify(|stream| stream.try_address(address));
+            }
             for rank in ranks.iter() {
                 self.next_agent.resize(self.next_agent.len().max(rank + 1), None);
                 self.next_agent[rank] = Some(agent);
@@ -54,21 +59,23 @@ impl Router {
         }
     }
 
-    /// Begins to serve `ranks`, once the routes are known.
-    pub fn start(
-        &mut self,
-        ranks: RankList,
-        address: Option<SocketAddr>,
-        token: Option<Token>,
-        timeout: Duration,
-    ) {
-        let agent = ranks.iter().next().unwrap_or_default();
-        self.add_routes([MailRoute { agent, address: None, ranks }]);
-        // If this fails, the other agents are refused, and send their mail through the launcher.
-        self.listener = address.zip(token.clone()).and_then(|(address, token)| {
+    /// Follows each change of routes, which may have named this agent's ranks too.
+    pub fn add_own_ranks(&mut self, ranks: impl Iterator<Item = usize>, timeout: Duration) {
+        ranks.for_each(|rank| self.own_ranks.push(rank));
+        let agent = self.own_ranks.iter().next().unwrap_or_default();
+        self.add_routes([MailRoute { agent, address: None, ranks: self.own_ranks.clone() }]);
+        self.network.configure(agent, timeout);
+    }
+
+    pub fn set_token(&mut self, token: Option<Token>) {
+        self.network.token = token.or(self.network.token.take());
+    }
+
+    /// If this fails, the other agents are refused, and send their mail through the launcher.
+    pub fn listen(&mut self, address: SocketAddr) {
+        self.listener = self.network.token.clone().and_then(|token| {
             Listener::new(TcpListener::bind(address).ok()?, token, self.addresses.len()).ok()
         });
-        self.network = Network::new(agent, token, timeout);
     }
 
     /// Queues one copy of the message for each agent that is next on the way to some of `to`.

@@ -27,7 +27,7 @@ const PACKET_BYTES: usize = 256 << 10;
 #[derive(Default)]
 pub struct Network {
     pub own_agent: usize,
-    token: Option<Token>,
+    pub token: Option<Token>,
     /// How long the other agent may be silent.
     timeout: Duration,
     /// Connections made, less those that timed out. A firewall that drops segments makes this
@@ -36,9 +36,9 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(own_agent: usize, token: Option<Token>, job_timeout: Duration) -> Self {
+    pub fn configure(&mut self, own_agent: usize, job_timeout: Duration) {
         // Mail may be delayed on each of three hops, and must still arrive in time.
-        Self { own_agent, token, timeout: MAX_TIMEOUT.min(job_timeout / 4), balance: 0 }
+        (self.own_agent, self.timeout) = (own_agent, MAX_TIMEOUT.min(job_timeout / 4));
     }
 }
 
@@ -73,6 +73,11 @@ impl Stream {
             finished: 0,
             heard: Instant::now(),
         }
+    }
+
+    /// For a stream that began without an address, when the job was still small.
+    pub fn try_address(&mut self, address: SocketAddr) {
+        self.path = Path::Untried(address);
     }
 
     pub fn push(&mut self, frame: &[u8]) {

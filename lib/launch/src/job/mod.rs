@@ -1,10 +1,13 @@
 //! A running job, as its launcher sees it.
 
+mod assign;
+mod routes;
+mod traffic;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -13,10 +16,12 @@ use crate::agent::GRACE;
 use crate::connection::{Connection, Side};
 use crate::mail::RankList;
 use crate::wait::{Poller, Signals, after};
-use crate::wire::{self, FromAgent, Start, ToAgent};
+use crate::wire::{self, FromAgent, ToAgent};
 use crate::{
     Cause, HostFailure, Identity, LaunchError, LinkError, MAX_MESSAGE_BYTES, Placement, start,
 };
+pub(crate) use assign::{AgentHost, Settings};
+use traffic::Traffic;
 
 /// Where one rank runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,16 +56,6 @@ pub enum Event<M> {
     TimedOut,
 }
 
-/// What has crossed the launcher since the agents were told to start their ranks.
-#[derive(Debug, Clone, Copy, Default)]
-struct Traffic {
-    /// Messages to and from agents.
-    messages: u64,
-    bytes: u64,
-    /// Packets of mail that it forwarded between agents.
-    mail_packets: u64,
-}
-
 /// In the poller, an agent's link has twice the agent's index as its key, and its output the next.
 const SIGNAL_KEY: u64 = u64::MAX;
 
@@ -71,16 +66,17 @@ pub struct Job {
     poller: Poller,
     /// `None` once an agent is gone.
     agents: Vec<Option<Connection>>,
+    hosts: Vec<AgentHost>,
     /// For each agent, its ranks that have not been reported lost.
     running: Vec<BTreeSet<usize>>,
     agent_of: Vec<usize>,
-    pub(crate) ranks: Vec<RankInfo>,
+    ranks: Vec<RankInfo>,
     events: VecDeque<Event<ByteBuf>>,
     interrupted: bool,
     /// The latest answer to [`Job::last_output`], and whose it is.
     answer: Option<(usize, String)>,
     traffic: Traffic,
-    show_traffic: bool,
+    settings: Settings,
 }
 
 impl Job {
@@ -104,14 +100,15 @@ impl Job {
         start::start(placement, role, timeout, true)
     }
 
-    pub(crate) fn empty(show_traffic: bool) -> io::Result<Self> {
-        let (agents, running, agent_of, ranks, events) = Default::default();
-        let (signals, poller) = (Signals::listen()?, Poller::new()?);
+    pub(crate) fn empty(signals: Signals, settings: Settings) -> io::Result<Self> {
+        let (agents, hosts, running, agent_of, ranks, events) = Default::default();
+        let poller = Poller::new()?;
         signals.register(&poller, SIGNAL_KEY)?;
         Ok(Self {
             signals,
             poller,
             agents,
+            hosts,
             running,
             agent_of,
             ranks,
@@ -119,36 +116,28 @@ impl Job {
             interrupted: false,
             answer: None,
             traffic: Traffic::default(),
-            show_traffic,
+            settings,
         })
     }
 
-    /// Takes charge of an agent, and has it start its ranks.
-    pub(crate) fn adopt(&mut self, mut agent: Connection, start: Start) {
-        self.agent_of.resize(self.ranks.len(), 0);
-        let ranks = BTreeSet::from_iter(start.assignments.iter().map(|it| it.rank));
-        ranks.iter().for_each(|&rank| self.agent_of[rank] = self.agents.len());
-        agent.link.bytes_moved = 0;
-        agent.link.send(&ToAgent::Start(start));
-        self.traffic.messages += 1;
-        self.add_agent(agent, ranks);
-    }
-
-    /// Takes charge of an agent only to see it end.
-    pub(crate) fn adopt_idle(&mut self, mut agent: Connection) {
-        agent.notice_exit();
-        self.add_agent(agent, BTreeSet::new());
-    }
-
-    fn add_agent(&mut self, agent: Connection, ranks: BTreeSet<usize>) {
+    /// Takes charge of an agent that is to start ranks, and gives its index.
+    pub(crate) fn adopt(&mut self, mut agent: Connection, host: AgentHost) -> io::Result<usize> {
         let index = self.agents.len();
-        let output =
-            agent.process.as_ref().map(|it| it.register(&self.poller, 2 * index as u64 + 1));
-        self.running.push(ranks);
+        if let Some(process) = &agent.process {
+            process.register(&self.poller, 2 * index as u64 + 1)?;
+        }
+        agent.notice_exit();
+        agent.link.bytes_moved = 0;
         self.agents.push(Some(agent));
-        match output {
-            Some(Err(error)) => self.lose(index, &cannot_poll(&error)),
-            _ => self.collect(index),
+        self.hosts.push(host);
+        self.running.push(BTreeSet::new());
+        Ok(index)
+    }
+
+    /// Takes charge of an agent only to see it end. If that fails, it is killed.
+    pub(crate) fn adopt_idle(&mut self, agent: Connection) {
+        if let Ok(index) = self.adopt(agent, AgentHost::default()) {
+            self.collect(index);
         }
     }
 
@@ -206,7 +195,8 @@ impl Job {
         let Some(agent) = &mut self.agents[index] else { return };
         self.traffic.bytes += std::mem::take(&mut agent.link.bytes_moved);
         if let Err(error) = agent.link.register(&self.poller, 2 * index as u64) {
-            self.lose(index, &cannot_poll(&error));
+            let why = format!("the launcher cannot wait for its agent: {error}");
+            self.lose(index, &Cause::Disconnected(why));
         }
     }
 
@@ -359,20 +349,8 @@ impl Drop for Job {
             .for_each(|agent| drop(agent.take_if(|agent| agent.process.is_none())));
         self.agents.iter().flatten().for_each(Connection::kill);
         self.await_agents(GRACE);
-        if self.show_traffic {
-            let Traffic { messages, bytes, mail_packets } = self.traffic;
-            let cpu =
-                Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-            let _ = writeln!(
-                io::stderr(),
-                "[launcher] {messages} control messages, {bytes} bytes, {mail_packets} packets \
-                 forwarded between ranks, {:.3} s of CPU time",
-                cpu.as_secs_f64()
-            );
+        if self.settings.show_output {
+            let _ = writeln!(io::stderr(), "[launcher] {}", self.traffic);
         }
     }
-}
-
-fn cannot_poll(error: &io::Error) -> Cause {
-    Cause::Disconnected(format!("the launcher cannot wait for its agent: {error}"))
 }

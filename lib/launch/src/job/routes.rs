@@ -33,7 +33,7 @@ pub struct Routes {
 impl Routes {
     /// `agents` has each agent's ranks, which are not empty. `launcher_ip` is how other hosts reach
     /// the launcher's.
-    pub fn new(agents: &[(&Hello, Vec<usize>)], launcher_ip: Option<IpAddr>) -> Self {
+    pub fn new(agents: &[(&Hello, &[usize])], launcher_ip: Option<IpAddr>) -> Self {
         let size = agents.iter().map(|(_, ranks)| ranks.len()).sum();
         let route = |ranks: &[usize], address| MailRoute {
             agent: ranks[0],
@@ -58,7 +58,7 @@ impl Routes {
                 Some(SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), hello.mail_port?))
             };
             let listen_at = address(relay, ip);
-            let all = Vec::from_iter(on_host.iter().flat_map(|(_, ranks)| ranks).copied());
+            let all = Vec::from_iter(on_host.iter().flat_map(|(_, ranks)| *ranks).copied());
             routes.between_hosts.push(route(&all, ip.and(listen_at)));
             let own = others.iter().map(|(hello, ranks)| route(ranks, address(hello, None)));
             let told = AgentRoutes { listen_at, is_relay: true, own: own.collect() };
