@@ -26,13 +26,13 @@ pub struct Verbs {
     pub qps: Option<usize>,
     /// Give those queue pairs one shared receive queue
     #[arg(long, hide_short_help = true)]
-    srq: bool,
+    pub srq: bool,
     /// Slots in each send queue [default: all that a test has in flight]
     #[arg(long, value_name = "N", hide_short_help = true)]
-    tx_depth: Option<usize>,
+    pub tx_depth: Option<usize>,
     /// Receives kept posted [default: enough that a sender never meets an empty queue]
     #[arg(long, value_name = "N", hide_short_help = true)]
-    rx_depth: Option<usize>,
+    pub rx_depth: Option<usize>,
     /// Largest message to copy into its request [default: 220, or what the device grants]
     #[arg(long, value_name = "BYTES", hide_short_help = true)]
     inline: Option<u32>,
@@ -54,10 +54,13 @@ pub struct Verbs {
     /// On-demand paging, in place of locked memory
     #[arg(long, hide_short_help = true)]
     odp: bool,
-    /// Let PCIe reorder the adapter's writes
+    /// Let PCIe reorder the adapter's writes even on Haswell and Broadwell Xeons [default: on all other CPUs]
     #[arg(long, hide_short_help = true)]
     pub relaxed_ordering: bool,
-    /// Post through ibv_post_send even where the provider has ibv_wr_*
+    /// Turn relaxed ordering off
+    #[arg(long, conflicts_with = "relaxed_ordering", hide_short_help = true)]
+    pub no_relaxed_ordering: bool,
+    /// Post through ibv_post_send even on ConnectX and soft-RoCE, where ibv_wr_* is used
     #[arg(long, hide_short_help = true)]
     classic_posting: bool,
 }
@@ -87,6 +90,7 @@ impl Verbs {
             huge_pages: self.huge_pages,
             on_demand_paging: self.odp,
             relaxed_ordering: self.relaxed_ordering,
+            strict_ordering: self.no_relaxed_ordering,
             classic_posting: self.classic_posting,
             ..Config::default()
         }

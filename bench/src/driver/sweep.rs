@@ -10,6 +10,8 @@ use serde::Serialize;
 use std::time::Duration;
 
 const DEFAULT_TIME: Duration = Duration::from_millis(100);
+const LONGEST_DEFAULT_TIME: Duration = Duration::from_secs(5);
+const ROUND_TRIPS_IN_A_ROUND: f64 = 100.0;
 /// Enough to fault in a transport's rings and settle its queues.
 const LEAST_WARM_UP: Duration = Duration::from_micros(500);
 /// What may be put in flight on a link whose speed is unknown.
@@ -41,6 +43,16 @@ impl Effort {
             .map(|count| Self::Samples { count, warm_up: None })
             .or(amount.duration.map(Self::Time));
         asked.or(own).unwrap_or(Self::Time(DEFAULT_TIME))
+    }
+
+    /// Lengthens a default time on a long link. Each round includes the round trip in which its
+    /// last window is acknowledged, which must be a small part of it.
+    pub fn covering(self, round_trip: Duration, rounds: u64) -> Self {
+        let enough = round_trip.mul_f64(ROUND_TRIPS_IN_A_ROUND * rounds as f64);
+        match self {
+            Self::Time(time) => Self::Time(time.max(enough.min(LONGEST_DEFAULT_TIME))),
+            samples => samples,
+        }
     }
 
     /// OSU's counts, which drop above 8 KiB: (timed, warm-up) for small and for large messages.
@@ -79,6 +91,18 @@ pub struct Dose {
 pub trait Benchmark {
     /// Runs the case with this index once. It may add what it learns to `series`.
     fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure>;
+
+    /// Settles what depends on the link, after the last probe of a case. Returns the time of a
+    /// sample, if that has changed.
+    fn calibrate(
+        &mut self,
+        _case: usize,
+        _series: &mut Series,
+        _probe: &Round,
+        _output: &mut Output,
+    ) -> Result<Option<Duration>, Failure> {
+        Ok(None)
+    }
 
     /// How long the samples of the round just measured took, with anything untimed between them.
     fn wall_time(&self, round: &Round) -> Duration {
@@ -173,13 +197,13 @@ impl Track {
         benchmark: &mut impl Benchmark,
         left: u64,
         last_seen: &mut Option<Pace>,
-        output: &Output,
+        output: &mut Output,
     ) -> Result<(), Failure> {
         let pace = match self.pace {
             Some(pace) => pace,
             None => {
                 self.announce("warming up", output);
-                self.probe(index, benchmark, last_seen)?
+                self.probe(index, benchmark, last_seen, output)?
             }
         };
         let (samples, warm_up) = match self.case.effort {
@@ -215,6 +239,7 @@ impl Track {
         index: usize,
         benchmark: &mut impl Benchmark,
         last_seen: &mut Option<Pace>,
+        output: &mut Output,
     ) -> Result<Pace, Failure> {
         let bytes = self.case.bytes_per_sample;
         let long_enough = match self.case.effort {
@@ -237,6 +262,8 @@ impl Track {
             let time = benchmark.wall_time(&round);
             let pace = *last_seen.insert(Pace::of(time, samples, bytes / shrink));
             if shrink == 1 && (time >= long_enough || most > u64::from(u32::MAX)) {
+                let sample = benchmark.calibrate(index, &mut self.case.series, &round, output)?;
+                let pace = sample.map_or(pace, |sample| Pace::of(sample, 1, bytes));
                 return Ok(*self.pace.insert(pace));
             }
             most = most.max(samples * GROWTH);

@@ -45,6 +45,11 @@ impl Crew {
         self.descriptions(ranks).map(|link| link.max_message).min().unwrap_or(0)
     }
 
+    /// The most messages that the queues of all of `ranks` hold on a link, if they have a limit.
+    pub fn max_in_flight(&self, ranks: &[usize]) -> Option<u64> {
+        self.descriptions(ranks).filter_map(|link| link.max_in_flight).min()
+    }
+
     /// The slowest of the ranks' ports in Gb/s, if all are known and real.
     pub fn line_rate(&self, ranks: &[usize]) -> Option<f64> {
         let rate = |&rank: &usize| {

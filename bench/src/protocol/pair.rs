@@ -47,6 +47,10 @@ impl Pattern {
         matches!(self, Self::Stream | Self::TwoWay)
     }
 
+    pub fn is_ping_pong(self) -> bool {
+        matches!(self, Self::PingPong | Self::Paced)
+    }
+
     /// Whether a sample is half of what was timed.
     pub fn halves(self, op: Op) -> bool {
         self == Self::PingPong && !op.fetches()
@@ -60,6 +64,19 @@ pub struct Handling {
     pub touch: bool,
     /// Bytes to rotate through, so that messages miss the cache. With 0, one place is reused.
     pub cold_bytes: usize,
+    pub addresses: Addresses,
+}
+
+/// Where the small messages of a window lie, unless each needs a place of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Addresses {
+    /// At one address, as in OSU and IMB.
+    Same,
+    /// Stepping through a page, as in perftest. Adapters are slower when they hit one cache line.
+    Stepped,
+    /// The same, using each address equally often, so that the results of atomics are known.
+    SteppedEvenly,
 }
 
 impl Handling {

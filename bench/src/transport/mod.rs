@@ -13,8 +13,6 @@ use serde::{Deserialize, Serialize};
 /// Room in shared memory for the small buffers that every test has, and for rounding to pages.
 const SHM_SLACK: usize = 64 << 20;
 
-const USUAL_SEND_DEPTH: usize = 128;
-
 /// One rank's transport and its settings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fabric {
@@ -57,7 +55,8 @@ impl Fabric {
         match self {
             Self::Psm2(config) => config.environment(local_rank, local_ranks),
             Self::Ofi(config) => config.environment(local_rank, local_ranks, ranks),
-            _ => Environment::new(),
+            Self::Rc(_) | Self::Ud(_) => verbs::Config::environment(),
+            Self::Shm(_) | Self::Tcp(_) => Environment::new(),
         }
     }
 }
@@ -74,20 +73,6 @@ pub struct Needs {
 impl Needs {
     pub fn shm(self) -> shm::Config {
         shm::Config { capacity: self.buffer_bytes.saturating_add(SHM_SLACK) }
-    }
-
-    /// Makes queues hold all that is in flight, where the transport's own defaults would not.
-    fn deepen(self, config: verbs::Config) -> verbs::Config {
-        let depth = (self.in_flight as usize)
-            .max(config.batch.unwrap_or(0))
-            .max(config.signal_every.unwrap_or(0));
-        if depth <= USUAL_SEND_DEPTH {
-            return config;
-        }
-        // A two-way stream's receives run as far again ahead of its sends.
-        let (send_depth, receive_depth) =
-            (config.send_depth.or(Some(depth)), config.receive_depth.or(Some(2 * depth)));
-        verbs::Config { send_depth, receive_depth, ..config }
     }
 }
 
@@ -142,7 +127,8 @@ impl Common {
             (device.map(|device| device.name.clone()), device.and_then(|device| device.port));
         let for_verbs = |config| {
             let gid_index = PerHost::get(&site.verbs.gid_index, label).copied();
-            needs.deepen(verbs::Config { device: name.clone(), port, gid_index, ..config })
+            let in_flight = Some(needs.in_flight as usize);
+            verbs::Config { device: name.clone(), port, gid_index, in_flight, ..config }
         };
         match self.0.clone() {
             Fabric::Rc(config) => Fabric::Rc(for_verbs(config)),

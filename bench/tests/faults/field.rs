@@ -64,10 +64,10 @@ fn a_run_of_one_sample_has_a_real_median_and_no_tail() {
 }
 
 #[test]
-fn relaxed_ordering_is_off_unless_asked_and_is_recorded() {
+fn relaxed_ordering_is_on_unless_turned_off_and_is_recorded() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a"));
-    for (flag, recorded) in [("", "false"), ("--relaxed-ordering", "true")] {
+    for (flag, recorded) in [("", "true"), ("--no-relaxed-ordering", "false")] {
         let line = format!("p2p --transport rc --test bw --sizes 8 --iters 2 {flag}");
         let saved = run(fabbench(&line).envs(node.env())).saved();
         let rank = saved.info.hosts[0].ranks[0].to_string();

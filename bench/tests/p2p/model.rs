@@ -83,16 +83,20 @@ fn so_do_tests_on_many_ranks() {
 }
 
 #[test]
-fn memory_is_polled_only_where_writes_arrive_in_order() {
+fn memory_is_polled_for_one_word_or_where_writes_arrive_in_order() {
     let host =
         |name, in_order| Host::new(name).device(0, |device| device.writes_in_order = in_order);
-    for (b_in_order, extra, method) in
-        [(true, "", "polling"), (false, "", "immediate"), (true, "--relaxed-ordering", "immediate")]
-    {
+    for (b_in_order, extra, longest_polled) in [
+        (true, "", 9000),
+        (false, "", 8),
+        (true, "--relaxed-ordering", 9000),
+        (true, "--events", 0),
+    ] {
         // More exchanges than a byte has values.
         let arguments =
-            format!("--test ib_write_lat --sizes 1,9000 --iters 600 --rounds 1 {extra}");
+            format!("--test ib_write_lat --sizes 1,8,9,9000 --iters 600 --rounds 1 {extra}");
         for row in between(host("a", true), host("b", b_in_order), &arguments).0.rows() {
+            let method = if row.size_bytes <= longest_polled { "polling" } else { "immediate" };
             assert!(row.method.contains(method), "{row:?}");
         }
     }
@@ -107,14 +111,20 @@ fn a_link_that_moves_no_data_fails_verification_for_every_operation() {
                     .device(0, |device| device.writes_in_order = false)
                     .fault(Fault::DropData)
             };
-            let (ended, _) =
-                between(host("a"), host("b"), &format!("--test {test} --op {operation} --sizes 8"));
-            ended.assert_failed(3, &["verification failed"]);
+            // A write that is awaited by polling memory never seems to arrive.
+            let (limit, failure) = match (test, operation) {
+                ("latency", "write") => ("--timeout 3s", "nothing completes"),
+                _ => ("", "verification failed"),
+            };
+            let arguments = format!("--test {test} --op {operation} --sizes 8 {limit}");
+            let (ended, _) = between(host("a"), host("b"), &arguments);
+            ended.assert_failed(3, &[failure]);
             assert!(ended.saved().rows.is_empty());
         }
     }
-    with_fault(Fault::DropData, "--transport ud --sizes 8")
-        .assert_failed(3, &["verification failed"]);
+    for arguments in ["--transport ud --sizes 8", "--test latency --op write --sizes 9"] {
+        with_fault(Fault::DropData, arguments).assert_failed(3, &["verification failed"]);
+    }
 }
 
 #[test]

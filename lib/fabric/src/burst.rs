@@ -17,13 +17,19 @@ pub struct Burst {
     pub count: u64,
     /// Distance between the starts of messages. With 0, all use the same bytes.
     pub stride: usize,
+    /// After this many messages, the next lies at `offset` again. With 0, none does. Only the verbs
+    /// transports accept a cycle.
+    pub cycle: u32,
+    /// The caller will not wait for this burst, but for a later one on the same link. An adapter is
+    /// then not asked for a completion, so a wait for this burst alone may never end.
+    pub unsignalled: bool,
 }
 
 impl Burst {
     /// One message, from the start of its buffer.
     #[inline]
     pub const fn of(len: usize) -> Self {
-        Self { offset: 0, len, count: 1, stride: 0 }
+        Self { offset: 0, len, count: 1, stride: 0, cycle: 0, unsignalled: false }
     }
 
     /// The same, starting at `offset`.
@@ -47,11 +53,26 @@ impl Burst {
         Self { stride, ..self }
     }
 
-    /// Fails unless every message lies within `capacity` bytes.
+    /// The same, returning to the first message's place after every `cycle` messages.
+    #[must_use]
+    #[inline]
+    pub const fn cycling(self, cycle: u32) -> Self {
+        Self { cycle, ..self }
+    }
+
+    /// One message for each place that this burst uses.
+    #[must_use]
+    #[inline]
+    pub fn places(self) -> Self {
+        let count = if self.cycle == 0 { self.count } else { self.count.min(self.cycle.into()) };
+        Self { count, cycle: 0, ..self }
+    }
+
+    /// Fails unless every message lies within `capacity` bytes, with no cycle.
     #[inline]
     pub(crate) fn check(self, capacity: usize) -> Result<()> {
         let last = u128::from(self.count.saturating_sub(1)) * self.stride as u128;
-        if last + self.offset as u128 + self.len as u128 <= capacity as u128 {
+        if last + self.offset as u128 + self.len as u128 <= capacity as u128 && self.cycle == 0 {
             Ok(())
         } else {
             Err(self.outside(capacity))
@@ -60,6 +81,9 @@ impl Burst {
 
     #[cold]
     fn outside(self, capacity: usize) -> Error {
+        if self.cycle != 0 {
+            return Error::new(ErrorKind::Unsupported, "only verbs can post a burst with a cycle");
+        }
         Error::new(
             ErrorKind::InvalidInput,
             format_args!("{self:?} does not fit in {capacity} bytes"),
@@ -122,6 +146,9 @@ mod tests {
         let burst = Burst::of(8).at(4).times(3).spaced(16);
         assert!(burst.check(44).is_ok());
         assert!(burst.check(43).is_err());
+        assert!(burst.times(1000).cycling(3).places().check(44).is_ok());
+        assert!(burst.times(1000).cycling(4).places().check(44).is_err());
+        assert!(burst.cycling(3).check(44).is_err());
         assert!(Burst::of(0).at(5).check(4).is_err());
         assert!(Burst::of(8).times(u64::MAX).check(8).is_ok());
         assert!(

@@ -40,6 +40,8 @@ pub struct Description {
     pub mtu: Option<usize>,
     /// The largest message in bytes.
     pub max_message: usize,
+    /// How many messages a link's queues hold in each direction, if they have a limit.
+    pub max_in_flight: Option<u64>,
     /// Every other setting that can change a figure, by name.
     pub settings: BTreeMap<String, String>,
     /// Choices that need a reason, as sentences.
@@ -129,8 +131,9 @@ pub unsafe trait Messaging: Transport {
 
 /// A one-sided operation.
 ///
-/// Reads and writes use the same offsets in both buffers. Atomics are 8 bytes long, all act on the
-/// remote buffer's first word, and each leaves that word's former value in its own local place.
+/// Reads and writes use the same offsets in both buffers. Atomics are 8 bytes long, and each leaves
+/// its word's former value in its own local place. They all act on the remote buffer's first word,
+/// unless the burst has a cycle: then they too use the same offsets in both buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Copies to the peer, which is not told.
@@ -142,7 +145,7 @@ pub enum Access {
     /// Adds to the word.
     FetchAdd(u64),
     /// Replaces the word by `new` if it is `expected`. Both grow by one with each message of a
-    /// burst, so that a chain of swaps can succeed.
+    /// burst, or with each whole cycle, so that a chain of swaps can succeed.
     CompareSwap {
         /// What the first message expects.
         expected: u64,
@@ -170,9 +173,14 @@ pub trait Rma: Messaging {
     /// only a reply to a later message does.
     fn complete_writes_have_arrived(&self) -> bool;
 
-    /// Whether a write that arrives on `link` shows its bytes in order, so that its last byte
-    /// proves the rest.
-    fn writes_arrive_in_order(&self, link: usize) -> bool;
+    /// Like [`expose`](Self::expose), for a buffer that this rank will poll. It may be slower.
+    fn expose_for_polling(&mut self, buffer: Buffer) -> Result<Exposed> {
+        self.expose(buffer)
+    }
+
+    /// The longest write on `link`, to the start of such a buffer, whose last byte proves that the
+    /// rest has arrived.
+    fn longest_polled_write(&self, link: usize) -> usize;
 }
 
 /// A datagram that has arrived, still in the registered memory where it landed.

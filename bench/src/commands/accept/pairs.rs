@@ -8,7 +8,7 @@ use crate::control::{Mishap, Phase};
 use crate::exit::Failure;
 use crate::job::{Connected, Crew};
 use crate::measure::layout::Layout;
-use crate::protocol::pair::{Handling, Op, Outcome, Part, Setup, Step};
+use crate::protocol::pair::{Addresses, Handling, Op, Outcome, Part, Setup, Step};
 use crate::transport::{Fabric, Needs};
 use fabbench_accept::{Batch, Metric};
 use fabbench_results::Round;
@@ -81,7 +81,7 @@ impl Bout {
         };
         let test = catalog::Test::find(name).map_err(Failure::incomplete)?;
         let verify = if order.metric == Metric::Integrity { Verify::All } else { Verify::Ends };
-        let handling = Handling { verify, touch: false, cold_bytes: 0 };
+        let handling = Handling { verify, touch: false, cold_bytes: 0, addresses: Addresses::Same };
         let depth = if handling.hands_on() { 1 } else { test.depth() };
         let least_samples =
             if order.metric.is_latency() && !crowded { LEAST_EXCHANGES } else { LEAST_SAMPLES };

@@ -6,7 +6,7 @@ use crate::catalog::{Shape, Style, Test};
 use crate::cli::{Sizes, TransportName, Verify, name_of};
 use crate::driver::sweep::Effort;
 use crate::exit::Failure;
-use crate::protocol::pair::{Handling, Op, Pattern};
+use crate::protocol::pair::{Addresses, Handling, Op, Pattern};
 use serde::Serialize;
 
 const ATOMIC_BYTES: usize = 8;
@@ -19,6 +19,12 @@ pub struct Plan {
     pub rate: Option<u64>,
     /// Whether the user named the sizes. Default ones that a transport cannot carry are left out.
     pub sizes_named: bool,
+    /// Whether the user named the time or the count for each size.
+    #[serde(skip)]
+    pub effort_named: bool,
+    /// Whether the user named the depth of a queue.
+    #[serde(skip)]
+    pub queues_named: bool,
 }
 
 /// One test, with every default filled in.
@@ -26,11 +32,15 @@ pub struct Plan {
 pub struct Planned {
     pub test: Test,
     pub op: Op,
-    /// Windows in flight.
+    /// Windows in flight, or with `fills_link` the fewest.
     pub depth: u64,
     /// Whether the window is fabbench's choice: neither the user's nor another tool's.
     #[serde(skip)]
     pub default_window: bool,
+    /// Whether as many windows are kept in flight as the link needs.
+    pub fills_link: bool,
+    /// Whether small messages step through a page, on the transports that can do so.
+    pub stepped_addresses: bool,
     pub sizes: Vec<Message>,
 }
 
@@ -48,6 +58,7 @@ impl Plan {
             verify: args.amount.verify,
             touch: args.touch,
             cold_bytes: args.cold_cache.unwrap_or(0),
+            addresses: Addresses::Same,
         };
         let mut tests: Vec<Planned> = Vec::new();
         for test in &args.test {
@@ -77,6 +88,8 @@ impl Plan {
             handling,
             rate: args.rate,
             sizes_named: args.amount.sizes.is_some(),
+            effort_named: args.amount.duration.is_some() || args.amount.iters.is_some(),
+            queues_named: args.site.verbs.tx_depth.or(args.site.verbs.rx_depth).is_some(),
         })
     }
 
@@ -146,8 +159,21 @@ impl Planned {
         let depth = if handling.hands_on() { 1 } else { test.depth() };
         let default_window =
             test.pattern.is_stream() && test.style == Style::Own && args.window.is_none();
-        let sizes = sizes.into_iter().map(message).collect();
-        let planned = Self { test, op, depth, default_window, sizes };
+        let fills_link = default_window && depth > 1;
+        // Into a shared receive queue, only identical messages may use several queue pairs.
+        let must_repeat = args.site.verbs.srq && args.site.verbs.qps > Some(1);
+        let stepped_addresses = test.pattern.is_stream()
+            && matches!(test.style, Style::Own | Style::Perftest)
+            && !must_repeat;
+        let planned = Self {
+            test,
+            op,
+            depth,
+            default_window,
+            fills_link,
+            stepped_addresses,
+            sizes: sizes.into_iter().map(message).collect(),
+        };
         planned.check_transport(args, handling).map(|()| planned)
     }
 

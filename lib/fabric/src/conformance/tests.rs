@@ -86,8 +86,8 @@ impl Rma for DelayedWrites {
     fn complete_writes_have_arrived(&self) -> bool {
         false
     }
-    fn writes_arrive_in_order(&self, _: usize) -> bool {
-        false
+    fn longest_polled_write(&self, _: usize) -> usize {
+        0
     }
 }
 

@@ -14,6 +14,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// Receive slots beyond the promised depth, so that a reply need not wait for a repost.
 const SPARE_RECEIVES: usize = 16;
+/// ConnectX reports twice this, but grants that only to requests with almost no inline data.
+const DEEPEST_DEFAULT: usize = 1 << 14;
 
 /// An open port, with a path to each peer.
 pub(super) struct Adapter {
@@ -44,19 +46,26 @@ impl Adapter {
         let config = Config {
             rdma_cm: config.rdma_cm || iwarp,
             credits: config.credits || iwarp,
+            relaxed_ordering: config.relaxed_ordering
+                || !config.strict_ordering && device.suits_relaxed_ordering(),
             ..config.clone()
         };
         let queue_pairs = peers.len() * config.queue_pairs.unwrap_or(1);
         // A link's credits travel on a queue pair of their own, with one slot each way.
         let for_credits = if config.credits { 2 * peers.len() } else { 0 };
         let entries = (device.attributes().max_cqe.max(0) as usize).saturating_sub(for_credits);
-        let (options, receive_depth) =
-            size_queues(&config, deepest_queue(&device), entries / queue_pairs.max(1));
+        // On RC, a two-way stream's receives must run as far again ahead of its sends.
+        let receives_per_send = if K::TYPE == ibv_qp_type::IBV_QPT_RC { 2 } else { 1 };
+        let (deepest, entries) = (deepest_queue(&device), entries / queue_pairs.max(1));
+        let (options, receive_depth) = size_queues(&config, receives_per_send, deepest, entries);
         let capacity = queue_pairs * (options.send_depth + options.receive_depth) + for_credits;
         let create =
             if config.events { CompletionQueue::with_events } else { CompletionQueue::new };
         let mut completions = create(&device, capacity)?;
         completions.watch_port(port.number);
+        let per_link = config.queue_pairs.unwrap_or(1);
+        let receives = receive_depth * if config.shared_receive_queue { 1 } else { per_link };
+        let max_in_flight = (options.send_depth * per_link).min(receives / receives_per_send);
         let description = Description {
             device: Some(port.device.clone()),
             port: Some(port.number),
@@ -68,6 +77,7 @@ impl Adapter {
                 .map(|path| path.max_message)
                 .min()
                 .unwrap_or(port.max_message),
+            max_in_flight: Some(max_in_flight as u64),
             ..Description::default()
         };
         let Config { on_demand_paging, relaxed_ordering, .. } = config;
@@ -100,13 +110,34 @@ impl Adapter {
         options: &QueueOptions,
         shared: Option<&SharedReceiveQueue>,
     ) -> Result<QueuePair<K, Reset>> {
-        let options = QueueOptions { inline: self.options.inline, ..options.clone() };
-        let pair = QueuePair::new(&self.domain, &mut self.completions, shared, &options)?;
+        let pair = loop {
+            let send_depth = options.send_depth.min(self.options.send_depth);
+            let options =
+                QueueOptions { inline: self.options.inline, send_depth, ..options.clone() };
+            match QueuePair::new(&self.domain, &mut self.completions, shared, &options) {
+                Err(_) if self.halve_send_depth() => {}
+                pair => break pair?,
+            }
+        };
         // Later queue pairs need not search for the inline size again.
         self.options.inline = Some(pair.inline());
         self.record("inline", pair.inline());
         self.record("posting", if pair.posts_extended() { "ibv_wr" } else { "ibv_post_send" });
         Ok(pair)
+    }
+
+    /// A device may refuse a depth within its reported limit, so a deepened queue settles for less.
+    fn halve_send_depth(&mut self) -> bool {
+        let QueueOptions { send_depth, batch, signal_every, .. } = self.options;
+        let (half, usual) = (send_depth / 2, QueueOptions::default().send_depth);
+        if self.config.send_depth.is_some() || half < usual.max(batch).max(signal_every) {
+            return false;
+        }
+        self.options.send_depth = half;
+        let sends = half * self.config.queue_pairs.unwrap_or(1);
+        self.description.max_in_flight = self.description.max_in_flight.min(Some(sends as u64));
+        self.record("send_depth", half);
+        true
     }
 
     pub(super) fn map(&self, len: usize) -> Result<Buffer> {
@@ -129,6 +160,11 @@ impl Adapter {
         self.record("huge_pages", self.config.huge_pages);
         self.record("on_demand_paging", self.config.on_demand_paging);
         self.record("relaxed_ordering", self.config.relaxed_ordering);
+        if !self.config.relaxed_ordering && !self.config.strict_ordering {
+            let note =
+                "Relaxed ordering is off: this CPU is slow with it, or rdma-core is too old.";
+            self.description.notes.push(note.into());
+        }
     }
 
     /// Records the path to the first peer, passing over any that have this port's own GID.
@@ -214,13 +250,19 @@ fn check_paging(device: &Device, kind: ibv_qp_type, config: &Config) -> Result<(
 
 /// The queues' shape and the promised receive depth, for a device whose queues reach `deepest`
 /// and which has `entries` completions for each queue pair. Only defaults shrink to fit.
-fn size_queues(config: &Config, deepest: usize, entries: usize) -> (QueueOptions, usize) {
-    let usual = QueueOptions::default();
+fn size_queues(
+    config: &Config,
+    receives_per_send: usize,
+    deepest: usize,
+    entries: usize,
+) -> (QueueOptions, usize) {
+    let (usual, in_flight) = (QueueOptions::default(), config.in_flight.unwrap_or(0));
     let asked = config.batch.max(config.signal_every).unwrap_or(1);
-    let fitting = usual.send_depth.max(2 * asked).min(deepest).min(entries / 4);
-    let send_depth = config.send_depth.unwrap_or(fitting.max(asked));
+    let wanted = usual.send_depth.max(2 * asked).max(in_flight.min(DEEPEST_DEFAULT));
+    let send_depth = config.send_depth.unwrap_or(wanted.min(deepest).min(entries / 4).max(asked));
     let most = deepest.min(entries.saturating_sub(send_depth));
-    let fitting = usual.receive_depth.min(most.saturating_sub(SPARE_RECEIVES)).max(1);
+    let wanted = usual.receive_depth.min(most.saturating_sub(SPARE_RECEIVES));
+    let fitting = wanted.max(in_flight.saturating_mul(receives_per_send)).min(most).max(1);
     let promised = config.receive_depth.unwrap_or(fitting);
     // Half a queue at most, so that one half can be refilled while the other is sent.
     let half = send_depth.div_ceil(2);
@@ -243,7 +285,7 @@ mod tests {
     use super::*;
 
     fn shape(config: Config, entries: usize) -> [usize; 5] {
-        let (options, promised) = size_queues(&config, 16384, entries);
+        let (options, promised) = size_queues(&config, 2, 16384, entries);
         [options.send_depth, options.batch, options.signal_every, promised, options.receive_depth]
     }
 
@@ -258,6 +300,9 @@ mod tests {
     fn defaults_follow_what_is_set_and_shrink_to_fit() {
         let default = Config::default;
         assert_eq!(shape(default(), 1 << 20), [128, 32, 64, 512, 528]);
+        let holding = |messages| shape(Config { in_flight: Some(messages), ..default() }, 1 << 20);
+        assert_eq!(holding(2000), [2000, 32, 64, 4000, 4016]);
+        assert_eq!(holding(usize::MAX), [16384, 32, 64, 16384, 16384]);
         assert_eq!(shape(default(), 100), [25, 13, 13, 59, 75]);
         assert_eq!(shape(Config { batch: Some(24), ..default() }, 1 << 20)[..3], [128, 24, 48]);
         assert_eq!(shape(Config { batch: Some(200), ..default() }, 1 << 20)[..3], [400, 200, 200]);

@@ -30,6 +30,9 @@ pub struct Config {
     pub inline: Option<u32>,
     /// A burst asks for a completion this often, and at its end. By default about 64.
     pub signal_every: Option<usize>,
+    /// The messages that the caller keeps in flight on a link, each way. The default depths of the
+    /// queues grow to hold them, as far as the device allows.
+    pub in_flight: Option<usize>,
     /// The slots of each send queue. By default 128, or fewer if the links are very many.
     pub send_depth: Option<usize>,
     /// How many of a link's waiting receives are always with the adapter, so that the peer may
@@ -52,9 +55,12 @@ pub struct Config {
     pub huge_pages: bool,
     /// Lets the adapter fault pages in, in place of locking them.
     pub on_demand_paging: bool,
-    /// Lets PCIe reorder the adapter's writes.
+    /// Lets PCIe reorder the adapter's writes even behind the old Intel bridges that are slow with
+    /// it. Everywhere else it is on by default.
     pub relaxed_ordering: bool,
-    /// Posts through `ibv_post_send` even where the provider has `ibv_wr_*`.
+    /// Turns relaxed ordering off.
+    pub strict_ordering: bool,
+    /// Posts through `ibv_post_send` even on ConnectX and soft-RoCE, where `ibv_wr_*` is used.
     pub classic_posting: bool,
 }
 
@@ -80,7 +86,15 @@ impl Config {
                     .advise(format_args!("Use {} to {}", range.start(), range.end())));
             }
         }
-        Ok(())
+        let both = self.relaxed_ordering && self.strict_ordering;
+        refuse_any("relaxed ordering", &[("strict ordering", both)])
+    }
+
+    /// The variables that a process should start with, if each of its transports stays on one
+    /// thread, as the types ensure, and it uses libibverbs in no other way.
+    pub fn environment() -> Vec<(String, String)> {
+        // Removes the lock from every post and poll on ConnectX.
+        vec![("MLX5_SINGLE_THREADED".into(), "1".into())]
     }
 
     /// Refuses, besides, what datagrams cannot do.

@@ -28,7 +28,7 @@ pub struct QueueOptions {
     pub signal_every: usize,
     /// Messages up to this size are copied into the request. By default 220, or what the device grants.
     pub inline: Option<u32>,
-    /// Posts through `ibv_post_send` even where the provider has `ibv_wr_*`.
+    /// Posts through `ibv_post_send` even on ConnectX and soft-RoCE, where `ibv_wr_*` is used.
     pub classic_posting: bool,
     /// Fails a receive that a shorter message completes.
     pub exact_lengths: bool,
@@ -135,7 +135,7 @@ impl Parts<'_> {
         };
         let pace = |granted: ibv_qp_cap| Pace {
             batch: options.batch.min(options.send_depth) as u64,
-            signal_every: options.signal_every as u64,
+            signal_every: options.signal_every.min(options.send_depth) as u64,
             inline: inline.min(granted.max_inline_data),
         };
         if let Some((handle, extended, granted)) = self.extended(&wanted) {
@@ -153,14 +153,14 @@ impl Parts<'_> {
         Ok((handle, poster))
     }
 
-    /// A queue pair for `ibv_wr_*`, if the provider makes one.
+    /// A queue pair for `ibv_wr_*`, if the provider makes one that can be trusted.
     fn extended(
         &self,
         plain: &ibv_qp_init_attr,
     ) -> Option<(Handle<ibv_qp>, *mut ibv_qp_ex, ibv_qp_cap)> {
         let device = &self.domain.device;
-        let create =
-            extended_verb!(device, create_qp_ex).filter(|_| !self.options.classic_posting)?;
+        let wanted = !self.options.classic_posting && device.builds_lists_of_requests();
+        let create = extended_verb!(device, create_qp_ex).filter(|_| wanted)?;
         let extend = device.verbs().ibv_qp_to_qp_ex?;
         let mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD
             | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;

@@ -27,6 +27,7 @@ mod handle;
 mod names;
 mod outbox;
 mod path;
+mod pcie;
 mod port;
 mod post;
 mod queue_pair;

@@ -78,7 +78,9 @@ impl Outbox {
             }
             _ if count == 0 => {}
             _ => {
-                self.backlog.push_back(Waiting { buffer: buffer.hold(), request: *request, count });
+                // Each queue pair's last request must show that its share is complete.
+                let request = Request { unsignalled: false, ..*request };
+                self.backlog.push_back(Waiting { buffer: buffer.hold(), request, count });
                 self.resume(lanes)?;
             }
         }
@@ -109,15 +111,15 @@ impl Outbox {
         // iWARP has no immediate data, so links with credits follow writes with empty messages.
         let halves = self.credit.and_then(|_| request.split_notice());
         let room = if halves.is_some() { room / 2 } else { room };
-        let (request, notice) =
+        let (mut request, notice) =
             halves.map_or((*request, None), |(write, notice)| (write, Some(notice)));
         let count = (room * width).min(credit).min(*count);
         // The peer posts receive n on lane n % width, and other requests must not shift that.
         let turn = if matches { self.matched } else { self.started };
         for offset in 0..width.min(count) {
             let lane = ((turn + offset) % width) as usize;
-            let mut part = request.skip(offset);
-            part.span = part.span.step_by(width);
+            let part = Request { span: request.span.step_by(width), ..request };
+            request.advance();
             let (share, mut end) = ((count - offset).div_ceil(width), 0);
             for part in std::iter::once(part).chain(notice) {
                 // SAFETY: these are some of the requests that `submit` was promised are good, or empty.

@@ -1,7 +1,7 @@
 //! The hot path: turns a run of requests into calls of the provider.
 //!
-//! The last request of a run is signalled, and every `signal_every`th before it, so each slot is
-//! followed by a completion that frees it.
+//! The last request of a run is signalled, unless the caller will wait for a later one. So is every
+//! `signal_every`th since the last signal, so that a full queue always holds one that frees it.
 
 use super::chain::{Chain, Entry};
 use super::request::{Request, Verb};
@@ -37,8 +37,13 @@ struct Marks {
     number: u64,
     end: u64,
     flags: u32,
-    until_signal: u64,
+    /// The next request to be signalled is the one before this.
+    signal_at: u64,
+    /// No signal comes later than this.
+    last_signal_at: u64,
     signal_every: u64,
+    /// The number after the last request that was signalled.
+    signalled: u64,
 }
 
 impl Marks {
@@ -47,24 +52,24 @@ impl Marks {
         self.end - self.number
     }
 
-    /// Passes `count` requests, which must not go beyond a signal, and marks the last of them.
     #[inline]
-    fn take(&mut self, count: u64) -> (u64, u32) {
-        self.number += count;
-        self.until_signal -= count;
-        let id = self.id | u64::from((self.number - 1) as u16);
-        if self.until_signal == 0 || self.number == self.end {
-            self.until_signal = self.signal_every;
-            (id, self.flags | SIGNALED)
-        } else {
-            (id, self.flags)
+    fn next(&mut self) -> (u64, u32) {
+        let id = self.id | u64::from(self.number as u16);
+        self.number += 1;
+        if self.number < self.signal_at {
+            return (id, self.flags);
         }
+        self.signalled = self.number;
+        self.signal_at = (self.number + self.signal_every).min(self.last_signal_at);
+        (id, self.flags | SIGNALED)
     }
 }
 
 pub(super) struct Poster {
     pub(super) pace: Pace,
     interface: Interface,
+    /// The number after the last request that was signalled.
+    signalled: u64,
 }
 
 enum Interface {
@@ -77,13 +82,12 @@ impl Poster {
         let chain = Chain::new(pace.batch as usize, |request: &mut ibv_send_wr, next, scatter| {
             (request.next, request.sg_list) = (next, scatter);
         });
-        let signals_end_lists = pace.signal_every.is_multiple_of(pace.batch);
-        let classic = Classic { queue_pair, post_send, chain, built: None, signals_end_lists };
-        Self { pace, interface: Interface::Classic(classic) }
+        let classic = Classic { queue_pair, post_send, chain };
+        Self { pace, interface: Interface::Classic(classic), signalled: 0 }
     }
 
     pub(super) fn extended(queue_pair: *mut ibv_qp_ex, pace: Pace) -> Self {
-        Self { pace, interface: Interface::Extended(Extended(queue_pair)) }
+        Self { pace, interface: Interface::Extended(Extended(queue_pair)), signalled: 0 }
     }
 
     pub(super) fn is_extended(&self) -> bool {
@@ -107,21 +111,32 @@ impl Poster {
         let fits = (1..=inline).contains(&request.span.len) && request.pushes();
         let flags = if fits { INLINE } else { 0 };
         let end = first + count;
-        let marks =
-            Marks { id, number: first, end, flags, until_signal: signal_every, signal_every };
+        let last_signal_at = if request.unsignalled { u64::MAX } else { end };
+        let signalled = self.signalled;
+        let signal_at = (signalled + signal_every).min(last_signal_at);
+        let mut marks = Marks {
+            id,
+            number: first,
+            end,
+            flags,
+            signal_at,
+            last_signal_at,
+            signal_every,
+            signalled,
+        };
         // SAFETY: the caller's promises.
-        unsafe {
+        let outcome = unsafe {
             match &mut self.interface {
-                Interface::Classic(classic) if count == 1 => {
-                    classic.single(request, (id | u64::from(first as u16), flags | SIGNALED))
+                Interface::Classic(classic) if count == 1 => classic.single(request, marks.next()),
+                Interface::Classic(classic) => classic.lists(*request, &mut marks, batch),
+                Interface::Extended(extended) if count == 1 => {
+                    extended.single(request, marks.next())
                 }
-                Interface::Classic(classic) if request.repeats() && classic.signals_end_lists => {
-                    classic.repeat(*request, marks, batch)
-                }
-                Interface::Classic(classic) => classic.vary(*request, marks, batch),
-                Interface::Extended(extended) => extended.post(*request, marks, batch),
+                Interface::Extended(extended) => extended.lists(*request, &mut marks, batch),
             }
-        }
+        };
+        self.signalled = marks.signalled;
+        outcome
     }
 }
 
@@ -130,16 +145,11 @@ struct Classic {
     queue_pair: *mut ibv_qp,
     post_send: PostSend,
     chain: Chain<ibv_send_wr>,
-    /// The request that the end of the chain repeats, unsignalled but for the last, and how often.
-    built: Option<(Request, u64)>,
-    signals_end_lists: bool,
 }
 
 impl Classic {
-    /// Writing a lone request costs less than asking whether the chain already holds it.
     #[inline(always)]
     unsafe fn single(&mut self, request: &Request, mark: (u64, u32)) -> Posted {
-        self.built = None;
         let entry = self.chain.last(1);
         // SAFETY: the chain is never empty, and the caller vouches for the request.
         unsafe {
@@ -148,57 +158,16 @@ impl Classic {
         }
     }
 
-    /// Posts identical requests from a chain that is rewritten only when they change.
     #[inline(never)]
-    unsafe fn repeat(&mut self, request: Request, mut marks: Marks, batch: u64) -> Posted {
-        let needed = marks.left().min(batch);
-        if !self.built.as_ref().is_some_and(|(built, len)| *built == request && *len >= needed) {
-            self.build(&request, needed, (marks.id, marks.flags));
-        }
-        let (queue_pair, post_send, mut bad) = (self.queue_pair, self.post_send, null_mut());
-        let (whole, last) =
-            (self.chain.last(batch).cast(), self.chain.last(1).cast::<ibv_send_wr>());
-        // SAFETY: the chain has `batch` entries, those posted are built, and the caller vouches for them.
-        unsafe {
-            while marks.left() > 0 {
-                let mut run = marks.left().min(marks.signal_every);
-                let signalled = marks.take(run);
-                (*last).send_flags = marks.flags;
-                while run > batch {
-                    posted(post_send(queue_pair, whole, &mut bad))?;
-                    run -= batch;
-                }
-                ((*last).wr_id, (*last).send_flags) = signalled;
-                posted(post_send(
-                    queue_pair,
-                    last.cast::<Entry<ibv_send_wr>>().sub(run as usize - 1).cast(),
-                    &mut bad,
-                ))?;
-            }
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn build(&mut self, request: &Request, count: u64, mark: (u64, u32)) {
-        for place in 1..=count {
-            // SAFETY: `repeat` asks for no more than the chain has.
-            fill(unsafe { &mut *self.chain.last(place) }, request, mark);
-        }
-        self.built = Some((*request, count));
-    }
-
-    #[inline(never)]
-    unsafe fn vary(&mut self, mut request: Request, mut marks: Marks, batch: u64) -> Posted {
-        self.built = None;
+    unsafe fn lists(&mut self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
         while marks.left() > 0 {
             let count = marks.left().min(batch);
             let list = self.chain.last(count);
             // SAFETY: the chain has `batch` entries, and the caller vouches for the requests.
             unsafe {
                 for place in 0..count as usize {
-                    fill(&mut *list.add(place), &request, marks.take(1));
-                    request = request.skip(1);
+                    fill(&mut *list.add(place), &request, marks.next());
+                    request.advance();
                 }
                 posted((self.post_send)(self.queue_pair, list.cast(), &mut null_mut()))?;
             }
@@ -222,7 +191,8 @@ fn fill(entry: &mut Entry<ibv_send_wr>, request: &Request, mark: (u64, u32)) {
             out.__bindgen_anon_1.imm_data = number.to_be();
             Opcode::IBV_WR_SEND_WITH_IMM
         }
-        Verb::Access { access, address, key } => {
+        Verb::Access { access, target } => {
+            let (address, key) = (target.address(request.span), target.key);
             let (opcode, operands) = match access {
                 Access::Write => (Opcode::IBV_WR_RDMA_WRITE, None),
                 Access::WriteNotify => (Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, None),
@@ -259,27 +229,45 @@ macro_rules! call {
 }
 
 impl Extended {
+    #[inline(always)]
+    unsafe fn single(&self, request: &Request, mark: (u64, u32)) -> Posted {
+        // SAFETY: the caller vouches for the request.
+        unsafe { self.list(|| self.add(request, mark)) }
+    }
+
     #[inline(never)]
-    unsafe fn post(&self, mut request: Request, mut marks: Marks, batch: u64) -> Posted {
-        let queue_pair = self.0;
+    unsafe fn lists(&self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
         while marks.left() > 0 {
-            // SAFETY: the caller vouches for the queue pair and the requests.
+            // SAFETY: the caller vouches for the requests.
             unsafe {
-                call!(queue_pair.wr_start());
-                for _ in 0..marks.left().min(batch) {
-                    if let Err(code) = self.add(&request, marks.take(1)) {
-                        call!(queue_pair.wr_abort());
-                        return Err(code);
+                self.list(|| {
+                    for _ in 0..marks.left().min(batch) {
+                        self.add(&request, marks.next())?;
+                        request.advance();
                     }
-                    request = request.skip(1);
-                }
-                posted(call!(queue_pair.wr_complete()))?;
+                    Ok(())
+                })?;
             }
         }
         Ok(())
     }
 
-    #[inline]
+    /// Posts what `build` adds, or nothing if that fails.
+    #[inline(always)]
+    unsafe fn list(&self, build: impl FnOnce() -> Posted) -> Posted {
+        let queue_pair = self.0;
+        // SAFETY: the caller vouches for the queue pair.
+        unsafe {
+            call!(queue_pair.wr_start());
+            if let Err(code) = build() {
+                call!(queue_pair.wr_abort());
+                return Err(code);
+            }
+            posted(call!(queue_pair.wr_complete()))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn add(&self, request: &Request, (id, flags): (u64, u32)) -> Posted {
         let (qp, span) = (self.0, request.span);
         // SAFETY: the caller has started a list, and vouches for the request.
@@ -291,20 +279,25 @@ impl Extended {
                     call!(qp.wr_send_imm(number.to_be()));
                     call!(qp.wr_set_ud_addr(to.handle, to.queue_pair, to.key));
                 }
-                Verb::Access { access, address, key } => match access {
-                    Access::Write => call!(qp.wr_rdma_write(key, address)),
-                    Access::WriteNotify => call!(qp.wr_rdma_write_imm(key, address, 0)),
-                    Access::Read => call!(qp.wr_rdma_read(key, address)),
-                    Access::FetchAdd(addend) => call!(qp.wr_atomic_fetch_add(key, address, addend)),
-                    Access::CompareSwap { expected, new } => {
-                        call!(qp.wr_atomic_cmp_swp(key, address, expected, new));
+                Verb::Access { access, target } => {
+                    let (address, key) = (target.address(span), target.key);
+                    match access {
+                        Access::Write => call!(qp.wr_rdma_write(key, address)),
+                        Access::WriteNotify => call!(qp.wr_rdma_write_imm(key, address, 0)),
+                        Access::Read => call!(qp.wr_rdma_read(key, address)),
+                        Access::FetchAdd(addend) => {
+                            call!(qp.wr_atomic_fetch_add(key, address, addend));
+                        }
+                        Access::CompareSwap { expected, new } => {
+                            call!(qp.wr_atomic_cmp_swp(key, address, expected, new));
+                        }
                     }
-                },
+                }
             }
             if flags & INLINE != 0 {
-                call!(qp.wr_set_inline_data(span.address as *mut _, span.len as usize));
+                call!(qp.wr_set_inline_data(span.address() as *mut _, span.len as usize));
             } else if span.len > 0 {
-                call!(qp.wr_set_sge(span.key, span.address, span.len));
+                call!(qp.wr_set_sge(span.key, span.address(), span.len));
             } else {
                 call!(qp.wr_set_sge_list(0, &span.entry()));
             }

@@ -79,7 +79,8 @@ impl ReceiveQueue {
                     entry.scatter = span.entry();
                     entry.request.num_sge = span.entries().max(self.always_scatters.into());
                     entry.request.wr_id = id | u64::from(number as u16);
-                    (number, span) = (number + 1, span.skip(1));
+                    number += 1;
+                    span.advance();
                 }
                 match self.target {
                     Target::Own(queue, post) => post(queue, list.cast(), bad),

@@ -7,8 +7,12 @@ use fabbench_sys::verbs::{ibv_ah, ibv_sge};
 /// The local side of evenly spaced messages. It lies within its buffer for the burst's count.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Span {
-    pub(super) address: u64,
-    pub(super) stride: u64,
+    start: u64,
+    /// From `start` to the current message.
+    pub(super) offset: u64,
+    stride: u64,
+    /// The offset at which messages return to `start`. Always above `stride`.
+    period: u64,
     pub(super) len: u32,
     pub(super) key: u32,
 }
@@ -16,11 +20,16 @@ pub(super) struct Span {
 impl Span {
     #[inline]
     pub(super) fn new(buffer: &Lent, burst: Burst, max_message: usize) -> Result<Self> {
-        burst.check(buffer.len())?;
+        let places = burst.places();
+        places.check(buffer.len())?;
+        let stride = if places.count > 1 { burst.stride as u64 } else { 0 };
+        let cycles = places.count < burst.count && stride > 0;
         match buffer.keys().verbs {
             Some(key) if burst.len <= max_message => Ok(Self {
-                address: buffer.address() as u64 + burst.offset as u64,
-                stride: if burst.count > 1 { burst.stride as u64 } else { 0 },
+                start: buffer.address() as u64 + burst.offset as u64,
+                offset: 0,
+                stride,
+                period: if cycles { places.count * stride } else { u64::MAX },
                 len: burst.len as u32,
                 key,
             }),
@@ -28,20 +37,39 @@ impl Span {
         }
     }
 
+    /// Moves to the next message.
+    #[inline]
+    pub(super) fn advance(&mut self) {
+        let next = self.offset.wrapping_add(self.stride);
+        self.offset = if next >= self.period { next - self.period } else { next };
+    }
+
     /// The same, from message `index` on.
     #[inline]
     pub(super) fn skip(self, index: u64) -> Self {
-        Self { address: self.address.wrapping_add(index.wrapping_mul(self.stride)), ..self }
+        Self { offset: self.offset_after(self.offset, index), ..self }
     }
 
     /// Every `step`th message.
+    #[inline]
     pub(super) fn step_by(self, step: u64) -> Self {
-        Self { stride: self.stride.wrapping_mul(step), ..self }
+        Self { stride: self.offset_after(0, step), ..self }
+    }
+
+    #[inline]
+    fn offset_after(self, offset: u64, messages: u64) -> u64 {
+        let far = u128::from(offset) + u128::from(messages) * u128::from(self.stride);
+        (if far < self.period.into() { far } else { far % u128::from(self.period) }) as u64
+    }
+
+    #[inline]
+    pub(super) fn address(self) -> u64 {
+        self.start + self.offset
     }
 
     #[inline]
     pub(super) fn entry(self) -> ibv_sge {
-        ibv_sge { addr: self.address, length: self.len, lkey: self.key }
+        ibv_sge { addr: self.address(), length: self.len, lkey: self.key }
     }
 
     /// An empty message has no scatter entry, since some adapters read a length of 0 as 2 GiB.
@@ -70,10 +98,27 @@ pub(super) struct Destination {
     pub(super) key: u32,
 }
 
+/// The remote side of one-sided operations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Target {
+    start: u64,
+    /// Whether the remote address moves as the local one does.
+    moves: bool,
+    pub(super) key: u32,
+}
+
+impl Target {
+    /// The remote address for the current message of `span`.
+    #[inline]
+    pub(super) fn address(self, span: Span) -> u64 {
+        self.start.wrapping_add(if self.moves { span.offset } else { 0 })
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
     Send,
-    Access { access: Access, address: u64, key: u32 },
+    Access { access: Access, target: Target },
     Datagram { to: Destination, number: u32 },
 }
 
@@ -82,6 +127,8 @@ pub(super) enum Verb {
 pub(super) struct Request {
     pub(super) verb: Verb,
     pub(super) span: Span,
+    /// Whether the run's last request may go without a completion.
+    pub(super) unsignalled: bool,
 }
 
 /// What a queue pair may be asked for.
@@ -95,7 +142,11 @@ pub(super) struct Limits {
 impl Limits {
     #[inline]
     pub(super) fn request(&self, verb: Verb, buffer: &Lent, burst: Burst) -> Result<Request> {
-        Ok(Request { verb, span: Span::new(buffer, burst, self.max_message)? })
+        Ok(Request {
+            verb,
+            span: Span::new(buffer, burst, self.max_message)?,
+            unsignalled: burst.unsignalled,
+        })
     }
 
     #[inline]
@@ -106,23 +157,24 @@ impl Limits {
         burst: Burst,
         remote: &Remote,
     ) -> Result<Request> {
-        let offset = if is_atomic(access) {
-            self.check_atomic(burst, remote)?;
-            0
+        let moves = burst.cycle > 0 || !is_atomic(access);
+        let remote_side = if moves { burst.places() } else { Burst::of(burst.len) };
+        if is_atomic(access) {
+            self.check_atomic(remote_side, remote)?;
         } else if access == Access::Read && !self.reads {
             return Err(unsupported("this device or its peer does not offer RDMA reads"));
-        } else {
-            burst.check(remote.len)?;
-            burst.offset as u64
-        };
-        let (address, key) = (remote.address.wrapping_add(offset), remote.key as u32);
-        self.request(Verb::Access { access, address, key }, buffer, burst)
+        }
+        remote_side.check(remote.len)?;
+        let start = remote.address.wrapping_add(remote_side.offset as u64);
+        let target = Target { start, moves, key: remote.key as u32 };
+        self.request(Verb::Access { access, target }, buffer, burst)
     }
 
-    fn check_atomic(&self, burst: Burst, remote: &Remote) -> Result<()> {
+    fn check_atomic(&self, words: Burst, remote: &Remote) -> Result<()> {
+        let aligned = (remote.address | (words.offset | words.stride) as u64).is_multiple_of(8);
         if !self.atomics {
             Err(unsupported("this device or its peer does not offer atomic operations"))
-        } else if burst.len != 8 || remote.len < 8 || !remote.address.is_multiple_of(8) {
+        } else if words.len != 8 || remote.len < 8 || !aligned {
             Err(invalid("an atomic operation acts on exactly 8 aligned bytes"))
         } else {
             Ok(())
@@ -136,20 +188,25 @@ fn is_atomic(access: Access) -> bool {
 }
 
 impl Request {
-    /// The same, from request `index` on.
+    /// Moves to the next request.
     #[inline]
-    pub(super) fn skip(mut self, index: u64) -> Self {
+    pub(super) fn advance(&mut self) {
+        self.span.advance();
         match &mut self.verb {
-            Verb::Send | Verb::Access { access: Access::FetchAdd(_), .. } => {}
-            Verb::Access { access: Access::CompareSwap { expected, new }, .. } => {
-                (*expected, *new) = (expected.wrapping_add(index), new.wrapping_add(index));
+            Verb::Access { access: Access::CompareSwap { expected, new }, target }
+                if !target.moves || self.span.offset == 0 =>
+            {
+                (*expected, *new) = (expected.wrapping_add(1), new.wrapping_add(1));
             }
-            Verb::Access { address, .. } => {
-                *address = address.wrapping_add(index.wrapping_mul(self.span.stride));
-            }
-            Verb::Datagram { number, .. } => *number = number.wrapping_add(index as u32),
+            Verb::Datagram { number, .. } => *number = number.wrapping_add(1),
+            _ => {}
         }
-        Self { span: self.span.skip(index), ..self }
+    }
+
+    /// The same, from request `index` on. That must be no further than the posted ones reach.
+    pub(super) fn skip(mut self, index: u64) -> Self {
+        (0..index).for_each(|_| self.advance());
+        self
     }
 
     /// Whether every request of the run is the same.
@@ -170,11 +227,10 @@ impl Request {
 
     /// A write that notifies, as a plain write and an empty message.
     pub(super) fn split_notice(&self) -> Option<(Self, Self)> {
-        let Verb::Access { access: Access::WriteNotify, address, key } = self.verb else {
-            return None;
-        };
-        let write = Self { verb: Verb::Access { access: Access::Write, address, key }, ..*self };
-        Some((write, Self { verb: Verb::Send, span: Span { len: 0, stride: 0, ..self.span } }))
+        let Verb::Access { access: Access::WriteNotify, target } = self.verb else { return None };
+        let write = Self { verb: Verb::Access { access: Access::Write, target }, ..*self };
+        let span = Span { len: 0, stride: 0, ..self.span };
+        Some((write, Self { verb: Verb::Send, span, ..*self }))
     }
 
     /// Whether it uses up one of the peer's receives.

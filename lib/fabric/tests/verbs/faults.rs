@@ -91,12 +91,12 @@ fn what_the_device_lacks_is_refused_by_name() {
 fn memory_is_polled_only_where_the_device_promises_order() {
     let host = Host::new("a").rails(2).device(1, |device| device.writes_in_order = true);
     isolated(host, || {
-        let ordered = |json| {
-            on_both_ends(&config(json), |rc: &mut RcTransport, _| rc.writes_arrive_in_order(0))[0]
+        let longest = |json| {
+            on_both_ends(&config(json), |rc: &mut RcTransport, _| rc.longest_polled_write(0))[0]
         };
-        assert!(!ordered(r#""device": "model0""#));
-        assert!(ordered(r#""device": "model1""#));
-        assert!(!ordered(r#""device": "model1", "relaxed_ordering": true"#));
+        assert_eq!(longest(r#""device": "model0""#), 8);
+        assert_eq!(longest(r#""device": "model1""#), usize::MAX);
+        assert_eq!(longest(r#""device": "model1", "events": true"#), 0);
     })
     .assert_clean();
 }

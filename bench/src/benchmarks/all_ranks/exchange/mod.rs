@@ -138,6 +138,7 @@ mod tests {
     use super::*;
     use crate::benchmarks::all_ranks::rehearsal::{rehearse, tallied};
     use crate::cli::Verify;
+    use crate::protocol::pair::Addresses;
     use fabbench_results::Row;
 
     fn traffic(route: Route, ranks: usize, verify: Verify) -> Traffic {
@@ -145,7 +146,7 @@ mod tests {
             route,
             ranks,
             size: 3000,
-            handling: Handling { verify, touch: false, cold_bytes: 0 },
+            handling: Handling { verify, touch: false, cold_bytes: 0, addresses: Addresses::Same },
         }
     }
 

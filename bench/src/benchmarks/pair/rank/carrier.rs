@@ -64,7 +64,7 @@ impl<T: Messaging> Carrier<T> for Sends {
         index: u64,
         _: &Stopwatch,
     ) -> Result<Sent> {
-        transport.send(lane.link, lane.outboxes.get(index), contents.layout.burst(index))
+        transport.send(lane.link, lane.outboxes.get(index), contents.burst(index))
     }
 
     #[inline]
@@ -85,7 +85,7 @@ fn access(
         lane.link,
         access,
         lane.outboxes.get(index),
-        contents.layout.burst(index),
+        contents.burst(index),
         lane.remotes.get(index),
     )
 }
@@ -104,11 +104,13 @@ impl<T: Rma> Carrier<T> for Silent {
         index: u64,
         _: &Stopwatch,
     ) -> Result<Sent> {
-        let expected = contents.counter(index);
         let what = match contents.op {
             Op::Read => Access::Read,
             Op::FetchAdd => Access::FetchAdd(1),
-            Op::CmpSwap => Access::CompareSwap { expected, new: expected.wrapping_add(1) },
+            Op::CmpSwap => {
+                let expected = contents.counter(index);
+                Access::CompareSwap { expected, new: expected.wrapping_add(1) }
+            }
             Op::Send | Op::Write | Op::WriteImm => Access::Write,
         };
         access(transport, what, lane, contents, index)
@@ -156,7 +158,7 @@ impl<T: Rma> Carrier<T> for Announced {
     }
 }
 
-/// One plain write, whose last byte the target watches. Only for adapters that place bytes in order.
+/// One plain write, whose last byte the target watches. Only where that byte proves the rest.
 ///
 /// Two editions take turns, and they differ in every byte, so the byte awaited is never stale.
 pub struct Polled;

@@ -5,7 +5,7 @@ use crate::cli::Verify;
 use crate::measure::layout::Layout;
 use crate::measure::payload::{Area, Payload, read_touched, verification_failed, write_touched};
 use crate::protocol::pair::{Handling, Op, Step};
-use fabbench_fabric::{Buffer, Exposed, Lent, Messaging, Remote, Result};
+use fabbench_fabric::{Buffer, Burst, Exposed, Lent, Messaging, Remote, Result};
 
 /// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
 pub struct Turns<B>(pub Vec<B>);
@@ -35,6 +35,8 @@ pub struct Lane {
     pub exposed: Turns<Exposed>,
     /// The partner's exposed buffers.
     pub remotes: Turns<Remote>,
+    /// In write latency: the same pair for the other way of seeing an arrival.
+    pub spare: (Turns<Exposed>, Turns<Remote>),
 }
 
 /// What one step's buffers should hold.
@@ -46,13 +48,21 @@ pub struct Contents {
     pub step: Step,
     pub own: Payload,
     pub partners: Payload,
+    /// The windows below this one are answered by the partner, so nothing waits for their completion.
+    pub unsignalled: u64,
 }
 
 impl Contents {
+    #[inline]
+    pub fn burst(&self, index: u64) -> Burst {
+        Burst { unsignalled: index < self.unsignalled, ..self.layout.burst(index) }
+    }
+
     /// The value of an atomic's target after `windows` windows. The same on both ranks.
     #[inline]
     pub fn counter(&self, windows: u64) -> u64 {
-        self.step.seed.wrapping_shl(40).wrapping_add(windows.wrapping_mul(self.step.window))
+        let atomics = windows.wrapping_mul(self.layout.atomics_per_target());
+        self.step.seed.wrapping_shl(40).wrapping_add(atomics)
     }
 }
 
@@ -78,8 +88,14 @@ impl Lane {
             inboxes: allocate(counts.1)?,
             exposed: Turns(Vec::new()),
             remotes: Turns(Vec::new()),
+            spare: (Turns(Vec::new()), Turns(Vec::new())),
             notices: Notices::new(transport, link + 1)?,
         })
+    }
+
+    pub fn swap_with_spare(&mut self) {
+        std::mem::swap(&mut self.exposed, &mut self.spare.0);
+        std::mem::swap(&mut self.remotes, &mut self.spare.1);
     }
 
     /// Before a step: sources get their payload, and destinations something that cannot pass for it.
@@ -97,7 +113,10 @@ impl Lane {
             poison.fill(&mut Area::Own(inbox.borrow_back()?), extent.clone())?;
         }
         self.exposed.0.iter().try_for_each(|exposed| match contents.op {
-            op if op.is_atomic() => exposed.copy_in(0, &contents.counter(0).to_ne_bytes()),
+            op if op.is_atomic() => contents
+                .layout
+                .atomic_targets()
+                .try_for_each(|offset| exposed.copy_in(offset, &contents.counter(0).to_ne_bytes())),
             Op::Read => contents.own.fill(&mut Area::Exposed(exposed), extent.clone()),
             _ => poison.fill(&mut Area::Exposed(exposed), extent.clone()),
         })
@@ -191,7 +210,8 @@ impl Lane {
             }
             (sum, count) = (sum + value.wrapping_sub(first), count + 1);
         }
-        if overlap == 0 && count == window && sum != window * (window - 1) / 2 {
+        let all_on_one_word = count == window && contents.layout.atomics_per_target() == window;
+        if overlap == 0 && all_on_one_word && sum != window * (window - 1) / 2 {
             return Err(verification_failed("two atomics returned the same value"));
         }
         Ok(())
@@ -203,18 +223,16 @@ impl Lane {
         else {
             return Ok(());
         };
-        let mut word = [0; 8];
-        exposed.copy_out(0, &mut word)?;
-        let (counted, expected) = (
-            u64::from_ne_bytes(word).wrapping_sub(contents.counter(0)),
-            total * contents.step.window,
-        );
-        if counted == expected {
-            Ok(())
-        } else {
-            Err(verification_failed(format_args!(
-                "{expected} atomics moved their target by {counted}"
-            )))
-        }
+        let expected = total * contents.layout.atomics_per_target();
+        contents.layout.atomic_targets().try_for_each(|offset| {
+            let mut word = [0; 8];
+            exposed.copy_out(offset, &mut word)?;
+            match u64::from_ne_bytes(word).wrapping_sub(contents.counter(0)) {
+                counted if counted == expected => Ok(()),
+                counted => Err(verification_failed(format_args!(
+                    "{expected} atomics moved their target by {counted}"
+                ))),
+            }
+        })
     }
 }

@@ -8,9 +8,9 @@ use super::round::Round;
 use super::{Post, meet_all, part_ways};
 use crate::measure::layout::Layout;
 use crate::measure::payload::Payload;
-use crate::protocol::pair::{Op, Outcome, Part, Pattern, Setup, Step, Timing};
+use crate::protocol::pair::{Op, Outcome, Part, Setup, Step, Timing};
 use crate::transport::Fabric;
-use fabbench_fabric::{Messaging, Remote, Result, Rma, send_mail};
+use fabbench_fabric::{Exposed, Messaging, Result, Rma, send_mail};
 
 /// Two links to each partner, for data and for notices, then those of the gate.
 pub fn peers(part: &Part) -> Vec<usize> {
@@ -23,8 +23,8 @@ pub fn peers(part: &Part) -> Vec<usize> {
 pub struct Reliable {
     lanes: Vec<Lane>,
     gate: Gate,
-    /// Whether both ends may watch memory for a write's arrival.
-    may_poll: bool,
+    /// The longest write whose arrival both ends may see by polling memory.
+    longest_polled: usize,
 }
 
 impl Reliable {
@@ -47,8 +47,11 @@ impl Reliable {
         let needs_arrivals =
             !part.pattern.is_stream() || !post.transport.complete_writes_have_arrived();
         match (op, handling.hands_on()) {
-            (Op::Write, false) if self.may_poll && step.size > 0 => {
-                self.run::<T, Polled, false>(post, step)
+            (Op::Write, false) if (1..=self.longest_polled).contains(&step.size) => {
+                self.lanes.iter_mut().for_each(Lane::swap_with_spare);
+                let outcome = self.run::<T, Polled, false>(post, step);
+                self.lanes.iter_mut().for_each(Lane::swap_with_spare);
+                outcome
             }
             (Op::Write, false) if needs_arrivals => self.run::<T, Immediate, false>(post, step),
             (Op::Write, true) => self.run::<T, Announced, true>(post, step),
@@ -67,7 +70,7 @@ impl Reliable {
     ) -> Result<()> {
         let Post { transport, setup, watch, .. } = post;
         let (outboxes, inboxes) = setup.part.buffers(setup.op, setup.handling);
-        let pings = matches!(setup.part.pattern, Pattern::PingPong | Pattern::Paced);
+        let pings = setup.part.pattern.is_ping_pong();
         // A second inbox costs cache, and only RC needs a receive posted while the last is handled.
         let inboxes = if pings && !matches!(setup.fabric, Fabric::Rc(_)) { 1 } else { inboxes };
         for (index, &partner) in setup.part.partners.iter().enumerate() {
@@ -84,25 +87,30 @@ impl Reliable {
 
     fn build_exposed<T: Rma>(&mut self, post: &mut Post<T>, step: Step) -> Result<()> {
         let Setup { op, handling, part, .. } = post.setup;
-        let could_poll = *op == Op::Write
-            && matches!(part.pattern, Pattern::PingPong | Pattern::Paced)
+        let may_poll = *op == Op::Write
+            && part.pattern.is_ping_pong()
             && !handling.hands_on()
-            && handling.cold_bytes == 0
-            && post.transport.writes_arrive_in_order(0);
-        self.build(post, step, 1 + usize::from(could_poll))?;
+            && handling.cold_bytes == 0;
+        let longest = if may_poll { post.transport.longest_polled_write(0) } else { 0 };
+        self.build(post, step, 1 + usize::from(longest > 0))?;
+        let remotes = |own: &Turns<Exposed>| Vec::from_iter(own.0.iter().map(Exposed::remote));
         for lane in &mut self.lanes {
             for _ in 0..part.buffers(*op, *handling).1 {
                 let buffer = post.transport.allocate_unregistered(step.capacity)?;
                 lane.exposed.0.push(post.transport.expose(buffer)?);
             }
-            let remotes: Vec<Remote> =
-                lane.exposed.0.iter().map(|exposed| exposed.remote()).collect();
-            send_mail(post.rank, lane.partner, &(remotes, could_poll))?;
+            if longest > 0 {
+                let buffer = post.transport.allocate_unregistered(step.capacity.min(longest))?;
+                lane.spare.0.0.push(post.transport.expose_for_polling(buffer)?);
+            }
+            let offer = (remotes(&lane.exposed), remotes(&lane.spare.0), longest);
+            send_mail(post.rank, lane.partner, &offer)?;
         }
         for lane in &mut self.lanes {
-            let (remotes, partner_could): (_, bool) =
+            let (plain, polled, partners_longest) =
                 post.rank.await_letter(lane.partner, || Ok(()))?;
-            (lane.remotes, self.may_poll) = (Turns(remotes), could_poll && partner_could);
+            (lane.remotes, lane.spare.1) = (Turns(plain), Turns(polled));
+            self.longest_polled = longest.min(partners_longest);
         }
         Ok(())
     }
@@ -116,11 +124,14 @@ impl Reliable {
         let Setup { part, op, handling, interval, .. } = &**setup;
         let layout = Layout::new(step.size, step.window, *handling);
         let total = if part.probe.is_some() { u64::MAX } else { step.warm_up + step.samples };
+        let answered = part.pattern.is_ping_pong() && C::SEEN && !HANDS_ON;
+        let unsignalled = if answered { total - 1 } else { 0 };
         let mut flows = Vec::new();
         for lane in &mut self.lanes {
             let (own, partners) =
                 (Payload::new(step.seed, rank.number), Payload::new(step.seed, lane.partner));
-            let contents = Contents { op: *op, handling: *handling, layout, step, own, partners };
+            let contents =
+                Contents { op: *op, handling: *handling, layout, step, own, partners, unsignalled };
             lane.fill(&contents, C::EDITIONS)?;
             watch.beat();
             flows.push(Flow::<T, C, HANDS_ON>::new(lane, contents, total));

@@ -11,7 +11,7 @@ use crate::cli::Verify;
 use crate::measure::layout::Layout;
 use crate::measure::payload::Payload;
 use crate::measure::timer::Stopwatch;
-use crate::protocol::pair::{Handling, Op, Outcome, Part, Pattern, Step, Timing};
+use crate::protocol::pair::{Addresses, Handling, Op, Outcome, Part, Pattern, Step, Timing};
 use fabbench_fabric::{
     Buffer, Burst, Description, Lent, Mailbox, Messaging, Received, Result, Sent, ThreadMailbox,
     Transport, exchange, shm, tcp,
@@ -21,7 +21,8 @@ use quanta::{Clock, Mock};
 use std::sync::Arc;
 use std::time::Duration;
 
-const PLAIN: Handling = Handling { verify: Verify::Ends, touch: false, cold_bytes: 0 };
+const PLAIN: Handling =
+    Handling { verify: Verify::Ends, touch: false, cold_bytes: 0, addresses: Addresses::Same };
 /// One way, in nanoseconds. The fake link also takes a nanosecond a byte: 1000 MB/s.
 const DELAY: u64 = 1000;
 
@@ -136,6 +137,7 @@ fn with_round<T: Messaging, const HANDS_ON: bool, R>(
         step,
         own,
         partners,
+        unsignalled: 0,
     };
     lane.fill(&contents, 1).unwrap();
     watch.reset(part.pattern.halves(Op::Send));

@@ -10,7 +10,7 @@ use super::handle::unsupported;
 use super::outbox::{Lane, Outbox};
 use super::request::{Request, Verb};
 use super::state::Reliable;
-use super::{Config, Network};
+use super::{Config, MemoryOptions, Network};
 use crate::{
     Access, Buffer, Burst, Description, Error, Exposed, Lent, Mailbox, Messaging, Received, Remote,
     Result, Rma, Sent, Transport,
@@ -226,10 +226,18 @@ impl Rma for RcTransport {
         self.adapter.port.network != Network::Iwarp
     }
 
-    fn writes_arrive_in_order(&self, link: usize) -> bool {
-        // A write raises no completion event, so a caller that watched memory would sleep through it.
-        let Config { relaxed_ordering, events, .. } = self.adapter.config;
-        let ordered = |link: &Link| link.lanes.iter().all(Lane::writes_arrive_in_order);
-        !relaxed_ordering && !events && self.links.get(link).is_some_and(ordered)
+    fn expose_for_polling(&mut self, buffer: Buffer) -> Result<Exposed> {
+        let ordered = MemoryOptions { relaxed_ordering: false, ..self.adapter.memory };
+        self.adapter.domain.expose(buffer, ordered)
+    }
+
+    fn longest_polled_write(&self, link: usize) -> usize {
+        match self.links.get(link) {
+            // A write raises no completion event, so a caller that polled would sleep through it.
+            _ if self.adapter.config.events => 0,
+            Some(link) if link.lanes.iter().all(Lane::writes_arrive_in_order) => usize::MAX,
+            // One aligned word is written whole, and so needs no order.
+            _ => size_of::<u64>(),
+        }
     }
 }

@@ -99,6 +99,8 @@ impl Inspector {
 pub struct End<'a, T> {
     transport: &'a mut T,
     outbox: &'a Lent,
+    /// Where a window's messages lie in it.
+    messages: Burst,
     inspector: Inspector,
     pub patience: Patience,
     pub step: Step,
@@ -111,7 +113,7 @@ impl<'a, T: Datagram> End<'a, T> {
     /// `partners` is what the partner's datagrams should hold.
     pub fn new(
         transport: &'a mut T,
-        outbox: &'a Lent,
+        (outbox, messages): (&'a Lent, Burst),
         partners: Payload,
         verify: Verify,
         step: Step,
@@ -124,6 +126,7 @@ impl<'a, T: Datagram> End<'a, T> {
         Self {
             transport,
             outbox,
+            messages,
             inspector,
             patience: Patience::new(watch),
             step,
@@ -138,11 +141,7 @@ impl<'a, T: Datagram> End<'a, T> {
 
     #[inline]
     pub fn send(&mut self, kind: Kind, window: u64) -> Result<()> {
-        let burst = if kind == Kind::Data {
-            Burst::of(self.step.size).times(self.step.window)
-        } else {
-            Burst::of(0)
-        };
+        let burst = if kind == Kind::Data { self.messages } else { Burst::of(0) };
         self.last_sent =
             self.transport.send_datagrams(0, self.outbox, burst, number(kind, window))?;
         Ok(())

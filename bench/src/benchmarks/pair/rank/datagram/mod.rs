@@ -8,6 +8,7 @@ pub use end::MOST_IN_A_WINDOW;
 
 use super::{Post, meet_all};
 use crate::control::Rank;
+use crate::measure::layout::Layout;
 use crate::measure::payload::{Area, Payload};
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Outcome, Part, Pattern, Step, Timing};
@@ -43,10 +44,22 @@ impl Lossy {
             Some(outbox) => outbox,
             none => none.insert(transport.allocate(step.capacity)?.lend()),
         };
-        Payload::new(step.seed, rank.number)
-            .fill(&mut Area::Own(outbox.borrow_back()?), 0..step.size)?;
+        let (layout, own) =
+            (Layout::new(step.size, step.window, setup.handling), outbox.borrow_back()?);
+        for message in layout.messages(0) {
+            let payload = Payload::new(step.seed, rank.number);
+            payload.fill(&mut Area::Own(&mut own[message]), 0..step.size)?;
+        }
         let partners = Payload::new(step.seed, part.partners[0]);
-        let mut end = End::new(transport, outbox, partners, verify, step, self.next_window, watch);
+        let mut end = End::new(
+            transport,
+            (outbox, layout.burst(0)),
+            partners,
+            verify,
+            step,
+            self.next_window,
+            watch,
+        );
         meet_all(rank, part, || Ok(()))?;
         let run = if part.pattern.is_stream() { stream } else { ping_pong };
         let Tally { elapsed, lost, next_window } =

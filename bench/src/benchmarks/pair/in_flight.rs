@@ -1,0 +1,60 @@
+//! How many windows a stream keeps in flight, so that the link never waits for an acknowledgement.
+
+use fabbench_results::Samples;
+use std::time::Duration;
+
+/// The messages that a rank's queues hold at first, over all its partners.
+pub const FIRST_QUEUES: u64 = 1 << 10;
+/// The most messages in flight on a link.
+pub const MOST: u64 = 1 << 14;
+/// Where the queues have room, this much more is in flight, to outlast an interrupt on the sender.
+const RESERVE: Duration = Duration::from_millis(1);
+/// Completions that come in bursts make a window look quick, so one probe is believed only so far.
+const MOST_GROWTH: f64 = 16.0;
+
+/// The windows in flight that a link needs, and those that it is given if there is room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Depth {
+    pub needed: u64,
+    pub ample: u64,
+}
+
+impl Depth {
+    /// `windows` are the times between the ends of windows. With too few in flight they end in
+    /// groups, a round trip apart, so their median still shows how long one takes on the link.
+    pub fn of(round_trip: Duration, windows: &Samples) -> Self {
+        let mean = windows.mean_picos().unwrap_or(0.0).max(1.0);
+        let median = windows.percentile_picos(50.0).map_or(mean, |picos| picos as f64);
+        let window = median.clamp(mean / MOST_GROWTH, mean);
+        let lasting =
+            |time: Duration| ((time.as_secs_f64() * 1e12 / window) as u64).saturating_add(2);
+        Self { needed: lasting(2 * round_trip), ample: lasting(3 * round_trip + RESERVE) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn depth(round_trip_us: u64, windows_us: &[u64]) -> [u64; 2] {
+        let windows = windows_us.iter().map(|micros| micros * 1_000_000).collect();
+        let depth = Depth::of(Duration::from_micros(round_trip_us), &windows);
+        [depth.needed, depth.ample]
+    }
+
+    #[test]
+    fn a_slow_link_keeps_two_windows_in_flight() {
+        assert_eq!(depth(100, &[50_000; 4]), [2, 2]);
+    }
+
+    #[test]
+    fn a_long_link_is_sized_by_a_windows_own_time_and_not_by_the_waits() {
+        let [needed, _] = depth(500, &[42, 458, 42, 458]);
+        assert_eq!(needed, 2 + 1000 / 42);
+    }
+
+    #[test]
+    fn completions_in_a_burst_do_not_ask_for_an_endless_queue() {
+        assert_eq!(depth(100, &[0, 0, 0, 6400])[0], 2 + 200 / 100);
+    }
+}
