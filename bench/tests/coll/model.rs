@@ -25,6 +25,14 @@ fn all_pass_with_no_receiver_not_ready() {
 }
 
 #[test]
+fn all_pass_on_roce() {
+    let hosts = ["a", "b", "c"].map(|name| Host::new(name).roce());
+    let (ended, fabric) = run_on_model(hosts, &format!("{COLLECTIVES} --hosts a,b,c"));
+    assert_all_collectives(&ended.rows(), "rc", 3);
+    fabric.report().assert_clean();
+}
+
+#[test]
 fn ranks_on_one_host_talk_through_shm() {
     let rows = clean(&format!("{COLLECTIVES} --ranks 5"));
     assert_all_collectives(&rows, "rc", 5);

@@ -3,6 +3,7 @@
 use crate::support::{Ended, fabbench, run, run_on_model};
 use fabbench_model::{Fabric, Fault, Host, Link, Stage};
 use fabbench_results::Row;
+use std::time::Duration;
 
 const BRIEF: &str = "--iters 6 --rounds 2";
 const OPERATIONS: [&str; 6] = ["send", "write", "write-imm", "read", "fetch-add", "cmp-swap"];
@@ -49,6 +50,17 @@ fn every_operation_keeps_the_adapters_rules() {
                 if whole { "round-trip" } else { "half-round-trip" }
             );
         }
+    }
+}
+
+#[test]
+fn data_is_verified_on_roce() {
+    for options in ["--op send", "--op write", "--op read", "--transport ud"] {
+        let [a, b] = ["a", "b"].map(|name| Host::new(name).roce());
+        let (ended, fabric) =
+            between(a, b, &format!("{options} --verify all --sizes 8,3000 {BRIEF}"));
+        assert!(ended.rows().len() >= 4);
+        fabric.report().assert_clean();
     }
 }
 
@@ -137,9 +149,9 @@ fn one_flipped_byte_among_many_messages_is_found_by_verify_all() {
 }
 
 #[test]
-fn a_device_that_costs_nothing_runs_unverified_writes_only() {
+fn a_link_that_only_keeps_time_runs_only_unverified() {
     let mut fabric = Fabric::new();
-    let node = fabric.add(Host::new("a").costing_nothing());
+    let node = fabric.add(Host::new("a").timed(400, Duration::from_micros(3)).without_data());
     let writes = |verify| {
         run(fabbench("p2p --test bw --op write --sizes 8 --batch 1 --iters 100 --verify")
             .arg(verify)

@@ -28,6 +28,15 @@ fn a_healthy_adapter_passes_every_suite() {
 }
 
 #[test]
+fn so_does_one_on_roce() {
+    for (arguments, total) in [("", "13 passed"), ("--transport ud", "3 passed")] {
+        let (ended, fabric) = on_model(Host::roce, arguments);
+        ended.assert_printed(0, &[&format!("\n{total}, 0 skipped")]);
+        assert_eq!(fabric.report().broken_rules(), []);
+    }
+}
+
+#[test]
 fn a_missing_operation_is_skipped_and_not_passed() {
     let (ended, _) = on_model(|host| host.device(0, |device| device.atomics = false), "--qps 2");
     ended.assert_printed(0, &["skip  each addition", "11 passed, 2 skipped"]);

@@ -1,5 +1,6 @@
-//! The cost of posting 8-byte sends, one a call, and polling their completion, on a device that
-//! costs nothing: through raw `rdma-sys` calls, the safe wrappers and the `ibverbs` crate.
+//! The cost of posting 8-byte sends, one a call, and polling their completion, through raw `rdma-sys`
+//! calls, the safe wrappers and the `ibverbs` crate. Each time includes libmlx5 and the adapter model,
+//! on a link that takes no time and moves no data. The queue pair sends to itself.
 
 use criterion::{BenchmarkGroup, Criterion, measurement::WallTime};
 use fabbench_fabric::verbs::{self, state::Reliable};
@@ -14,9 +15,9 @@ type Group<'a> = BenchmarkGroup<'a, WallTime>;
 fn main() -> ExitCode {
     if std::env::var_os("LD_PRELOAD").is_none() {
         let mut fabric = Fabric::new();
-        let node = fabric.add(Host::new("a").costing_nothing());
+        let node = fabric.add(Host::new("a").without_data());
         let mut again = Command::new(std::env::current_exe().unwrap());
-        again.args(std::env::args().skip(1)).envs(node.env()).envs(node.preload_env());
+        again.args(std::env::args().skip(1)).envs(node.env());
         return ExitCode::from(u8::from(!again.status().unwrap().success()));
     }
     let mut criterion = Criterion::default().configure_from_args();
@@ -104,10 +105,4 @@ fn ibverbs_crate(group: &mut Group<'_>, window: u64) {
             assert!(found.len() as u64 == window && found.iter().all(|entry| entry.is_valid()));
         });
     });
-}
-
-/// The `ibverbs` crate reads the GID table through a call that the model lacks. It may be empty.
-#[unsafe(no_mangle)]
-extern "C" fn _ibv_query_gid_table() -> isize {
-    0
 }

@@ -1,35 +1,39 @@
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use fabbench_model_spec::{CUT_FILE, EVENTS_FILE, FABRIC_VARIABLE, HOST_VARIABLE, Host};
+use fabbench_model_spec::{
+    CUT_FILE, EVENTS_FILE, FABRIC_VARIABLE, Gid, GidType, HOST_VARIABLE, Host, LinkLayer, Port,
+};
 use shell_words::quote;
 use tempfile::TempDir;
 
 use crate::{Report, tree};
 
-const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
+const LIBRARY_LINK: &str = "driver.so";
 
 /// The model's shared library, which Cargo builds with this crate, in the running program's profile.
 fn library() -> PathBuf {
     let program = env::current_exe().expect("the running program has a path");
     let mut places =
-        program.ancestors().map(|folder| folder.join("deps/libfabbench_model_ibverbs.so"));
+        program.ancestors().map(|folder| folder.join("deps/libfabbench_model_driver.so"));
     places.find(|place| place.exists()).expect("the program runs from Cargo's target folder")
 }
 
-/// One subnet, in a temporary folder that goes when this is dropped. A test that is killed leaves it.
+/// Hosts and their networks, in a temporary folder that goes when this is dropped. A test that is killed leaves it.
 #[derive(Debug)]
 pub struct Fabric {
     folder: TempDir,
     nodes: Vec<Node>,
-    last_lid: u16,
+    /// Each network's name, and how many ports it has.
+    networks: Vec<(String, u16)>,
 }
 
 /// A host that has joined a [`Fabric`].
 #[derive(Clone, Debug)]
 pub struct Node {
-    /// The host, with its LIDs assigned. Change a clone's faults to give them to one process alone.
+    /// The host, with its addresses assigned. Change a clone's faults to give them to one process alone.
     pub host: Host,
     fabric: PathBuf,
 }
@@ -43,31 +47,48 @@ impl Default for Fabric {
 impl Fabric {
     /// A fabric with no hosts.
     pub fn new() -> Self {
-        let folder = TempDir::with_prefix("fabbench-model-").expect("a temporary folder");
-        fs::create_dir(folder.path().join("lib")).expect("a folder for the library");
-        symlink(library(), folder.path().join("lib/libibverbs.so.1"))
-            .expect("a link to the library");
-        fs::write(folder.path().join(EVENTS_FILE), "").expect("an empty event file");
-        Self { folder, nodes: Vec::new(), last_lid: 0 }
+        Self::new_in(&env::temp_dir())
     }
 
-    /// Gives the host's ports the next LIDs, counting from 1, and writes its made-up file tree.
+    /// A fabric whose folder is in `parent`. For timings, choose one in memory, such as `/dev/shm`.
+    pub fn new_in(parent: &Path) -> Self {
+        let folder =
+            TempDir::with_prefix_in("fabbench-model-", parent).expect("a temporary folder");
+        // LD_PRELOAD cannot hold a path with a space, which Cargo's target folder may have.
+        symlink(library(), folder.path().join(LIBRARY_LINK)).expect("a link to the library");
+        fs::write(folder.path().join(EVENTS_FILE), "").expect("an empty event file");
+        Self { folder, nodes: Vec::new(), networks: Vec::new() }
+    }
+
+    /// Gives the host's ports the next addresses in their networks, and writes its made-up file tree.
     pub fn add(&mut self, mut host: Host) -> Node {
         assert!(
             self.nodes.iter().all(|node| node.host.name != host.name),
             "two hosts named {}",
             host.name
         );
-        for port in host.ports_mut() {
-            self.last_lid += 1;
-            port.lid = self.last_lid;
-        }
+        host.ports_mut().for_each(|port| self.assign_addresses(port));
         let root = self.folder.path().join("hosts").join(&host.name);
         host.root = Some(root.clone());
         tree::write(&root, &host);
         let node = Node { host, fabric: self.folder.path().to_owned() };
         self.nodes.push(node.clone());
         node
+    }
+
+    fn assign_addresses(&mut self, port: &mut Port) {
+        let known = self.networks.iter().position(|(name, _)| *name == port.network);
+        let network = known.unwrap_or_else(|| {
+            self.networks.push((port.network.clone(), 0));
+            self.networks.len() - 1
+        });
+        self.networks[network].1 += 1;
+        let number = self.networks[network].1;
+        port.id = (network as u32) << 16 | u32::from(number);
+        port.lid = if port.link_layer == LinkLayer::Infiniband { number } else { 0 };
+        if port.gids.is_empty() {
+            port.gids = usual_gids(port);
+        }
     }
 
     /// A stand-in for ssh, for `--ssh`. Given `HOST COMMAND`, it runs the command on this machine
@@ -99,34 +120,34 @@ impl Fabric {
     }
 }
 
-impl Node {
-    /// The environment for a program that loads `libibverbs.so.1` at run time, with `FABBENCH_ROOT`
-    /// set to [`Node::root`].
-    pub fn env(&self) -> Vec<(&'static str, String)> {
-        let inherited = env::var(SEARCH_PATH).map(|path| format!(":{path}")).unwrap_or_default();
-        self.env_with(SEARCH_PATH, format!("{}/lib{inherited}", self.fabric.display()))
+/// On RoCE, the empty slots between the addresses are what a changed IP address leaves behind.
+fn usual_gids(port: &Port) -> Vec<Option<Gid>> {
+    let link_local = Ipv6Addr::from(0xfe80 << 112 | u128::from(port.guid()));
+    let ipv4 = Ipv4Addr::from(10 << 24 | port.id).to_ipv6_mapped();
+    let both = |address| [GidType::RoceV1, GidType::RoceV2].map(|kind| Some(Gid { address, kind }));
+    match port.link_layer {
+        LinkLayer::Infiniband => {
+            vec![Some(Gid { address: link_local, kind: GidType::Infiniband }), None]
+        }
+        LinkLayer::Ethernet => [both(link_local), [None; 2], both(ipv4), [None; 2]].concat(),
     }
+}
 
-    /// The environment for a program that is linked to libibverbs, such as perftest.
-    pub fn preload_env(&self) -> Vec<(&'static str, String)> {
-        self.env_with("LD_PRELOAD", format!("{}/lib/libibverbs.so.1", self.fabric.display()))
+impl Node {
+    /// The environment in which libibverbs finds this host's devices, and fabbench reads [`Node::root`].
+    pub fn env(&self) -> Vec<(&'static str, String)> {
+        let text = |path: &Path| path.display().to_string();
+        vec![
+            ("LD_PRELOAD", text(&self.fabric.join(LIBRARY_LINK))),
+            ("SYSFS_PATH", text(&self.root().join("sys"))),
+            (FABRIC_VARIABLE, text(&self.fabric)),
+            (HOST_VARIABLE, serde_json::to_string(&self.host).expect("a host is plain data")),
+            ("FABBENCH_ROOT", text(self.root())),
+        ]
     }
 
     /// The folder that holds this host's made-up `sys`, `dev` and `proc`.
     pub fn root(&self) -> &Path {
         self.host.root.as_deref().expect("set when the host was added")
-    }
-
-    fn env_with(
-        &self,
-        loader_variable: &'static str,
-        value: String,
-    ) -> Vec<(&'static str, String)> {
-        vec![
-            (loader_variable, value),
-            (FABRIC_VARIABLE, self.fabric.display().to_string()),
-            (HOST_VARIABLE, serde_json::to_string(&self.host).expect("a host is plain data")),
-            ("FABBENCH_ROOT", self.root().display().to_string()),
-        ]
     }
 }

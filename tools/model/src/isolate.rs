@@ -8,8 +8,8 @@ use crate::{Fabric, Report};
 const CHILD_VARIABLE: &str = "FABBENCH_MODEL_TEST";
 const DEADLINE: &str = "10m";
 
-/// Runs `body` in a copy of the calling test's process, where `libibverbs.so.1` is the model and
-/// shows `host`. Returns what the model recorded, or panics if `body` did or hung.
+/// Runs `body` in a copy of the calling test's process, where libibverbs finds the devices of
+/// `host`. Returns what the model recorded, or panics if `body` did or hung.
 ///
 /// Call it once per test, on the test's own thread. What precedes the call runs in both processes;
 /// what follows it runs only in the first. The copy drops nothing that was made before the call.

@@ -1,5 +1,5 @@
-//! Runs tests on a strict model of an InfiniBand adapter: a stand-in `libibverbs.so.1` that moves
-//! real data between processes and refuses what hardware refuses. See `docs/adapter-model.md`.
+//! Runs tests on a strict model of a ConnectX adapter, beneath the real libibverbs and libmlx5. It
+//! moves real data between processes and refuses what hardware refuses. See `docs/adapter-model.md`.
 //!
 //! To start a program on it:
 //!
@@ -21,7 +21,9 @@ mod isolate;
 mod report;
 mod tree;
 
-pub use fabbench_model_spec::{Device, Event, Fault, Host, Kind, Link, Port, Rule, Speed, Stage};
+pub use fabbench_model_spec::{
+    Device, Event, Fault, Gid, GidType, Host, Kind, Link, LinkLayer, Port, Rule, Speed, Stage,
+};
 pub use fabric::{Fabric, Node};
 pub use isolate::isolated;
 pub use report::Report;

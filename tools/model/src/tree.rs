@@ -1,10 +1,11 @@
 //! A host's made-up `sys`, `dev` and `proc`, which agree with what its devices report.
 
+use std::net::Ipv6Addr;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use fabbench_mockhost::Tree;
-use fabbench_model_spec::{Host, Link, Port, Speed};
+use fabbench_model_spec::{GidType, Host, Link, LinkLayer, Port, Speed};
 
 const FURTHER_COUNTERS: [&str; 11] = [
     "link_downed",
@@ -19,6 +20,11 @@ const FURTHER_COUNTERS: [&str; 11] = [
     "port_xmit_discards",
     "port_xmit_wait",
 ];
+
+/// The PCI identifiers of a ConnectX-7, by which libibverbs chooses libmlx5.
+const MODALIAS: &str = "pci:v000015B3d00001021sv000015B3sd00000041bc02sc07i00";
+/// The number of `/dev/full`, which the model opens in place of each device's own file.
+const DEVICE_NUMBER: &str = "1:7";
 
 pub(crate) fn write(root: &Path, host: &Host) {
     let tree = Tree(root.to_owned());
@@ -39,15 +45,30 @@ pub(crate) fn write(root: &Path, host: &Host) {
         let folder = format!("sys/class/infiniband/{}", device.name);
         tree.add_device(&folder, &device.name, unit, &device.firmware, device.guid());
         tree.write(&format!("{folder}/hca_type"), "adapter model")
-            .write(&format!("{folder}/board_id"), "MODEL");
+            .write(&format!("{folder}/board_id"), "MODEL")
+            .write(&format!("{folder}/device/modalias"), MODALIAS)
+            .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/dev"), DEVICE_NUMBER)
+            .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/abi_version"), 1);
         for (number, port) in (1..).zip(&device.ports) {
-            write_port(&tree, &format!("{folder}/ports/{number}"), port);
+            write_port(
+                &tree,
+                &format!("{folder}/ports/{number}"),
+                &format!("eth{unit}p{number}"),
+                port,
+            );
         }
     }
 }
 
-fn write_port(tree: &Tree, folder: &str, port: &Port) {
-    tree.add_port(folder, "InfiniBand", &rate(port), port.guid(), port.lid);
+fn write_port(tree: &Tree, folder: &str, netdev: &str, port: &Port) {
+    let ethernet = port.link_layer == LinkLayer::Ethernet;
+    tree.add_port(
+        folder,
+        if ethernet { "Ethernet" } else { "InfiniBand" },
+        &rate(port),
+        port.guid(),
+        port.lid,
+    );
     let put = |file: &str, text: &str| tree.write(&format!("{folder}/{file}"), text);
     for (file, text) in port.link.sysfs_states() {
         put(file, text);
@@ -56,7 +77,21 @@ fn write_port(tree: &Tree, folder: &str, port: &Port) {
         put("lid", "0x0");
         put("sm_lid", "0x0");
     }
-    put("gid_attrs/types/0", "IB/RoCE v1");
+    for (slot, gid) in port.gids.iter().enumerate() {
+        let groups = gid.map_or(Ipv6Addr::UNSPECIFIED, |gid| gid.address).segments();
+        put(&format!("gids/{slot}"), &groups.map(|group| format!("{group:04x}")).join(":"));
+        let Some(gid) = gid else { continue };
+        let kind = if gid.kind == GidType::RoceV2 { "RoCE v2" } else { "IB/RoCE v1" };
+        put(&format!("gid_attrs/types/{slot}"), kind);
+        if ethernet {
+            put(&format!("gid_attrs/ndevs/{slot}"), netdev);
+        }
+    }
+    if ethernet {
+        let mtu = if port.mtu == 1024 { 1500 } else { port.mtu + 104 };
+        tree.write(&format!("sys/class/net/{netdev}/mtu"), mtu)
+            .write(&format!("sys/class/net/{netdev}/flags"), "0x1003");
+    }
     for (slot, pkey) in port.pkeys.iter().enumerate() {
         put(&format!("pkeys/{slot}"), &format!("{pkey:#06x}"));
     }

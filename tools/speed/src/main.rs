@@ -40,7 +40,10 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    ensure!(!cfg!(debug_assertions), "the null device is built in this profile: use `cargo speed`");
+    ensure!(
+        !cfg!(debug_assertions),
+        "the adapter model is built in this profile: use `cargo speed`"
+    );
     ensure!(args.turns >= LEAST_TURNS, "a verdict needs --turns {LEAST_TURNS} or more");
     if !args.isolated {
         return isolate(&args);

@@ -71,9 +71,9 @@ fn a_port_without_a_subnet_manager_says_so() {
 
 #[test]
 fn what_the_device_lacks_is_refused_by_name() {
-    isolated(Host::new("a").device(0, |device| device.max_inline = 100), || {
+    isolated(Host::new("a").device(0, |device| device.max_request_bytes = 192), || {
         for (json, words) in [
-            (r#""inline": 101"#, "inline size of 101. It accepts 96"),
+            (r#""inline": 200"#, "inline size of 200. It accepts 96"),
             (r#""outstanding_reads": 17"#, "Use at most 16"),
             (r#""on_demand_paging": true"#, "lacks on-demand paging"),
             (r#""device": "other""#, "Choose one of: model0:1"),

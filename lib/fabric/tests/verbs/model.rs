@@ -38,6 +38,14 @@ fn rc_conforms_on_several_queue_pairs_of_a_lesser_device() {
 }
 
 #[test]
+fn both_transports_conform_on_roce() {
+    breaks_no_rule(Host::new("a").roce(), || {
+        rc_conforms(&Config::default());
+        ud_conforms(&Config::default());
+    });
+}
+
+#[test]
 fn ud_conforms_with_every_option() {
     breaks_no_rule(Host::new("a"), || {
         UD_OPTIONS.iter().chain(&[""]).for_each(|json| ud_conforms(&config(json)));

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use fabbench_model::{Fault, Kind, Link, Stage, isolated};
 
-use crate::rig::*;
+use crate::support::*;
 
 /// Gives the fault to rail 0 alone.
 #[track_caller]
@@ -182,10 +182,10 @@ fn ports_that_never_came_up_have_no_lid_and_carry_nothing() {
 #[test]
 fn a_small_device_reports_and_keeps_its_limits() {
     isolated(
-        two_rails().device(0, |device| (device.max_inline, device.atomics) = (64, false)),
+        two_rails().device(0, |device| (device.max_request_bytes, device.atomics) = (320, false)),
         || {
             let side = Side::open(Setup::rc(0));
-            let mut greedy = side.setup.with(|s| s.init.cap.max_inline_data = 65).init;
+            let mut greedy = side.setup.with(|s| s.init.cap.max_inline_data = 256).init;
             assert_eq!(refusal(call!(ibv_create_qp(side.pd, &raw mut greedy))), libc::EINVAL);
             let mut device = ibv_device_attr::default();
             assert_eq!(call!(ibv_query_device(side.context, &raw mut device)), 0);

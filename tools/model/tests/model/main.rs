@@ -1,7 +1,8 @@
-//! Drives the model through its C interface, as a program would.
+//! Drives the model through libibverbs and libmlx5, as a program would.
 
 mod faults;
 mod programs;
-mod rig;
 mod rules;
+mod support;
+mod timing;
 mod transfers;

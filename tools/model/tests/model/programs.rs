@@ -14,12 +14,7 @@ fn installed(program: &str) -> bool {
 
 fn start(node: &Node, words: &[&str]) -> Child {
     let mut command = Command::new("timeout");
-    command
-        .arg("60")
-        .args(words)
-        .envs(node.preload_env())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.arg("60").args(words).envs(node.env()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command.spawn().unwrap()
 }
 
@@ -42,18 +37,23 @@ fn text_of(output: Output) -> String {
 /// Runs a server and its client, and checks that the client prints `expected` and no rule is broken.
 #[track_caller]
 fn runs(line: &str, expected: &str) {
+    runs_on(|host| host, line, expected);
+}
+
+#[track_caller]
+fn runs_on(change: fn(Host) -> Host, line: &str, expected: &str) {
     let mut words: Vec<&str> = line.split(' ').collect();
     require!(installed(words[0]), words[0]);
     let mut fabric = Fabric::new();
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let port_text = port.to_string();
     words.extend(["-p", &port_text]);
-    let mut server = start(&fabric.add(Host::new("server")), &words);
+    let mut server = start(&fabric.add(change(Host::new("server"))), &words);
     while !listening(port) && server.try_wait().unwrap().is_none() {
         thread::sleep(Duration::from_millis(5));
     }
     words.push("127.0.0.1");
-    let client = start(&fabric.add(Host::new("client")), &words);
+    let client = start(&fabric.add(change(Host::new("client"))), &words);
     let [client, server] =
         [client, server].map(|child| child.wait_with_output().unwrap()).map(text_of);
     assert!(client.contains(expected) && !server.contains("invalid data"), "{client}\n{server}");
@@ -82,12 +82,38 @@ fn srq_pingpong() {
 
 #[test]
 fn perftest_write_bandwidth() {
-    runs("ib_write_bw --use_old_post_send -F -n 500", " 65536      500 ");
+    runs("ib_write_bw -F -n 500", " 65536      500 ");
 }
 
 #[test]
 fn perftest_read_bandwidth() {
-    runs("ib_read_bw --use_old_post_send -F -n 500", " 65536      500 ");
+    runs("ib_read_bw -F -n 500", " 65536      500 ");
+}
+
+#[test]
+fn rc_pingpong_by_the_newer_posting_calls() {
+    runs("ibv_rc_pingpong --new_send --chk --iters 200", "200 iters");
+}
+
+#[test]
+fn perftest_latency_of_every_operation() {
+    for operation in ["send", "write", "read", "atomic"] {
+        runs(&format!("ib_{operation}_lat -F -n 20"), " 20 ");
+    }
+}
+
+#[test]
+fn perftest_and_pingpong_on_roce() {
+    runs_on(Host::roce, "ib_send_bw -F -n 500", " 65536      500 ");
+    runs_on(Host::roce, "ibv_ud_pingpong --chk --iters 200 --gid-idx 5", "200 iters");
+}
+
+#[test]
+fn perftest_on_a_link_that_moves_no_data() {
+    let timed = |host: Host| host.timed(400, Duration::from_micros(3)).without_data();
+    for program in ["ib_send_bw", "ib_send_bw -c UD", "ib_read_bw", "ib_write_lat"] {
+        runs_on(timed, &format!("{program} -F -n 50"), " 50 ");
+    }
 }
 
 #[test]

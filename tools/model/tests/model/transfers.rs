@@ -2,13 +2,13 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use fabbench_model::{Host, Kind, isolated};
+use fabbench_model::{Kind, isolated};
 
-use crate::rig::*;
+use crate::support::*;
 
 fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|i| (i % 251) as u8 + 1).collect()
@@ -301,18 +301,48 @@ fn polling_the_last_byte_is_caught_unless_the_device_promises_order() {
 }
 
 #[test]
-fn the_device_that_costs_nothing_completes_signalled_work_and_moves_no_data() {
-    isolated(Host::new("a").costing_nothing(), || {
-        let (a, b) = connected(Setup::rc(0), Setup::rc(0));
-        a.write(0, &[1]);
-        assert_eq!(a.work(WRITE, 1, b.peer()).unsignalled().post(), 0);
-        assert_eq!(a.work(WRITE, 1, b.peer()).with(|w| w.wr.wr_id = 5).post(), 0);
-        let (count, wc) = a.poll();
-        assert_eq!(
-            (count, wc.wr_id, wc.status, wc.opcode),
-            (1, 5, SUCCESS, ibv_wc_opcode::IBV_WC_RDMA_WRITE)
-        );
-        assert_eq!((a.poll().0, b.read(0, 1)), (0, vec![0]));
+fn an_aligned_word_lands_whole() {
+    isolated(two_rails(), || {
+        let (a, b) = rc_pair();
+        // SAFETY: the word is inside a buffer that is never freed, and only the adapter writes it.
+        let (word, done) =
+            (unsafe { AtomicU64::from_ptr(at(b.mr).addr.cast()) }, AtomicBool::new(false));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(SeqCst) {
+                    let bytes = word.load(SeqCst).to_ne_bytes();
+                    assert_eq!(bytes, [bytes[0]; 8]);
+                }
+            });
+            let (peer, marks) = (b.peer(), (0..=255).cycle().take(20_000));
+            let statuses = marks.map(|mark| (a.write(0, &[mark; 8]), a.run(WRITE, 8, peer)).1);
+            let failures = statuses.filter(|&status| status != SUCCESS).count();
+            done.store(true, SeqCst);
+            assert_eq!(failures, 0);
+        });
+    })
+    .assert_clean();
+}
+
+#[test]
+fn a_test_sees_which_regions_have_relaxed_ordering() {
+    let report = isolated(two_rails(), || {
+        let relaxed = ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
+        at(Side::open(Setup::rc(0)).register(LOCAL_WRITE | relaxed));
+    });
+    let count = |relaxed_ordering, remote_write| {
+        report.count(Kind::Registered { relaxed_ordering, remote_write })
+    };
+    assert_eq!([count(false, true), count(true, false), count(true, true)], [1, 1, 0]);
+}
+
+#[test]
+fn a_roce_datagram_starts_with_its_ip_header() {
+    isolated(two_rails().roce(), || {
+        let (a, b) = connected_by_gids(Setup::ud(0), Setup::ud(1), [5, 5]);
+        assert_eq!((b.receive(48), a.run(SEND, 8, b.peer())), (0, SUCCESS));
+        assert_eq!(b.wait().wc_flags, ibv_wc_flags::IBV_WC_GRH.0);
+        assert_eq!((b.read(20, 1), b.read(32, 8)), (vec![0x45], vec![10, 0, 0, 1, 10, 0, 0, 2]));
     })
     .assert_clean();
 }

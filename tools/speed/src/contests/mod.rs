@@ -15,8 +15,6 @@ use std::time::Instant;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Name {
-    /// perftest, on a verbs device that costs nothing
-    Null,
     /// perftest, on soft-RoCE between two guests
     Rxe,
     /// perftest's 8-byte writes, on soft-RoCE within one guest
@@ -47,7 +45,6 @@ impl fmt::Display for Name {
 
 pub fn build(name: Name, stage: &Stage) -> Result<Contest<'_>> {
     match name {
-        Name::Null => Ok(verbs::null(stage)),
         Name::Rxe => verbs::rxe(stage),
         Name::RxeLoopback => verbs::rxe_loopback(stage),
         Name::Osu => host::osu(stage),

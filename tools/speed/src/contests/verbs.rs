@@ -1,88 +1,17 @@
 //! Verbs, against perftest.
 
-use super::{figures, wall_time};
+use super::figures;
 use crate::contest::Contest;
-use crate::stage::{Stage, output, serve_and_run, shell};
+use crate::stage::Stage;
 use crate::verdict::Target::EverySize;
 use crate::verdict::{Claim, FABBENCH};
 use anyhow::{Context, Result};
 use fabbench_lab::{Guests, Kernel};
-use fabbench_model::{Fabric, Host, Node};
 use std::rc::Rc;
 use std::time::Duration;
 
 const PERFTEST: &str = "perftest";
 const DEADLINE: Duration = Duration::from_secs(300);
-
-/// The model's device that costs nothing, kept for as long as a turn needs it.
-struct Null {
-    node: Node,
-    _fabric: Fabric,
-}
-
-impl Null {
-    fn fabbench(&self, stage: &Stage, arguments: &str) -> Result<String> {
-        output(
-            shell(&stage.fabbench(&format!("p2p --verify off {arguments}"))).envs(self.node.env()),
-        )
-    }
-
-    fn perftest(&self, command: &str) -> Result<String> {
-        let pinned = |cpu, server| {
-            let mut line =
-                shell(&format!("taskset -c {cpu} {command} -F --use_old_post_send {server}"));
-            line.envs(self.node.preload_env());
-            line
-        };
-        serve_and_run(&mut pinned(1, ""), &mut pinned(0, "127.0.0.1"))
-    }
-}
-
-pub fn null(stage: &Stage) -> Contest<'_> {
-    let (mut contest, mut fabric) = (Contest::default(), Fabric::new());
-    let null =
-        Rc::new(Null { node: fabric.add(Host::new("a").costing_nothing()), _fabric: fabric });
-    for (op, batch, target) in
-        [("write", 1, 3.0), ("read", 1, 3.0), ("write", 32, 1.0), ("read", 32, 1.0)]
-    {
-        let measure = format!("{op} batch {batch} M/s");
-        contest.claims.push(Claim::new(
-            format!("Null device, 8 B {op}s, {batch} a call"),
-            &measure,
-            EverySize(target),
-        ));
-        let (device, ours) = (Rc::clone(&null), measure.clone());
-        contest.enter(FABBENCH, move || {
-            figures(
-                &ours,
-                &stage.rows(&device.fabbench(
-                    stage,
-                    &format!("--test bw --op {op} --sizes 8 --batch {batch}"),
-                )?)?,
-            )
-        });
-        let device = Rc::clone(&null);
-        let list = if batch > 1 { format!("-l {batch}") } else { String::new() };
-        contest.enter(PERFTEST, move || {
-            figures(
-                &measure,
-                &stage
-                    .rows(&device.perftest(&format!("ib_{op}_bw -s 8 -n 20000000 -N {list}"))?)?,
-            )
-        });
-    }
-    let (device, measure) = (Rc::clone(&null), "read sweep ms");
-    contest.enter(FABBENCH, move || {
-        wall_time(measure, || device.fabbench(stage, "--test ib_read_lat --sizes 2:8M"))
-    });
-    contest.enter(PERFTEST, move || wall_time(measure, || null.perftest("ib_read_lat -a")));
-    contest.claims.push(Claim::new(
-        "Null device, read latency at every size, wall time",
-        measure,
-        EverySize(10.0),
-    ));
-    contest
-}
 
 pub fn rxe(stage: &Stage) -> Result<Contest<'_>> {
     let guests = Rc::new(Guests::builder(&Kernel::ALL).show(&stage.fabbench).boot()?);

@@ -4,7 +4,7 @@ use fabbench_model::Rule;
 use libc::EINVAL;
 
 use super::caught;
-use crate::rig::*;
+use crate::support::*;
 
 #[test]
 fn local_memory_outside_a_live_region_of_the_domain() {
@@ -92,13 +92,11 @@ fn both_region_and_queue_pair_must_grant_access() {
 }
 
 #[test]
-fn misaligned_and_oversized_atomics() {
+fn a_misaligned_atomic() {
     caught(Rule::AtomicShape, || {
         let (a, b) = rc_pair();
         let misaligned = Peer { address: b.peer().address + 4, ..b.peer() };
         assert_eq!(a.run(FETCH_ADD, 8, misaligned), Status::IBV_WC_REM_INV_REQ_ERR);
         assert_eq!(b.event(), Event::IBV_EVENT_QP_REQ_ERR);
-        let (a, b) = rc_pair();
-        assert_eq!(a.run(FETCH_ADD, 16, b.peer()), Status::IBV_WC_LOC_LEN_ERR);
     });
 }

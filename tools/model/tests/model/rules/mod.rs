@@ -6,7 +6,7 @@ mod wire;
 
 use fabbench_model::{Host, Rule, isolated};
 
-use crate::rig::two_rails;
+use crate::support::two_rails;
 
 #[track_caller]
 fn caught_on(host: Host, rule: Rule, body: impl FnOnce()) {

@@ -3,10 +3,10 @@
 use std::ptr::null_mut;
 
 use fabbench_model::Rule;
-use libc::{EBUSY, EFAULT, EINVAL, ENOMEM};
+use libc::{EBUSY, EFAULT, EINVAL, ENOMEM, EOPNOTSUPP};
 
 use super::{caught, caught_on};
-use crate::rig::*;
+use crate::support::*;
 
 #[test]
 fn every_required_attribute_is_required_and_others_are_refused() {
@@ -73,7 +73,7 @@ fn steps_out_of_order_and_early_posts() {
             [side.step(State::IBV_QPS_INIT), side.receive(8), side.step(State::IBV_QPS_RTR)],
             [0; 3]
         );
-        assert_eq!(side.work(WRITE, 8, side.peer()).post(), EINVAL);
+        assert_eq!(side.work(WRITE, 8, side.peer()).post(), ENOMEM);
     });
 }
 
@@ -81,10 +81,13 @@ fn steps_out_of_order_and_early_posts() {
 fn send_slots_are_freed_only_by_a_polled_completion() {
     caught(Rule::SendQueueFull, || {
         let (a, b) = rc_pair();
+        // libmlx5 rounds the queue up, and says by how much.
+        let depth = a.setup.init.cap.max_send_wr as usize;
         let mut quiet = a.work(WRITE, 8, b.peer()).unsignalled();
         assert_eq!([(); 3].map(|()| quiet.post()), [0; 3]);
         assert_eq!(a.work(WRITE, 8, b.peer()).post(), 0);
-        assert_eq!([(); 5].map(|()| quiet.post()), [0, 0, 0, 0, ENOMEM]);
+        assert!((4..depth).all(|_| quiet.post() == 0));
+        assert_eq!(quiet.post(), ENOMEM);
         assert_eq!(a.wait().status, SUCCESS);
         assert_eq!([(); 5].map(|()| quiet.post()), [0, 0, 0, 0, ENOMEM]);
     });
@@ -131,7 +134,9 @@ fn too_much_inline_data_and_inline_reads() {
         let inline = |opcode, length| {
             a.work(opcode, length, b.peer()).with(|w| w.wr.send_flags |= INLINE).post()
         };
-        assert_eq!([inline(WRITE, 64), inline(WRITE, 65), inline(READ, 8)], [0, ENOMEM, EINVAL]);
+        let most = a.setup.init.cap.max_inline_data;
+        assert_eq!([inline(WRITE, most), inline(WRITE, most + 1), inline(READ, 8)], [0, ENOMEM, 0]);
+        assert_eq!([(); 2].map(|()| a.wait().status), [SUCCESS, Status::IBV_WC_LOC_QP_OP_ERR]);
     });
 }
 
@@ -139,14 +144,14 @@ fn too_much_inline_data_and_inline_reads() {
 fn requests_that_the_queue_pair_or_device_cannot_take() {
     caught_on(two_rails().device(0, |device| device.atomics = false), Rule::WorkRequest, || {
         let (a, b) = rc_pair();
-        assert_eq!(a.work(FETCH_ADD, 8, b.peer()).post(), EINVAL);
+        assert_eq!(a.work(FETCH_ADD, 8, b.peer()).post(), EOPNOTSUPP);
         assert_eq!(
             a.work(WRITE, 8, b.peer()).with(|w| w.list = vec![a.sge(0, 1); 3]).post(),
-            EINVAL
+            ENOMEM
         );
         assert_eq!(b.receive_into(0, &mut [b.sge(0, 1); 3]), EINVAL);
         let (a, b) = ud_pair();
-        assert_eq!(a.work(WRITE, 8, b.peer()).post(), EINVAL);
+        assert_eq!(a.run(WRITE, 8, b.peer()), Status::IBV_WC_LOC_QP_OP_ERR);
     });
 }
 
@@ -161,10 +166,11 @@ fn an_empty_scatter_entry() {
 #[test]
 fn an_overrun_completion_queue_is_unusable() {
     caught(Rule::CompletionOverrun, || {
-        let (a, b) = connected(Setup::rc(0).with(|s| s.cq_entries = 2), Setup::rc(1));
-        assert_eq!([(); 3].map(|()| a.work(WRITE, 8, b.peer()).post()), [0; 3]);
+        let (a, b) = connected(Setup::rc(0).with(|s| s.cq_entries = 3), Setup::rc(1));
+        assert_eq!([(); 4].map(|()| a.work(WRITE, 8, b.peer()).post()), [0; 4]);
         assert_eq!(a.event(), Event::IBV_EVENT_CQ_ERR);
-        assert!(a.poll().0 < 0);
+        assert_eq!([(); 4].map(|()| a.poll().0), [1, 1, 1, 0]);
+        assert_eq!((a.work(WRITE, 8, b.peer()).post(), a.poll().0), (0, 0));
     });
 }
 
@@ -185,8 +191,8 @@ fn destroying_a_parent_first() {
 
 #[test]
 fn destroying_an_address_handle_before_its_completion_is_polled() {
-    caught(Rule::StillInUse, || {
-        let (a, b) = ud_pair();
+    caught_on(two_rails().roce(), Rule::StillInUse, || {
+        let (a, b) = connected_by_gids(Setup::ud(0), Setup::ud(1), [0, 0]);
         let ah = call!(ibv_create_ah(a.pd, &mut b.global_address() as _));
         assert_eq!(a.work(SEND, 8, b.peer()).with(|w| w.wr.wr.ud.ah = ah).post(), 0);
         assert_eq!(call!(ibv_destroy_ah(ah)), 0);

@@ -1,10 +1,10 @@
 //! What the two ends must agree on.
 
-use fabbench_model::{Kind, Rule, isolated};
+use fabbench_model::{Host, Kind, Rule, isolated};
 use libc::EINVAL;
 
 use super::{caught, caught_on};
-use crate::rig::*;
+use crate::support::*;
 
 #[test]
 fn messages_too_long_for_the_buffer_the_port_or_a_datagram() {
@@ -78,6 +78,42 @@ fn a_missing_grh_where_one_is_required() {
             assert_eq!(a.run(WRITE, 8, b.peer()), status);
         }
     });
+}
+
+#[test]
+fn roce_needs_gids_of_one_type_and_one_address_family() {
+    caught_on(two_rails().roce(), Rule::Addressing, || {
+        assert_eq!(Side::open(Setup::rc(0)).bring_up(), Some((State::IBV_QPS_RTR, EINVAL)));
+        for (slots, status) in [([5, 5], SUCCESS), ([0, 0], SUCCESS), ([4, 5], RETRY_EXCEEDED)] {
+            let (a, b) = connected_by_gids(Setup::rc(0), Setup::rc(1), slots);
+            assert_eq!(a.run(WRITE, 8, b.peer()), status, "{slots:?}");
+        }
+        let mut a = Side::open(Setup::rc(0));
+        a.setup.attr.ah_attr = a.address_of_gid(5);
+        a.setup.attr.ah_attr.grh.sgid_index = 1;
+        assert_eq!(a.bring_up(), Some((State::IBV_QPS_RTR, EINVAL)));
+    });
+}
+
+#[test]
+fn an_empty_gid_slot_cannot_send() {
+    caught_on(two_rails().roce(), Rule::AttributeValue, || {
+        let mut a = Side::open(Setup::rc(0));
+        a.setup.attr.ah_attr = a.address_of_gid(2);
+        assert_eq!(a.bring_up(), Some((State::IBV_QPS_RTR, EINVAL)));
+    });
+}
+
+#[test]
+fn a_port_reaches_only_its_own_network_although_lids_repeat() {
+    let host = Host::new("a").rails(3).port(1, |port| port.network = "storage".into());
+    isolated(host, || {
+        for (rail, lid, status) in [(1, 1, RETRY_EXCEEDED), (2, 2, SUCCESS)] {
+            let (a, b) = connected(Setup::rc(0), Setup::rc(rail));
+            assert_eq!((a.port().lid, b.port().lid, a.run(WRITE, 8, b.peer())), (1, lid, status));
+        }
+    })
+    .assert_clean();
 }
 
 #[test]

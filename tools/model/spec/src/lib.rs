@@ -1,0 +1,18 @@
+//! What the adapter model and the tests that use it tell each other: a host's hardware and faults
+//! one way, and what happened on the fabric the other.
+#![forbid(unsafe_code)]
+
+mod event;
+mod host;
+
+pub use event::{Event, Kind, Rule};
+pub use host::{Device, Fault, Gid, GidType, Host, Link, LinkLayer, Port, Speed, Stage};
+
+/// The variable that names the fabric's folder. Only processes that share it meet.
+pub const FABRIC_VARIABLE: &str = "FABBENCH_MODEL_FABRIC";
+/// The variable that holds this process's [`Host`] as JSON.
+pub const HOST_VARIABLE: &str = "FABBENCH_MODEL_HOST";
+/// The file in the fabric's folder that holds one [`Event`] a line, as JSON.
+pub const EVENTS_FILE: &str = "events.jsonl";
+/// The file in the fabric's folder that sets off [`Fault::LostOnceCut`].
+pub const CUT_FILE: &str = "cut";
