@@ -1,6 +1,6 @@
 //! The `fabbench` command.
 //!
-//! Data flows one way: arguments, a plan, a crew of ranks, rounds of samples, rows, and a saved run.
+//! Data flows one way: arguments, a plan, a job of ranks, rounds of samples, rows, and a saved run.
 // Tests implement `Messaging`, which is an unsafe trait.
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
@@ -9,8 +9,6 @@ mod catalog;
 mod cli;
 mod commands;
 mod control;
-#[cfg(test)]
-mod documented;
 mod driver;
 mod exit;
 mod job;
@@ -19,11 +17,14 @@ mod manuals;
 mod measure;
 mod output;
 mod protocol;
+mod rank;
+#[cfg(test)]
+#[path = "../tests/unit/mod.rs"]
+mod tests;
 mod transport;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand};
 use commands::{accept, coll, doctor, history, p2p, selftest};
-use control::Rank;
 use std::process::ExitCode;
 
 /// Measures RDMA fabrics, tracks them over time, and says why one is broken.
@@ -44,7 +45,7 @@ enum Command {
     Accept(Box<accept::Args>),
     #[command(flatten)]
     History(history::Command),
-    /// Say why a fabric does not work, and how to mend it
+    /// Say why a fabric does not work, and how to fix it
     Doctor(Box<doctor::Args>),
     /// Check that a transport delivers what it should between two ranks
     Selftest(Box<selftest::Args>),
@@ -60,37 +61,27 @@ enum Command {
     Manuals { share: std::path::PathBuf },
     /// Be one rank; an agent runs this
     #[command(hide = true)]
-    Rank { role: Role },
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Role {
-    Doctor,
-    P2p,
-    Coll,
-    Accept,
-    Selftest,
+    Rank {
+        /// Tells jobs apart in a list of processes
+        command: String,
+    },
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command {
-        Command::P2p(args) => exit::report(p2p::run(*args)),
-        Command::Coll(args) => exit::report(coll::run(*args)),
-        Command::Accept(args) => exit::report(accept::run(*args)),
-        Command::History(command) => exit::report(history::run(command)),
-        Command::Doctor(args) => exit::report(doctor::run(*args)),
-        Command::Selftest(args) => exit::report(selftest::run(&args)),
+    exit::report(match Cli::parse().command {
+        Command::P2p(args) => p2p::run(*args),
+        Command::Coll(args) => coll::run(*args),
+        Command::Accept(args) => accept::run(*args),
+        Command::History(command) => history::run(command),
+        Command::Doctor(args) => doctor::run(*args),
+        Command::Selftest(args) => selftest::run(&args),
         #[cfg(feature = "manuals")]
         Command::Manuals { share } => {
             let written = manuals::write(&<Cli as clap::CommandFactory>::command(), &share);
-            exit::report(written.map(|()| exit::Status::Fine).map_err(exit::Failure::incomplete))
+            written.map(|()| exit::Status::Fine).map_err(exit::Failure::incomplete)
         }
         Command::Probe { task } => doctor::probe::serve(&task),
-        Command::Rank { role: Role::Doctor } => doctor::rank::serve(),
-        Command::Agent => fabbench_launch::agent::serve(),
-        Command::Rank { role: Role::P2p } => Rank::serve(p2p::serve),
-        Command::Rank { role: Role::Coll } => Rank::serve(coll::serve),
-        Command::Rank { role: Role::Accept } => Rank::serve(accept::serve),
-        Command::Rank { role: Role::Selftest } => Rank::serve(selftest::serve),
-    }
+        Command::Rank { .. } => rank::serve(),
+        Command::Agent => return fabbench_launch::agent::serve(),
+    })
 }

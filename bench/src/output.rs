@@ -1,7 +1,7 @@
 //! Where a live run's rows go: standard output and the run's folder. Notes go to standard error.
 
-use crate::cli::Saving;
-use crate::exit::{Failure, Status, tell};
+use crate::cli::OutputArgs;
+use crate::exit::{Failure, FailureKind, tell, unprintable};
 use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -37,7 +37,7 @@ impl fmt::Display for Remark {
 }
 
 pub struct Output {
-    saving: Saving,
+    args: OutputArgs,
     /// Which of `--repeat`'s runs this is, from 1.
     repeat: u64,
     /// The folder that holds the repeats.
@@ -57,11 +57,11 @@ pub struct Output {
 impl Output {
     /// Makes each of the runs that were asked for with `run`, and marks it complete or not.
     pub fn runs(
-        saving: &Saving,
+        args: &OutputArgs,
         mut run: impl FnMut(&mut Self) -> Result<(), Failure>,
-    ) -> Result<Status, Failure> {
-        let mut output = Self::new(saving)?;
-        let outcome = (1..=saving.repeat).try_for_each(|repeat| {
+    ) -> Result<(), Failure> {
+        let mut output = Self::new(args)?;
+        let outcome = (1..=args.repeat).try_for_each(|repeat| {
             (output.repeat, output.begun) = (repeat, false);
             output.remarks.clear();
             output.announce(format_args!("starting the ranks"));
@@ -70,17 +70,14 @@ impl Output {
             first_of(outcome, saved)
         });
         let printed = output.end_printing(&outcome);
-        match first_of(outcome, printed) {
-            Err(failure) if failure.status != Status::Fine => Err(failure),
-            _ => Ok(Status::Fine),
-        }
+        first_of(outcome, printed)
     }
 
-    fn new(saving: &Saving) -> Result<Self, Failure> {
-        saving.out.as_deref().map(RunWriter::check).transpose()?;
-        let (saving, bar) = (saving.clone(), ProgressBar::hidden());
+    fn new(args: &OutputArgs) -> Result<Self, Failure> {
+        args.out.as_deref().map(RunWriter::check).transpose()?;
+        let (args, bar) = (args.clone(), ProgressBar::hidden());
         Ok(Self {
-            saving,
+            args,
             repeat: 1,
             parent: None,
             printer: None,
@@ -94,7 +91,7 @@ impl Output {
     }
 
     pub fn label(&self) -> &str {
-        &self.saving.label
+        &self.args.label
     }
 
     /// Prints the header and makes the run's folder, unless this run already has. Call it once the
@@ -105,29 +102,29 @@ impl Output {
         }
         let mut info = describe();
         self.remarks.iter().for_each(|remark| remark.add_to(&mut info));
-        if !self.saving.no_save {
+        if !self.args.no_save {
             self.writer = Some(RunWriter::create(self.folder()?.as_deref(), info.clone())?);
         }
         if self.printer.is_none() {
-            if matches!(self.saving.format, Format::Csv | Format::Json) {
+            if matches!(self.args.format, Format::Csv | Format::Json) {
                 info.notes.iter().cloned().map(Remark::Note).for_each(tell);
                 info.warnings.iter().cloned().map(Remark::Warning).for_each(tell);
             }
             self.printer =
-                Some(Printer::new(self.saving.format, io::stdout(), &info).map_err(unprintable)?);
+                Some(Printer::new(self.args.format, io::stdout(), &info).map_err(unprintable)?);
         }
         Ok(())
     }
 
     fn folder(&mut self) -> Result<Option<PathBuf>, Failure> {
-        if self.saving.repeat == 1 {
-            return Ok(self.saving.out.clone());
+        if self.args.repeat == 1 {
+            return Ok(self.args.out.clone());
         }
         let parent = match &self.parent {
             Some(parent) => parent,
-            None => self.parent.insert(RunWriter::make_folder(self.saving.out.as_deref())?),
+            None => self.parent.insert(RunWriter::make_folder(self.args.out.as_deref())?),
         };
-        let digits = self.saving.repeat.to_string().len();
+        let digits = self.args.repeat.to_string().len();
         Ok(Some(parent.join(format!("run-{:0digits$}", self.repeat))))
     }
 
@@ -165,7 +162,7 @@ impl Output {
 
     /// Under `--verbose`, says what is about to happen.
     pub fn announce(&self, phase: fmt::Arguments) {
-        if self.saving.verbose {
+        if self.args.verbose {
             let seconds = self.started.elapsed().as_secs_f64();
             self.bar.suspend(|| tell(format_args!("[{seconds:8.3} s] {phase}")));
         }
@@ -182,8 +179,8 @@ impl Output {
     /// Counts a step. Ends the command, with no complaint, if its rows would reach nobody.
     pub fn step(&self) -> Result<(), Failure> {
         self.bar.inc(1);
-        if self.saving.no_save && reader_has_gone() {
-            return Err(Failure { status: Status::Fine, message: "nobody reads".to_owned() });
+        if self.args.no_save && reader_has_gone() {
+            return Err(Failure::new(FailureKind::OutputClosed, "the output was closed"));
         }
         Ok(())
     }
@@ -208,7 +205,7 @@ impl Output {
     fn end_printing(self, outcome: &Result<(), Failure>) -> Result<(), Failure> {
         let printer = match self.printer {
             Some(printer) => Ok(printer),
-            None if self.saving.format == Format::Json => {
+            None if self.args.format == Format::Json => {
                 Printer::new(Format::Json, io::stdout(), &RunInfo::new(().into()))
             }
             None => return Ok(()),
@@ -237,10 +234,6 @@ fn why(outcome: &Result<(), Failure>) -> Result<(), &str> {
     outcome.as_ref().copied().map_err(|failure| failure.message.as_str())
 }
 
-fn unprintable(error: io::Error) -> Failure {
-    Failure::incomplete(format_args!("cannot write to standard output: {error}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -249,8 +242,9 @@ mod tests {
     #[test]
     fn a_repeat_keeps_its_own_warnings_and_no_other() {
         let folder = tempfile::tempdir().unwrap();
-        let saving = Saving { out: Some(folder.path().into()), repeat: 3, ..Saving::unsaved() };
-        Output::runs(&Saving { no_save: false, ..saving }, |output| {
+        let args =
+            OutputArgs { out: Some(folder.path().into()), repeat: 3, ..OutputArgs::default() };
+        Output::runs(&args, |output| {
             output.begin(|| RunInfo::new(().into()))?;
             if output.repeat == 2 { Ok(()) } else { output.warn("disturbed".to_owned()) }
         })

@@ -1,6 +1,6 @@
 //! The collective tests, under their own names and those of OSU and IMB.
 
-use crate::driver::sweep::Effort;
+use super::Effort;
 use fabbench_fabric::collective::{Algorithm, Collective, Spread};
 use fabbench_results::text;
 use std::str::FromStr;

@@ -1,9 +1,11 @@
 //! The point-to-point tests, under their own names and those of OSU, IMB and perftest.
 
 pub mod collective;
+mod effort;
 pub mod route;
 
-use crate::driver::sweep::Effort;
+pub use effort::Effort;
+
 use crate::protocol::pair::{Op, Pattern};
 use route::Route;
 use serde::Serialize;

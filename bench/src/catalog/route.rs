@@ -46,6 +46,11 @@ impl Route {
         !matches!(self, Self::Sendrecv | Self::Exchange)
     }
 
+    /// A sample is an iteration over this: IMB-P2P gives the time for one of a rank's messages.
+    pub fn divisor(self) -> u64 {
+        if self.counts_whole_job() { self.messages() as u64 } else { 1 }
+    }
+
     pub fn least_ranks(self) -> usize {
         match self {
             Self::Stencil2d => 4,

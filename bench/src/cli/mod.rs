@@ -4,26 +4,29 @@ mod per_host;
 mod sizes;
 mod verbs;
 
-pub use per_host::{Cpus, Device, PerHost};
+pub use per_host::{Cpus, PerHost};
 pub use sizes::{Sizes, parse_size};
 pub use verbs::parse_pkey;
 
-use crate::exit::Failure;
+use crate::catalog::Effort;
+use crate::exit::{Failure, refuse_if};
+use crate::measure::payload::Verify;
+use crate::transport::{Device, Options, TransportName};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use fabbench_launch::{Job, Placement, Where};
+use fabbench_doctor::Requirements;
+use fabbench_launch::{Placement, RankInfo, Where};
 use fabbench_results::Format;
-use serde::{Deserialize, Serialize};
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+const DEFAULT_TIME: Duration = Duration::from_millis(100);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Where to run, and over what.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Where")]
-pub struct Site {
+pub struct JobArgs {
     #[command(flatten)]
     pub hosts: Where,
     /// What carries the messages
@@ -48,26 +51,24 @@ pub struct Site {
     pub verbs: verbs::Verbs,
 }
 
-impl Site {
+impl JobArgs {
     /// Refuses a per-host setting for a host that is not in the job, and options that cannot apply.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
         if !placement.is_joined() {
             self.check_hosts(&Vec::from_iter(placement.hosts()))?;
         }
-        match (self.transport, self.implied_transport()) {
-            (TransportName::Auto, None) => Ok(()),
-            (TransportName::Auto, Some((transport, _))) | (transport, _) => {
-                self.check_options(transport)
-            }
+        match self.settle(self.transport) {
+            TransportName::Auto => Ok(()),
+            transport => self.transport_options().check(transport),
         }
     }
 
     /// The first of those checks, for ranks that join by themselves and name their hosts only then.
-    pub fn check_joined(&self, placement: &Placement, job: &Job) -> Result<(), Failure> {
+    pub fn check_joined(&self, placement: &Placement, ranks: &[RankInfo]) -> Result<(), Failure> {
         if !placement.is_joined() {
             return Ok(());
         }
-        self.check_hosts(&Vec::from_iter(job.ranks().iter().map(|rank| rank.host.as_str())))
+        self.check_hosts(&Vec::from_iter(ranks.iter().map(|rank| rank.host.as_str())))
     }
 
     fn check_hosts(&self, hosts: &[&str]) -> Result<(), Failure> {
@@ -76,78 +77,38 @@ impl Site {
         PerHost::check_among(&self.verbs.gid_index, "--gid-index", hosts)
     }
 
-    /// The transport that an option belongs to, which `auto` then takes, and that option.
-    pub fn implied_transport(&self) -> Option<(TransportName, &'static str)> {
-        let provider = self.provider.is_some().then_some((TransportName::Ofi, "--provider"));
-        provider.or(self.verbs.any_given().then_some((TransportName::Rc, "a verbs option")))
-    }
-
-    /// Refuses an option that `transport` would ignore.
-    pub fn check_options(&self, transport: TransportName) -> Result<(), Failure> {
-        use TransportName::{Ofi, Psm2, Rc, Shm, Tcp, Ud};
-        let devices = || PerHost::values(&self.device);
-        let config = self.verbs.config(self.batch);
-        match transport {
-            Rc => config.check().map_err(Failure::bad_input)?,
-            Ud => config.check_for_datagrams().map_err(Failure::bad_input)?,
-            _ => {}
-        }
-        let stray = [
-            (self.verbs.any_given() && !matches!(transport, Rc | Ud), "a verbs option"),
-            (self.provider.is_some() && transport != Ofi, "--provider"),
-            (
-                self.batch.is_some_and(|batch| batch > 1) && !matches!(transport, Rc | Ud | Tcp),
-                "--batch above 1",
-            ),
-            (!self.device.is_empty() && transport == Shm, "--device"),
-            (
-                devices().any(|device| device.port.is_some()) && matches!(transport, Ofi | Tcp),
-                "a port in --device",
-            ),
-            (
-                devices().any(|device| device.hfi_unit().is_none()) && transport == Psm2,
-                "a --device other than hfi1_N",
-            ),
-        ];
-        match stray.iter().find(|(given, _)| *given) {
-            Some((_, option)) => Err(Failure::bad_input(format_args!(
-                "{option} does not apply to {transport}. Leave it out, or name another --transport"
-            ))),
-            None => Ok(()),
+    pub fn transport_options(&self) -> Options {
+        Options {
+            devices: PerHost::values(&self.device).cloned().collect(),
+            provider: self.provider.clone(),
+            refuse_sockets: false,
+            batch: self.batch,
+            verbs: self.verbs.any_given().then(|| self.verbs.config()),
         }
     }
-}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum TransportName {
-    /// The best RDMA transport that all hosts have; shm on one host; tcp if no host has RDMA
-    #[default]
-    Auto,
-    /// Verbs, reliable connected
-    Rc,
-    /// Verbs, unreliable datagram
-    Ud,
-    /// Omni-Path's PSM2
-    Psm2,
-    /// libfabric
-    Ofi,
-    /// Shared memory
-    Shm,
-    /// Sockets
-    Tcp,
-}
+    /// An option such as `--provider` settles `auto` before any host is seen.
+    fn settle(&self, transport: TransportName) -> TransportName {
+        let implied = self.transport_options().implied_transport();
+        implied.filter(|_| transport == TransportName::Auto).map_or(transport, |(name, _)| name)
+    }
 
-impl fmt::Display for TransportName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&name_of(self))
+    /// What `doctor` must find on a host for a job with these arguments.
+    pub fn requirements(&self, transport: TransportName, host: &str) -> Requirements {
+        let transport = self.settle(transport);
+        let device = PerHost::get(&self.device, host);
+        Requirements {
+            gid_index: PerHost::get(&self.verbs.gid_index, host).copied(),
+            pkey: self.verbs.config().pkey,
+            ..transport.requirements(device.filter(|_| !transport.capabilities().own_device_names))
+        }
     }
 }
 
 /// How much to measure.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "What")]
-pub struct Amount {
+pub struct MeasureArgs {
     /// Message sizes: a doubling range such as 1:4M, or a list such as 8,4K
     #[arg(long, value_name = "SIZES")]
     pub sizes: Option<Sizes>,
@@ -165,22 +126,18 @@ pub struct Amount {
     pub verify: Verify,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verify {
-    /// Not at all
-    Off,
-    /// After each round, outside the timed part
-    #[default]
-    Ends,
-    /// Every message, inside the timed part, which lowers the figures
-    All,
+impl MeasureArgs {
+    /// What the user asked for, or else the test's `own` counts, or else the default time.
+    pub fn effort(&self, own: Option<Effort>) -> Effort {
+        let samples = self.iters.map(|count| Effort::Samples { count, warm_up: None });
+        samples.or(self.duration.map(Effort::Time)).or(own).unwrap_or(Effort::Time(DEFAULT_TIME))
+    }
 }
 
 /// What becomes of the results.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Output")]
-pub struct Saving {
+pub struct OutputArgs {
     /// How rows are printed
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
@@ -201,22 +158,14 @@ pub struct Saving {
     pub verbose: bool,
 }
 
-impl Saving {
-    /// One run that is only printed.
-    pub fn unsaved() -> Self {
-        let (format, out, label, verbose) = Default::default();
-        Self { format, out, no_save: true, label, repeat: 1, verbose }
-    }
-
+impl OutputArgs {
     /// Refuses repeats on ranks that cannot be started afresh.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
-        if self.repeat > 1 && placement.is_joined() {
-            return Err(Failure::bad_input(
-                "--repeat needs fresh ranks for each run, and those started by srun, mpirun or \
-                 --join serve only one. Repeat the whole command instead",
-            ));
-        }
-        Ok(())
+        refuse_if(
+            self.repeat > 1 && placement.is_joined(),
+            "--repeat needs fresh ranks for each run, and those started by srun, mpirun or \
+             --join serve only one. Repeat the whole command instead",
+        )
     }
 }
 

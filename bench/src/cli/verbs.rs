@@ -71,13 +71,12 @@ impl Verbs {
     }
 
     /// The settings that all hosts share.
-    pub fn config(&self, batch: Option<usize>) -> Config {
+    pub fn config(&self) -> Config {
         Config {
             mtu: self.mtu,
             pkey: self.pkey,
             service_level: self.service_level,
             traffic_class: self.traffic_class,
-            batch,
             inline: self.inline,
             signal_every: self.signal_every,
             send_depth: self.tx_depth,

@@ -1,176 +1,101 @@
-//! `fabbench selftest`: the library's conformance suites, between two ranks on real devices.
+//! `fabbench selftest`: the library's conformance checks, between two ranks on real devices.
 
-use crate::cli::{Saving, Site};
-use crate::control::{Mishap, Phase, Rank};
-use crate::exit::{Failure, Status};
-use crate::job::{Connected, Crew};
-use crate::measure::timer::Stopwatch;
-use crate::output::Output;
-use crate::transport::{Fabric, Needs, Task};
-use fabbench_fabric::conformance::{self, Check, Outcome};
-use fabbench_fabric::{Datagram, Error, ErrorKind, Messaging, Result, Rma, Transport};
+use crate::cli::JobArgs;
+use crate::control::{Fault, FaultKind, OnFault, Phase, each};
+use crate::exit::{Failure, Status, print, refuse_if};
+use crate::job::{Job, Purpose};
+use crate::protocol::{ConnectChecks, Disconnect, ListChecks, RunCheck};
+use crate::transport::Needs;
+use fabbench_fabric::ErrorKind;
+use fabbench_fabric::conformance::Outcome;
 use fabbench_launch::DefaultRanks;
-use fabbench_results::write_out;
-use quanta::Clock;
-use serde::{Deserialize, Serialize};
-use std::time::Duration;
 
 const RANKS: [usize; 2] = [0, 1];
 /// More than the buffers of any one check.
 const NEEDS: Needs = Needs { buffer_bytes: 32 << 20, in_flight: 0 };
-/// Each wait in a check has `--timeout` to itself, and a few pass between two beats of the pulse.
-const TIMEOUTS_PER_BEAT: u32 = 4;
+/// Each wait in a check may take `--timeout`, and a few pass between two signs of progress.
+const TIMEOUTS_WITHOUT_PROGRESS: u32 = 4;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    site: Site,
+    job: JobArgs,
 }
 
-/// What a connected rank is asked.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-enum Step {
-    Name,
-    Run(usize),
-    Disconnect,
+pub fn run(Args { job: args }: &Args) -> Result<Status, Failure> {
+    let placement = args.hosts.resolve(DefaultRanks::AtLeastTwo)?;
+    let ranks = placement.size();
+    refuse_if(
+        ranks != RANKS.len(),
+        format_args!(
+            "selftest runs between two ranks, not {ranks}. Name two hosts, or give --ranks 2"
+        ),
+    )?;
+    args.check(&placement)?;
+    let mut job = Job::start(args, &placement, "selftest", Purpose::default())?;
+    job.pin(&RANKS, false)?;
+    let setup =
+        |rank| (rank, ConnectChecks { transport: job.config(rank, NEEDS), with_peer: true });
+    let (phase, setups) = (job.connecting(), each(RANKS.map(setup)));
+    let connected = job.launcher.ask(phase, setups).map_err(|failure| job.diagnosed(failure))?;
+    job.note_connected(connected);
+    print_header(&job)?;
+    run_checks(&mut job)
 }
 
-pub fn run(args: &Args) -> Result<Status, Failure> {
-    let placement = args.site.hosts.resolve(DefaultRanks::AtLeastTwo)?;
-    if placement.size() != RANKS.len() {
-        return Err(Failure::bad_input(format_args!(
-            "selftest runs between two ranks, not {}. Name two hosts, or give --ranks 2",
-            placement.size()
-        )));
-    }
-    args.site.check(&placement)?;
-    let mut status = Status::Fine;
-    Output::runs(&Saving::unsaved(), |output| {
-        let mut crew = Crew::start(&args.site, &placement, "selftest", false)?;
-        crew.connect(RANKS.map(|rank| (rank, crew.fabric(rank, NEEDS))).into(), output)?;
-        print_header(&crew)?;
-        status = run_checks(&mut crew, args.site.timeout * TIMEOUTS_PER_BEAT)?;
-        Ok(())
-    })?;
-    Ok(status)
-}
-
-fn print(line: impl std::fmt::Display) -> Result<(), Failure> {
-    write_out(&mut std::io::stdout(), format!("{line}\n").as_bytes()).map_err(Failure::incomplete)
-}
-
-fn print_header(crew: &Crew) -> Result<(), Failure> {
+fn print_header(job: &Job) -> Result<(), Failure> {
     let [one, other] = RANKS.map(|rank| {
-        match crew.description(rank).and_then(|description| description.device.as_ref()) {
-            Some(device) => format!("{} ({device})", crew.label(rank)),
-            None => crew.label(rank).to_owned(),
+        match job.description(rank).and_then(|description| description.device.as_ref()) {
+            Some(device) => format!("{} ({device})", job.label(rank)),
+            None => job.label(rank).to_owned(),
         }
     });
-    let (version, transport) = (env!("CARGO_PKG_VERSION"), crew.transport);
-    print(format_args!("# fabbench {version} selftest: {transport} between {one} and {other}"))?;
-    crew.notes.iter().try_for_each(|note| print(format_args!("# {note}")))
+    let (version, transport) = (env!("CARGO_PKG_VERSION"), job.transport);
+    print(format_args!("# fabbench {version} selftest: {transport} between {one} and {other}\n"))?;
+    job.notes.iter().try_for_each(|note| print(format_args!("# {note}\n")))
 }
 
 /// Stops at the first failure, which leaves the links in no known state.
-fn run_checks(crew: &mut Crew, patience: Duration) -> Result<Status, Failure> {
-    let to_both = |step| Vec::from(RANKS.map(|rank| (rank, step)));
-    let names: Vec<Vec<String>> = crew.session.ask(&Phase::new("starting"), [(0, Step::Name)])?;
-    let (names, mut skipped) = (names.concat(), 0);
+fn run_checks(job: &mut Job) -> Result<Status, Failure> {
+    let names = job.launcher.ask(Phase::new("starting"), each([(0, ListChecks)]))?.remove(0).1;
+    let (time_limit, mut skipped) = (job.launcher.timeout * TIMEOUTS_WITHOUT_PROGRESS, 0);
     for (index, name) in names.iter().enumerate() {
-        let phase = Phase { doing: format!("checking that {name}"), patience };
-        match crew.session.ask_groups(&phase, &[to_both(Step::Run(index))])?.remove(0) {
-            Ok(outcomes) => match outcomes.into_iter().find(|one| *one != Outcome::Passed) {
-                Some(Outcome::Unsupported(why)) => {
+        let phase = Phase { doing: format!("checking that {name}"), time_limit };
+        let request = (phase, vec![(RANKS.into(), RunCheck(index))]);
+        match job.launcher.ask_groups([request], OnFault::Continue)?.remove(0) {
+            Ok(outcomes) => match outcomes.into_iter().find(|(_, one)| *one != Outcome::Passed) {
+                Some((_, Outcome::Unsupported(why))) => {
                     skipped += 1;
-                    print(format_args!("skip  {name}: {why}"))?;
+                    print(format_args!("skip  {name}: {why}\n"))?;
                 }
-                _ => print(format_args!("pass  {name}"))?,
+                _ => print(format_args!("pass  {name}\n"))?,
             },
-            Err(mishap) => {
-                print(format_args!("FAIL  {name}: {}", fault(crew, &phase, mishap)?))?;
+            Err(fault) => {
+                print(format_args!("FAIL  {name}: {}\n", blame(job, fault)?))?;
                 let (passed, left) = (index - skipped, names.len() - index - 1);
                 print(format_args!(
                     "{passed} passed, {skipped} skipped, 1 failed, {left} not run. \
-                     Run `fabbench doctor` on these hosts; if the link is only slow, raise --timeout"
+                     Run `fabbench doctor` on these hosts; if the link is only slow, raise --timeout\n"
                 ))?;
                 return Ok(Status::VerdictFailed);
             }
         }
     }
-    crew.session.ask::<()>(&Phase::new("disconnecting"), to_both(Step::Disconnect))?;
-    print(format_args!("{} passed, {skipped} skipped", names.len() - skipped))?;
+    job.launcher.ask(Phase::new("disconnecting"), vec![(RANKS.into(), Disconnect)])?;
+    print(format_args!("{} passed, {skipped} skipped\n", names.len() - skipped))?;
     Ok(Status::Fine)
 }
 
-/// What the transport did wrong, or an error if the check could not be made.
-fn fault(crew: &Crew, phase: &Phase, mishap: Mishap) -> Result<String, Failure> {
-    // A rank's death also makes its peer fail.
-    if let Some(why) = crew.session.departed.values().next() {
-        return Err(Failure::incomplete(why));
-    }
-    match mishap {
-        Mishap::Failed { rank, message, refused: false } => {
-            Ok(format!("rank {rank} on {}: {message}", crew.label(rank)))
+/// What the transport did wrong. A host that lacks something, such as locked memory, says nothing
+/// against the transport: then the check could not be made.
+fn blame(job: &Job, fault: Fault) -> Result<String, Failure> {
+    match &fault.kind {
+        FaultKind::Stalled => Ok(fault.cause),
+        FaultKind::Failed { rank, error }
+            if !matches!(error.kind, ErrorKind::Exhausted | ErrorKind::Unsupported) =>
+        {
+            Ok(format!("rank {rank} on {}: {}", job.label(*rank), error.message))
         }
-        Mishap::Failed { rank, message, refused: true } => Err(Failure::incomplete(format_args!(
-            "rank {rank} on {} could not go on while {}: {message}",
-            crew.label(rank),
-            phase.doing
-        ))),
-        Mishap::Stalled(why) => Ok(why),
-        Mishap::Departed => Err(Failure::incomplete("a rank has gone")),
+        _ => Err(Failure::incomplete(fault)),
     }
-}
-
-/// Serves one selftest.
-pub fn serve(rank: &mut Rank) -> Result<()> {
-    rank.request::<Fabric>()?.run(rank, Suites)
-}
-
-struct Suites;
-
-impl Task for Suites {
-    fn messaging<T: Messaging>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        serve_checks(rank, config, &conformance::messaging_checks::<T>())
-    }
-
-    fn rma<T: Rma>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        let mut checks = conformance::messaging_checks::<T>();
-        checks.extend(conformance::rma_checks());
-        serve_checks(rank, config, &checks)
-    }
-
-    fn datagram<T: Datagram>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        serve_checks(rank, config, &conformance::datagram_checks::<T>())
-    }
-}
-
-fn serve_checks<T: Transport>(
-    rank: &mut Rank,
-    config: &T::Config,
-    checks: &[Check<T>],
-) -> Result<()> {
-    let mut transport: T = conformance::connect(config, rank)?;
-    let clock = Stopwatch::new(Clock::new(), rank.pulse(), rank.seat.crowded).clock_facts();
-    rank.reply(&Connected { description: transport.describe(), clock })?;
-    loop {
-        match rank.request()? {
-            Step::Name => rank.reply(&Vec::from_iter(checks.iter().map(|check| check.name)))?,
-            Step::Run(index) => {
-                let outcome = checks[index].run(&mut transport, rank).map_err(classify)?;
-                rank.reply(&outcome)?;
-            }
-            Step::Disconnect => break,
-        }
-    }
-    drop(transport);
-    rank.reply(&())
-}
-
-/// The launcher hears only whether a failure was a refusal. Here that means that the host lacks
-/// something, such as locked memory, which says nothing against the transport.
-fn classify(error: Error) -> Error {
-    use ErrorKind::{Exhausted, Transfer, Unsupported};
-    let lacking = matches!(error.kind(), Exhausted | Unsupported);
-    Error::new(if lacking { Unsupported } else { Transfer }, error)
 }

@@ -1,272 +1,343 @@
-//! The launcher's side of control: it asks ranks for work, carries their mail, and keeps the deadlines.
+//! The launcher's event loop: it sends requests to groups of ranks, and waits for their replies.
 
-use super::watchdog::{PINGS_PER_TIMEOUT, Watch};
-use super::{KEEP_ALIVE, Order, Report, Seat, Survey};
-use crate::exit::{Failure, Status};
-use fabbench_fabric::ofi::explain_last_words;
-use fabbench_fabric::psm2::Environment;
-use fabbench_launch::{Cause, Event, Job, RankInfo};
-use fabbench_results::text;
-use humantime::format_duration;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use std::collections::BTreeMap;
+use super::watchdog::{PINGS_PER_TIMEOUT, Watchdog};
+use super::{Fault, FaultKind, KEEP_ALIVE, Phase};
+use crate::exit::{Failure, FailureKind};
+use crate::protocol::{Call, Order, RankError, Reply, Report};
+use fabbench_fabric::ErrorKind;
+use fabbench_launch::{Event, HostFailure, Job, Placement, RankInfo};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 /// A rank's death often shows first as an error in its peer. This is how long the news may lag.
-const FIRST_CAUSE_LAG: Duration = Duration::from_millis(150);
+const FIRST_CAUSE_LAG: Duration = Duration::from_secs(1);
 /// How long agents get to say what their stalled ranks have printed.
-const QUOTING: Duration = Duration::from_millis(250);
+const QUOTING_TIME: Duration = Duration::from_millis(250);
+/// A rank that is connecting notices a cancellation only when its own deadlines have passed.
+const TIMEOUTS_TO_CANCEL: u32 = 3;
+/// The most ranks that a message names besides the first.
+const MOST_NAMED: usize = 4;
 
-/// What the ranks are doing, for messages, and how long it may go without progress.
-#[derive(Clone, Debug)]
-pub struct Phase {
-    /// Reads on from "while", such as "connecting".
-    pub doing: String,
-    /// Counts only where it is longer than `--timeout`.
-    pub patience: Duration,
+/// Each request, beside the ranks that get it. It crosses each host's connection once.
+pub type Requests<C> = Vec<(Vec<usize>, C)>;
+/// Each rank's reply, in the order of the requests.
+pub type Replies<C> = Vec<(usize, <C as Call>::Reply)>;
+
+/// A request of its own for each rank.
+pub fn each<C>(requests: impl IntoIterator<Item = (usize, C)>) -> Requests<C> {
+    requests.into_iter().map(|(rank, request)| (vec![rank], request)).collect()
 }
 
-impl Phase {
-    pub fn new(doing: impl Into<String>) -> Self {
-        Self { doing: doing.into(), patience: Duration::ZERO }
+/// What happens when a host cannot be reached, or a group of ranks has a [`Fault`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFault {
+    /// The job ends with that failure.
+    Abort,
+    /// The others go on. The group's remaining ranks disconnect, and can take new requests.
+    Continue,
+}
+
+/// The launcher's end of a running job. Dropping it ends the ranks.
+pub struct Launcher {
+    processes: Job,
+    pub timeout: Duration,
+    /// The hosts on which no rank started.
+    pub unreached: Vec<HostFailure>,
+    /// The ranks that have ended or stopped answering.
+    pub lost: BTreeMap<usize, Fault>,
+    pinged: Instant,
+    requests_sent: u64,
+}
+
+/// Ranks that work on a request together, and so fail together.
+struct Group {
+    phase: Phase,
+    ranks: Vec<usize>,
+    replies: HashMap<usize, Reply>,
+    /// Waits for the replies or, after a fault, until each rank has cancelled.
+    watchdog: Watchdog,
+    fault: Option<(Fault, Instant)>,
+    /// The ranks that have reported an error.
+    failed: Vec<usize>,
+    on_fault: OnFault,
+}
+
+impl Launcher {
+    /// Starts the ranks. `command` shows in their command lines.
+    pub fn start(
+        placement: &Placement,
+        command: &str,
+        timeout: Duration,
+        on_fault: OnFault,
+    ) -> Result<Self, Failure> {
+        let (mut processes, unreached) = match on_fault {
+            OnFault::Abort => (Job::start(placement, command, timeout)?, Vec::new()),
+            OnFault::Continue => Job::start_tolerant(placement, command, timeout)?,
+        };
+        processes.broadcast(&Order::Begin(timeout))?;
+        let (lost, pinged) = (BTreeMap::new(), Instant::now());
+        Ok(Self { processes, timeout, unreached, lost, pinged, requests_sent: 0 })
     }
-}
 
-/// A running job whose ranks serve requests.
-pub struct Session {
-    job: Job,
-    pub(super) timeout: Duration,
-    kept_alive: Instant,
-    /// The ranks that [`ask_groups`](Self::ask_groups) has gone on without, and why.
-    pub departed: BTreeMap<usize, String>,
-}
-
-/// What a wait for the ranks brings.
-pub(super) enum News {
-    Report(usize, Report),
-    Lost(usize, Failure),
-    /// It is time to check the deadlines, and has been for this long.
-    Check(Duration),
-}
-
-impl Session {
-    /// Takes charge of a job that has just started, and returns what each rank found.
-    pub fn start(job: Job, timeout: Duration) -> Result<(Self, Vec<Survey>), Failure> {
-        let mut session =
-            Self { job, timeout, kept_alive: Instant::now(), departed: BTreeMap::new() };
-        session.job.broadcast(&Order::Begin { timeout }).map_err(Failure::incomplete)?;
-        let surveys =
-            session.collect(&Phase::new("starting"), (0..session.ranks().len()).collect())?;
-        Ok((session, surveys))
+    /// Starts more ranks, until each host has `per_host`.
+    pub fn add_ranks(&mut self, per_host: usize) -> Result<(), Failure> {
+        let added = Vec::from_iter(self.processes.add_ranks(per_host)?);
+        self.send(&added, &Order::Begin(self.timeout))
     }
 
     pub fn ranks(&self) -> &[RankInfo] {
-        self.job.ranks()
+        self.processes.ranks()
     }
 
-    /// Sets the variables that a rank's libraries read. Each rank needs this before any request.
-    pub fn equip(&mut self, rank: usize, environment: Environment) -> Result<(), Failure> {
-        self.send(rank, &Order::Equip(environment))
+    /// Sends an order that has no reply.
+    pub fn send(&mut self, ranks: &[usize], order: &Order) -> Result<(), Failure> {
+        Ok(self.processes.multicast(ranks, order)?)
     }
 
-    /// Pins a rank, from its next request on.
-    pub fn seat(&mut self, rank: usize, seat: Seat) -> Result<(), Failure> {
-        self.send(rank, &Order::Sit(seat))
+    /// Asks one group, whose fault ends the job.
+    pub fn ask<C: Call>(
+        &mut self,
+        phase: Phase,
+        requests: Requests<C>,
+    ) -> Result<Replies<C>, Failure> {
+        Ok(self.ask_groups([(phase, requests)], OnFault::Abort)?.remove(0)?)
     }
 
-    /// Gives each listed rank its request, and returns the replies in the same order.
-    pub fn ask<A: DeserializeOwned>(
+    /// Asks ranks that each work alone. One rank's fault leaves the others going.
+    pub fn ask_separately<C: Call>(
         &mut self,
         phase: &Phase,
-        requests: impl IntoIterator<Item = (usize, impl Serialize)>,
-    ) -> Result<Vec<A>, Failure> {
-        self.keep_alive()?;
-        let mut asked = Vec::new();
-        for (rank, request) in requests {
-            self.request(rank, request)?;
-            asked.push(rank);
-        }
-        self.collect(phase, asked)
+        requests: impl IntoIterator<Item = (usize, C)>,
+    ) -> Result<BTreeMap<usize, Result<C::Reply, Fault>>, Failure> {
+        let requests = each(requests);
+        let ranks = Vec::from_iter(requests.iter().map(|(ranks, _)| ranks[0]));
+        let groups = requests.into_iter().map(|request| (phase.clone(), vec![request]));
+        let results = self.ask_groups(groups, OnFault::Continue)?.into_iter();
+        Ok(ranks.into_iter().zip(results.map(|result| Ok(result?.remove(0).1))).collect())
     }
 
-    pub(super) fn request(&mut self, rank: usize, request: impl Serialize) -> Result<(), Failure> {
-        let body = serde_json::to_value(request).map_err(Failure::incomplete)?;
-        self.send(rank, &Order::Request(body))
-    }
-
-    pub(super) fn send(&mut self, rank: usize, order: &Order) -> Result<(), Failure> {
-        self.job.send(rank, order).map_err(Failure::incomplete)
-    }
-
-    /// Requests that end before their first check send no ping, yet idle ranks need some.
-    pub(super) fn keep_alive(&mut self) -> Result<(), Failure> {
-        if self.kept_alive.elapsed() > KEEP_ALIVE { self.ping() } else { Ok(()) }
-    }
-
-    fn ping(&mut self) -> Result<(), Failure> {
-        self.kept_alive = Instant::now();
-        self.job.broadcast(&Order::Ping).map_err(Failure::incomplete)
-    }
-
-    pub(super) fn next_check(&self) -> Instant {
-        Instant::now() + (self.timeout / PINGS_PER_TIMEOUT).min(KEEP_ALIVE)
-    }
-
-    /// Sleeps until there is news. At `check` it pings the ranks, and sets the next.
-    pub(super) fn news(&mut self, phase: &Phase, check: &mut Instant) -> Result<News, Failure> {
-        match self.job.next_event(*check) {
-            Event::Message(rank, report) => Ok(News::Report(rank, report)),
-            Event::Lost { rank, cause, output } => {
-                Ok(News::Lost(rank, self.lost(phase, rank, &cause, &output)))
-            }
-            Event::Interrupted => Err(Failure::interrupted(&phase.doing)),
-            Event::TimedOut => {
-                let delay = std::mem::replace(check, self.next_check()).elapsed();
-                self.ping().map(|()| News::Check(delay))
-            }
-        }
-    }
-
-    /// Keeps a reply or a pulse, or passes mail on. What else a rank reports is the caller's.
-    pub(super) fn note(
+    /// Asks groups that have no rank in common, all at once. Returns a result for each.
+    pub fn ask_groups<C: Call>(
         &mut self,
-        watch: &mut Watch,
-        rank: usize,
-        report: Report,
-    ) -> Result<(), Failure> {
-        match report {
-            Report::Reply(body) => watch.note_reply(rank, body),
-            Report::Pong(pulse) => watch.note_pulse(rank, pulse),
-            Report::Mail { to, letter } => {
-                watch.note_mail(rank);
-                self.send(to, &Order::Mail { from: rank, letter })?;
+        requests: impl IntoIterator<Item = (Phase, Requests<C>)>,
+        on_fault: OnFault,
+    ) -> Result<Vec<Result<Replies<C>, Fault>>, Failure> {
+        // Requests that end before their first check send no ping, yet idle ranks need some.
+        if self.pinged.elapsed() > KEEP_ALIVE {
+            self.ping()?;
+        }
+        self.requests_sent += 1;
+        let mut groups = Vec::new();
+        for (phase, requests) in requests {
+            let ranks = Vec::from_iter(requests.iter().flat_map(|(ranks, _)| ranks).copied());
+            let watchdog = Watchdog::new(ranks.iter().copied(), &phase, self.timeout);
+            let (replies, fault, failed) = Default::default();
+            let mut group = Group { phase, ranks, replies, watchdog, fault, failed, on_fault };
+            match group.ranks.iter().find_map(|rank| self.lost.get(rank)) {
+                Some(fault) => self.fail(&mut group, fault.clone())?,
+                None => requests.into_iter().try_for_each(|(ranks, request)| {
+                    self.send(&ranks, &Order::Request(self.requests_sent, request.into()))
+                })?,
             }
-            Report::Failed { .. } | Report::CalledOff => {}
+            groups.push(group);
+        }
+        self.run_event_loop(&mut groups)?;
+        groups.into_iter().map(Group::into_result::<C>).collect()
+    }
+
+    fn run_event_loop(&mut self, groups: &mut [Group]) -> Result<(), Failure> {
+        let mut group_of = HashMap::new();
+        for (index, group) in groups.iter().enumerate() {
+            group_of.extend(group.ranks.iter().map(|&rank| (rank, index)));
+        }
+        let (mut open, mut check) = (BTreeSet::from_iter(0..groups.len()), self.next_check());
+        open.retain(|&index| !groups[index].watchdog.pending.is_empty());
+        while let Some(&first) = open.first() {
+            let changed = match self.processes.next_event(check) {
+                Event::Message(rank, report) => {
+                    let Some(&index) = group_of.get(&rank) else { continue };
+                    self.handle_report(&mut groups[index], rank, report)?;
+                    vec![index]
+                }
+                Event::Lost { rank, cause, output } => {
+                    let index = group_of.get(&rank).copied();
+                    let group = &mut groups[index.unwrap_or(first)];
+                    let fault = Fault::ended(&self.name(rank), &group.phase.doing, &cause, &output);
+                    let concerned = index.is_some() || group.on_fault == OnFault::Abort;
+                    self.lose(rank, fault, concerned.then_some(group))?;
+                    Vec::from_iter(index)
+                }
+                Event::Interrupted => {
+                    let message = format!("interrupted while {}", groups[first].phase.doing);
+                    return Err(Failure::new(FailureKind::Interrupted, message));
+                }
+                Event::TimedOut => {
+                    let delay = std::mem::replace(&mut check, self.next_check()).elapsed();
+                    self.ping()?;
+                    for &index in &open {
+                        groups[index].watchdog.discount(delay);
+                        self.check_deadlines(&mut groups[index])?;
+                    }
+                    Vec::from_iter(open.iter().copied())
+                }
+            };
+            for index in changed {
+                let (group, done) = (&groups[index], groups[index].watchdog.pending.is_empty());
+                if let (Some((fault, since)), OnFault::Abort) = (&group.fault, group.on_fault) {
+                    check = check.min(*since + FIRST_CAUSE_LAG);
+                    if done || since.elapsed() >= FIRST_CAUSE_LAG {
+                        return Err(fault.clone().into());
+                    }
+                }
+                let _ = if done { open.remove(&index) } else { open.insert(index) };
+            }
         }
         Ok(())
     }
 
-    fn collect<A: DeserializeOwned>(
+    fn handle_report(
         &mut self,
-        phase: &Phase,
-        asked: Vec<usize>,
-    ) -> Result<Vec<A>, Failure> {
-        let (mut watch, mut check) = (Watch::new(phase, asked, self.timeout), self.next_check());
-        while !watch.pending.is_empty() {
-            match self.news(phase, &mut check)? {
-                News::Report(rank, Report::Failed { message, refused }) => {
-                    return Err(self.first_cause(&watch, rank, &message, refused));
+        group: &mut Group,
+        rank: usize,
+        report: Report,
+    ) -> Result<(), Failure> {
+        match report {
+            _ if !group.watchdog.pending.contains_key(&rank) => {}
+            Report::Pong { progress, awaiting_mail } => {
+                group.watchdog.note_pong(rank, progress, awaiting_mail);
+            }
+            Report::Reply(_) if group.fault.is_some() => {}
+            Report::Reply(reply) => {
+                group.watchdog.finish(rank);
+                group.replies.insert(rank, reply);
+            }
+            Report::Failed(error) => {
+                group.add_witness(&self.name(rank), Some(&error));
+                group.failed.push(rank);
+                self.fail(group, Fault::failed(rank, &self.name(rank), &group.phase.doing, error))?;
+            }
+            Report::Cancelled => {
+                if group.ranks.len() == 2 && !group.failed.contains(&rank) {
+                    group.add_witness(&self.name(rank), None);
                 }
-                News::Report(rank, report) => self.note(&mut watch, rank, report)?,
-                News::Lost(_, failure) => return Err(failure),
-                News::Check(delay) => {
-                    watch.excuse(delay);
-                    self.check_deadlines(&watch).map_err(|stall| self.quote(&watch, stall))?;
-                }
+                group.watchdog.finish(rank);
             }
         }
-        watch.into_replies()
+        Ok(())
     }
 
-    fn check_deadlines(&self, watch: &Watch) -> Result<(), Failure> {
-        if let Some(rank) = watch.silent().next() {
-            return Err(self.silent(watch, rank));
+    fn check_deadlines(&mut self, group: &mut Group) -> Result<(), Failure> {
+        let (watchdog, doing) = (&group.watchdog, &group.phase.doing.clone());
+        let silent = |(rank, time)| (rank, Fault::silent(&self.name(rank), doing, time));
+        let mut lost = Vec::from_iter(watchdog.silent_for(self.timeout).map(silent));
+        let time_to_cancel = watchdog.time_limit.max(self.timeout * TIMEOUTS_TO_CANCEL);
+        if group.fault.as_ref().is_some_and(|(_, since)| since.elapsed() > time_to_cancel) {
+            let stuck = |&rank| (rank, Fault::stuck(&self.name(rank), doing));
+            lost.extend(watchdog.pending.keys().map(stuck));
         }
-        if !watch.is_stalled() {
+        lost.into_iter().try_for_each(|(rank, fault)| self.lose(rank, fault, Some(group)))?;
+        let Watchdog { time_limit, .. } = group.watchdog;
+        if !group.watchdog.is_stalled() {
             return Ok(());
         }
-        if let Some(rank) = watch.gone_quiet() {
-            return Err(self.silent(watch, rank));
-        }
-        let stuck: Vec<_> =
-            watch.stuck_for(watch.patience() / 2).map(|rank| self.name(rank)).take(4).collect();
-        Err(Failure::incomplete(format_args!(
-            "no progress for {} while {}: {} still running, but nothing completes. \
-             The link is probably down or dropping these messages: run `fabbench doctor` on these hosts. \
-             If it is only slow, raise --timeout",
-            rounded(watch.patience()),
-            watch.phase.doing,
-            match &stuck[..] {
-                [] => "the ranks are".to_owned(),
-                [one] => format!("{one} is"),
-                several => format!("{} are", several.join(" and ")),
-            },
-        )))
+        let stuck = group.watchdog.stuck_for(time_limit / 2).take(MOST_NAMED);
+        let names = Vec::from_iter(stuck.map(|rank| self.name(rank)));
+        self.fail(group, Fault::stalled(&names, doing, time_limit))
     }
 
-    /// Adds what the first stalled rank to have printed anything said: a library often tells why.
-    fn quote(&mut self, watch: &Watch, mut stall: Failure) -> Failure {
-        let deadline = Instant::now() + QUOTING;
-        for &rank in watch.pending.keys() {
-            let words = self.job.last_output(rank, deadline);
-            if !words.trim().is_empty() {
-                let (name, words) = (self.name(rank), explained(words.trim()));
-                stall.message += &format!(". The last words of {name}:\n{words}");
-                break;
-            }
-        }
-        stall
+    fn lose(
+        &mut self,
+        rank: usize,
+        fault: Fault,
+        group: Option<&mut Group>,
+    ) -> Result<(), Failure> {
+        let fault = self.lost.entry(rank).or_insert(fault).clone();
+        // A rank that was only silent must not come back and load the fabric.
+        self.send(&[rank], &Order::Cancel)?;
+        let Some(group) = group else { return Ok(()) };
+        group.watchdog.finish(rank);
+        self.fail(group, fault)
     }
 
-    pub(super) fn silent(&self, watch: &Watch, rank: usize) -> Failure {
-        Failure::incomplete(format_args!(
-            "{} has not answered for {} while {}: it is stopped, or its host is down or cut off. \
-             Check that host; if it is only overloaded, raise --timeout",
-            self.name(rank),
-            rounded(watch.pending[&rank].heard.elapsed()),
-            watch.phase.doing,
-        ))
-    }
-
-    fn lost(&self, phase: &Phase, rank: usize, cause: &Cause, output: &str) -> Failure {
-        if let Cause::NotStarted(_) = cause {
-            return Failure::incomplete(format_args!("{} {cause}", self.name(rank)));
-        }
-        let next_step = match output.trim() {
-            "" => "Look in that host's logs (`dmesg`) for a crash or a lack of memory".to_owned(),
-            words => format!("Its last words:\n{}", explained(words)),
-        };
-        Failure::incomplete(format_args!(
-            "{} {cause} while {}. {next_step}",
-            self.name(rank),
-            phase.doing
-        ))
-    }
-
-    fn first_cause(&mut self, watch: &Watch, rank: usize, message: &str, refused: bool) -> Failure {
-        if let Some(quiet) = watch.gone_quiet().filter(|&quiet| quiet != rank) {
-            return self.silent(watch, quiet);
-        }
-        let deadline = Instant::now() + if refused { Duration::ZERO } else { FIRST_CAUSE_LAG };
-        loop {
-            match self.job.next_event::<Report>(deadline) {
-                Event::Lost { rank, cause, output } => {
-                    return self.lost(watch.phase, rank, &cause, &output);
+    /// Cancels a group's request, also on the ranks that have replied, since they hold links.
+    fn fail(&mut self, group: &mut Group, mut fault: Fault) -> Result<(), Failure> {
+        let aborts = group.on_fault == OnFault::Abort;
+        match (&fault.kind, &mut group.fault) {
+            (FaultKind::Lost, _) if aborts => return Err(fault.into()),
+            // A rank's death explains whatever its partners reported before the news came.
+            (FaultKind::Lost, Some((earlier, _))) => *earlier = fault,
+            (_, Some(_)) => {}
+            (_, None) => {
+                if aborts {
+                    self.abort_unless_news_may_follow(group, &mut fault)?;
                 }
-                Event::Message(..) => {}
-                Event::Interrupted | Event::TimedOut => break,
+                let mut living = group.ranks.clone();
+                living.retain(|rank| !self.lost.contains_key(rank));
+                self.send(&living, &Order::Cancel)?;
+                group.watchdog = Watchdog::new(living.into_iter(), &group.phase, self.timeout);
+                group.fault = Some((fault, Instant::now()));
             }
         }
-        let status = if refused { Status::BadInput } else { Status::Incomplete };
-        Failure {
-            status,
-            message: format!("{} failed while {}: {message}", self.name(rank), watch.phase.doing),
-        }
+        Ok(())
     }
 
-    pub(super) fn name(&self, rank: usize) -> String {
+    /// Only an error in a transfer or a connection can have its first cause in another rank.
+    fn abort_unless_news_may_follow(
+        &mut self,
+        group: &Group,
+        fault: &mut Fault,
+    ) -> Result<(), Failure> {
+        // A rank that has missed several pings explains its peers' troubles.
+        let mut quiet = group.watchdog.silent_for(self.timeout / 2);
+        if let Some((rank, time)) = quiet.find(|(rank, _)| !group.failed.contains(rank)) {
+            return Err(Fault::silent(&self.name(rank), &group.phase.doing, time).into());
+        }
+        match fault.error() {
+            Some(error) if !error.is_refusal() => return Ok(()),
+            Some(_) => {}
+            None => {
+                let deadline = Instant::now() + QUOTING_TIME;
+                let mut outputs = (group.watchdog.pending.keys())
+                    .map(|&rank| (rank, self.processes.last_output(rank, deadline)));
+                if let Some((rank, output)) = outputs.find(|(_, text)| !text.trim().is_empty()) {
+                    fault.quote(&self.name(rank), output.trim());
+                }
+            }
+        }
+        Err(fault.clone().into())
+    }
+
+    fn ping(&mut self) -> Result<(), Failure> {
+        self.pinged = Instant::now();
+        Ok(self.processes.broadcast(&Order::Ping)?)
+    }
+
+    fn next_check(&self) -> Instant {
+        Instant::now() + (self.timeout / PINGS_PER_TIMEOUT).min(KEEP_ALIVE)
+    }
+
+    fn name(&self, rank: usize) -> String {
         format!("rank {rank} on {}", self.ranks()[rank].host)
     }
 }
 
-fn explained(words: &str) -> String {
-    text::join([words, explain_last_words(words).unwrap_or_default()], "\n")
-}
+impl Group {
+    /// One end's error in a transfer is often explained by what the other end saw.
+    fn add_witness(&mut self, name: &str, error: Option<&RankError>) {
+        if let Some((fault, _)) = &mut self.fault
+            && fault.error().is_some_and(|first| first.kind == ErrorKind::Transfer)
+            && self.failed.len() < MOST_NAMED
+        {
+            fault.add_witness(name, error);
+        }
+    }
 
-pub(super) fn rounded(time: Duration) -> impl std::fmt::Display {
-    let unit = if time < Duration::from_secs(2) { 0.1 } else { 1.0 };
-    format_duration(Duration::from_millis(
-        ((time.as_secs_f64() / unit).round() * unit * 1e3).round() as u64,
-    ))
+    fn into_result<C: Call>(mut self) -> Result<Result<Replies<C>, Fault>, Failure> {
+        if let Some((fault, _)) = self.fault {
+            return Ok(Err(fault));
+        }
+        let open = |rank| Some((rank, C::open(self.replies.remove(&rank)?)?));
+        let replies: Option<_> = self.ranks.into_iter().map(open).collect();
+        replies.map(Ok).ok_or_else(|| Failure::incomplete("a rank answered another request"))
+    }
 }

@@ -1,42 +1,38 @@
-//! A rank's side of control. The main thread works; a second one, asleep otherwise, takes orders.
+//! A rank's link to the launcher. The main thread works, and a second thread receives orders.
 
-use super::{KEEP_ALIVE, Order, Pulse, Report, Seat, called_off};
-use crate::exit::{Status, tell};
-use fabbench_fabric::psm2::set_environment;
+use super::KEEP_ALIVE;
+use crate::exit::Status;
+use crate::measure::progress::Progress;
+use crate::measure::timer::Stopwatch;
+use crate::protocol::{Assignment, Order, Report, Request};
+use fabbench_fabric::psm2::{Environment, set_environment};
 use fabbench_fabric::{Error, ErrorKind, Mailbox, Result};
-use fabbench_inventory::{Inventory, default_root};
-use fabbench_launch::{LinkError, RankLink, Receiver, Sender};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use fabbench_launch::{Incoming, LinkError, RankLink, Receiver, Sender};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, VecDeque};
-use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// The least silence after which a rank at work takes its launcher for gone.
+/// The least silence after which a working rank takes its launcher for gone.
 const LEAST_SILENCE: Duration = Duration::from_secs(30);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
-const LONGEST_NAP: Duration = Duration::from_millis(100);
-
-/// What a rank finds when it starts.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Survey {
-    /// From the first rank of each host only.
-    pub inventory: Option<Box<Inventory>>,
-    /// The CPUs that this rank may use, before any pinning. Empty if the kernel will not say.
-    pub allowed_cpus: Vec<usize>,
-    pub memory_bytes: u64,
-    /// What a batch job or a container allows.
-    pub memory_limit: Option<u64>,
+/// What the launcher wants next.
+pub enum Task {
+    Serve(Request),
+    Cancel,
+    Exit,
 }
 
 /// What the two threads share.
 #[derive(Default)]
-struct Vitals {
-    pulse: Arc<Pulse>,
-    /// From a request to its reply.
+struct Shared {
+    progress: Arc<Progress>,
+    /// Whether the launcher is owed an answer.
     busy: AtomicBool,
     awaiting_mail: AtomicBool,
 }
@@ -44,115 +40,106 @@ struct Vitals {
 /// One rank of a job. It is also the [`Mailbox`] through which transports connect.
 pub struct Rank {
     pub number: usize,
-    pub seat: Seat,
-    timeout: Duration,
+    pub local_rank: usize,
+    pub assignment: Assignment,
+    pub timeout: Duration,
     sender: Sender,
-    orders: mpsc::Receiver<Order>,
-    letters: HashMap<usize, VecDeque<String>>,
-    vitals: Arc<Vitals>,
-    /// Whether the error on its way up comes from [`Order::CallOff`].
-    released: bool,
+    inbox: mpsc::Receiver<Incoming<Order>>,
+    listener: Option<JoinHandle<Option<Listener>>>,
+    shared: Arc<Shared>,
+    /// Orders that came during a request.
+    orders: VecDeque<Order>,
+    /// By the number of the request and by sender. A fast peer's mail can overtake the request.
+    mail: HashMap<(u64, usize), VecDeque<String>>,
+    request_number: u64,
 }
 
 impl Rank {
-    /// Runs this process as a rank. `role` is called again whenever it returns, until the job ends;
-    /// its errors go to the launcher.
-    pub fn serve(role: fn(&mut Self) -> Result<()>) -> ExitCode {
-        let mut rank = match Self::join() {
-            Ok(rank) => rank,
-            Err(error) => {
-                tell(format_args!("error: {error}"));
-                return ExitCode::from(Status::Incomplete as u8);
-            }
-        };
-        loop {
-            let Err(error) = role(&mut rank) else { continue };
-            if std::mem::take(&mut rank.released) {
-                rank.start_afresh();
-                continue;
-            }
-            if !rank.vitals.busy.swap(false, Relaxed) {
-                return ExitCode::SUCCESS;
-            }
-            let refused = matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput);
-            let _ = rank.sender.send(&Report::Failed { message: error.to_string(), refused });
-        }
-    }
-
-    fn join() -> Result<Self> {
+    pub fn join() -> Result<Self> {
         let RankLink { rank: number, local_rank, sender, mut receiver, .. } =
             RankLink::inherit().map_err(cut_off)?;
-        let mut next_order = || receiver.recv(Instant::now() + 10 * KEEP_ALIVE).map_err(cut_off);
-        let Order::Begin { timeout } = next_order()? else {
-            return Err(out_of_step("no order to begin"));
-        };
-        let survey = serde_json::to_value(Survey::take(local_rank == 0)).map_err(out_of_step)?;
-        sender.send(&Report::Reply(survey)).map_err(cut_off)?;
-        loop {
-            if let Order::Equip(environment) = next_order()? {
-                break set_environment(&environment)?;
-            }
-        }
-        let (forward, orders) = mpsc::channel();
-        let vitals = Arc::new(Vitals::default());
-        let listener = Listener {
-            receiver,
-            sender: sender.clone(),
-            forward,
-            vitals: Arc::clone(&vitals),
-            timeout,
-        };
-        // Started before pinning, so that it keeps every allowed CPU and can wake on an idle one.
-        std::thread::Builder::new()
-            .spawn(|| listener.listen())
-            .map_err(|error| Error::os(ErrorKind::Exhausted, "cannot start a thread", error))?;
+        let first = receiver.recv(Instant::now() + 10 * KEEP_ALIVE).map_err(cut_off)?;
+        let Order::Begin(timeout) = first else { return Err(out_of_step("no order to begin")) };
+        let ((forward, inbox), shared) = (mpsc::channel(), Arc::<Shared>::default());
+        let listener =
+            Listener { receiver, sender: sender.clone(), forward, shared: shared.clone(), timeout };
         Ok(Self {
             number,
-            seat: Seat::default(),
+            local_rank,
+            assignment: Assignment::default(),
             timeout,
             sender,
-            orders,
-            letters: HashMap::new(),
-            vitals,
-            released: false,
+            inbox,
+            listener: Some(listener.spawn()?),
+            shared,
+            orders: VecDeque::new(),
+            mail: HashMap::new(),
+            request_number: 0,
         })
     }
 
-    /// Stays busy while the test unwinds, so that pings are answered.
-    fn release(&mut self) -> Error {
-        self.released = true;
-        self.vitals.busy.store(true, Relaxed);
-        called_off()
-    }
-
-    fn start_afresh(&mut self) {
-        self.letters.clear();
-        self.vitals.pulse.called_off.store(false, Relaxed);
-        self.vitals.busy.store(false, Relaxed);
-        let _ = self.sender.send(&Report::CalledOff);
-    }
-
-    /// Sleeps until the launcher's next request, which must then get one reply.
-    pub fn request<Q: DeserializeOwned>(&mut self) -> Result<Q> {
-        loop {
-            match self.orders.recv().map_err(|_| cut_off(LinkError::Closed))? {
-                Order::Sit(seat) => self.seat = seat,
-                Order::Mail { from, letter } => self.file(from, letter),
-                Order::Request(body) => {
-                    self.vitals.busy.store(true, Relaxed);
-                    self.pin()?;
-                    return serde_json::from_value(body).map_err(out_of_step);
+    /// Sleeps until there is something to do.
+    pub fn next_task(&mut self) -> Result<Task> {
+        self.shared.busy.store(false, Relaxed);
+        let task = loop {
+            match self.orders.pop_front() {
+                Some(Order::Request(number, request)) => {
+                    self.mail.retain(|&(tag, _), _| tag >= number);
+                    self.request_number = number;
+                    break Task::Serve(request);
                 }
-                Order::CallOff => return Err(self.release()),
-                Order::Begin { .. } | Order::Equip(_) | Order::Ping => {}
+                Some(Order::Cancel) => {
+                    self.shared.progress.set_cancelled(false);
+                    break Task::Cancel;
+                }
+                Some(Order::SetEnvironment(variables)) => self.set_environment(&variables)?,
+                Some(Order::Assign(assignment)) => self.assignment = assignment,
+                Some(Order::Begin(_) | Order::Ping) => {}
+                None => match self.inbox.recv() {
+                    Ok(incoming) => self.store(incoming),
+                    Err(_) => return Ok(Task::Exit),
+                },
             }
-        }
+        };
+        self.shared.busy.store(true, Relaxed);
+        Ok(task)
     }
 
-    pub fn reply(&self, answer: &impl Serialize) -> Result<()> {
-        let body = serde_json::to_value(answer).map_err(out_of_step)?;
-        self.vitals.busy.store(false, Relaxed);
-        self.sender.send(&Report::Reply(body)).map_err(cut_off)
+    /// Answers the current task.
+    pub fn report(&self, report: &Report) -> Result<()> {
+        // After a failure it stays busy, since closing the connection may take a while.
+        self.shared.busy.store(matches!(report, Report::Failed(_)), Relaxed);
+        self.sender.send(report).map_err(cut_off)
+    }
+
+    /// Only a process with one thread may do this, so the listener has stopped for it.
+    fn set_environment(&mut self, variables: &Environment) -> Result<()> {
+        let listener = self.listener.take().and_then(|thread| thread.join().ok()?);
+        let deadline = Instant::now() + self.timeout;
+        // The kernel lists a thread for a moment after it has been joined.
+        while set_environment(variables).is_err() && Instant::now() < deadline {
+            thread::sleep(SHORTEST_SLEEP);
+        }
+        set_environment(variables)?;
+        self.listener = listener.map(Listener::spawn).transpose()?;
+        Ok(())
+    }
+
+    /// Call before each request, since a library may have moved this thread.
+    pub fn pin(&self) -> Result<()> {
+        let Some(cpu) = self.assignment.affinity.cpu else { return Ok(()) };
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only).map_err(|errno| {
+            Error::os(ErrorKind::Unavailable, format_args!("cannot pin to CPU {cpu}"), errno)
+                .advise("Choose another with --cpu")
+        })
+    }
+
+    /// A timer whose loops show their progress to the launcher.
+    pub fn timer(&self) -> Stopwatch {
+        let oversubscribed = self.assignment.affinity.oversubscribed;
+        Stopwatch::new(quanta::Clock::new(), self.shared.progress.clone(), oversubscribed)
     }
 
     /// Has this host's agent remove the files that start with `prefix`, however this rank ends.
@@ -162,53 +149,35 @@ impl Rank {
 
     /// Sleeps until `peer` writes, calling `meanwhile` now and then, since the peer may need this
     /// rank's transport to move first. The launcher ends a wait that goes on too long.
-    pub fn await_letter<T: DeserializeOwned>(
+    pub fn await_mail<T: DeserializeOwned>(
         &mut self,
         peer: usize,
         mut meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<T> {
-        let mut nap = Duration::from_micros(100);
+        let mut sleep = SHORTEST_SLEEP;
         loop {
             meanwhile()?;
-            if let Some(letter) = self.open_letter(peer, nap)? {
-                return Ok(letter);
+            // If the peer has failed, this rank's transport may know why.
+            let mail = self.take(peer, sleep).or_else(|error| meanwhile().and(Err(error)))?;
+            if let Some(text) = mail {
+                return decode(&text);
             }
-            nap = (nap * 2).min(LONGEST_NAP);
+            sleep = (sleep * 2).min(LONGEST_SLEEP);
         }
     }
 
-    /// The next letter from `peer`, if one is there.
-    pub fn look_for_letter<T: DeserializeOwned>(&mut self, peer: usize) -> Result<Option<T>> {
-        self.open_letter(peer, Duration::ZERO)
+    /// The next mail from `peer`, if it is there.
+    pub fn poll_mail<T: DeserializeOwned>(&mut self, peer: usize) -> Result<Option<T>> {
+        self.take(peer, Duration::ZERO)?.as_deref().map(decode).transpose()
     }
 
-    fn open_letter<T: DeserializeOwned>(
-        &mut self,
-        peer: usize,
-        wait: Duration,
-    ) -> Result<Option<T>> {
-        self.take(peer, wait)?
-            .map(|letter| serde_json::from_str(&letter).map_err(out_of_step))
-            .transpose()
-    }
-
-    pub fn pulse(&self) -> Arc<Pulse> {
-        Arc::clone(&self.vitals.pulse)
-    }
-
-    /// Done before each request, since a library may have moved this thread.
-    fn pin(&self) -> Result<()> {
-        let Some(cpu) = self.seat.cpu else { return Ok(()) };
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        sched_setaffinity(None, &only).map_err(|errno| {
-            Error::os(ErrorKind::Unavailable, format_args!("cannot pin to CPU {cpu}"), errno)
-                .advise("Choose another with --cpu")
-        })
-    }
-
-    fn file(&mut self, from: usize, letter: String) {
-        self.letters.entry(from).or_default().push_back(letter);
+    fn store(&mut self, incoming: Incoming<Order>) {
+        match incoming {
+            Incoming::Launcher(order) => self.orders.push_back(order),
+            Incoming::Mail(batch) => batch.into_iter().for_each(|mail| {
+                self.mail.entry((mail.tag, mail.from)).or_default().push_back(mail.text);
+            }),
+        }
     }
 }
 
@@ -221,25 +190,29 @@ impl Mailbox for Rank {
         self.timeout
     }
 
-    fn post(&mut self, peer: usize, letter: String) -> Result<()> {
-        self.sender.send(&Report::Mail { to: peer, letter }).map_err(cut_off)
+    fn post(&mut self, peer: usize, text: String) -> Result<()> {
+        self.post_all(&[(vec![peer], text)])
+    }
+
+    fn post_all(&mut self, batch: &[(Vec<usize>, String)]) -> Result<()> {
+        self.shared.progress.advance();
+        self.sender.post(self.request_number, batch).map_err(cut_off)
     }
 
     fn take(&mut self, peer: usize, wait: Duration) -> Result<Option<String>> {
         let deadline = Instant::now() + wait;
         loop {
-            if let Some(letter) = self.letters.get_mut(&peer).and_then(VecDeque::pop_front) {
-                self.vitals.pulse.beat();
-                return Ok(Some(letter));
+            self.shared.progress.check_cancelled()?;
+            let queue = self.mail.get_mut(&(self.request_number, peer));
+            if let Some(text) = queue.and_then(VecDeque::pop_front) {
+                self.shared.progress.advance();
+                return Ok(Some(text));
             }
-            self.vitals.awaiting_mail.store(!wait.is_zero(), Relaxed);
-            let order =
-                self.orders.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-            self.vitals.awaiting_mail.store(false, Relaxed);
-            match order {
-                Ok(Order::Mail { from, letter }) => self.file(from, letter),
-                Ok(Order::CallOff) => return Err(self.release()),
-                Ok(_) => return Err(out_of_step("an order came in the middle of a request")),
+            self.shared.awaiting_mail.store(!wait.is_zero(), Relaxed);
+            let next = self.inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+            self.shared.awaiting_mail.store(false, Relaxed);
+            match next {
+                Ok(incoming) => self.store(incoming),
                 Err(mpsc::RecvTimeoutError::Timeout) => return Ok(None),
                 Err(mpsc::RecvTimeoutError::Disconnected) => {
                     return Err(cut_off(LinkError::Closed));
@@ -249,70 +222,65 @@ impl Mailbox for Rank {
     }
 }
 
+/// The second thread. It answers pings, even while the main thread spins or is stuck in a library.
 struct Listener {
     receiver: Receiver,
     sender: Sender,
-    forward: mpsc::Sender<Order>,
-    vitals: Arc<Vitals>,
+    forward: mpsc::Sender<Incoming<Order>>,
+    shared: Arc<Shared>,
     timeout: Duration,
 }
 
 impl Listener {
-    fn listen(mut self) {
-        let at_work = LEAST_SILENCE.max(3 * self.timeout);
+    /// Call before pinning, so that it keeps every allowed CPU and can wake on an idle one.
+    fn spawn(self) -> Result<JoinHandle<Option<Self>>> {
+        let thread = thread::Builder::new().spawn(|| self.listen());
+        thread.map_err(|error| Error::os(ErrorKind::Exhausted, "cannot start a thread", error))
+    }
+
+    /// Returns itself when the environment is to be set, and nothing when the launcher is gone.
+    fn listen(mut self) -> Option<Self> {
+        let while_busy = LEAST_SILENCE.max(3 * self.timeout);
         let mut heard = Instant::now();
         loop {
-            match self.receiver.recv(Instant::now() + at_work) {
-                Ok(Order::Ping) => self.answer_ping(),
-                Ok(Order::CallOff) => {
-                    self.vitals.pulse.called_off.store(true, Relaxed);
-                    drop(self.forward.send(Order::CallOff));
-                }
-                Ok(order) => drop(self.forward.send(order)),
-                Err(LinkError::TimedOut) if !self.busy() && heard.elapsed() < 10 * KEEP_ALIVE => {
+            let incoming = self.receiver.next(Instant::now() + while_busy);
+            let Shared { progress, busy, awaiting_mail } = &*self.shared;
+            let incoming = match incoming {
+                Ok(incoming) => incoming,
+                Err(_) if busy.load(Relaxed) => std::process::exit(Status::Incomplete as i32),
+                Err(LinkError::TimedOut) if heard.elapsed() < 10 * KEEP_ALIVE => continue,
+                Err(_) => return None,
+            };
+            heard = Instant::now();
+            match incoming {
+                Incoming::Launcher(Order::Ping) => {
+                    if busy.load(Relaxed) {
+                        let (progress, awaiting_mail) =
+                            (progress.get(), awaiting_mail.load(Relaxed));
+                        let _ = self.sender.send(&Report::Pong { progress, awaiting_mail });
+                    }
                     continue;
                 }
-                // The main thread may be spinning, or stuck in a library.
-                Err(_) if self.busy() => std::process::exit(Status::Incomplete as i32),
-                Err(_) => return,
+                Incoming::Launcher(Order::Cancel) => progress.set_cancelled(true),
+                Incoming::Launcher(Order::SetEnvironment(_)) => {
+                    return self.forward.send(incoming).is_ok().then_some(self);
+                }
+                _ => {}
             }
-            heard = Instant::now();
-        }
-    }
-
-    fn busy(&self) -> bool {
-        self.vitals.busy.load(Relaxed)
-    }
-
-    fn answer_ping(&self) {
-        if self.busy() {
-            let pulse = (!self.vitals.awaiting_mail.load(Relaxed)).then(|| self.vitals.pulse.get());
-            let _ = self.sender.send(&Report::Pong(pulse));
+            self.forward.send(incoming).ok()?;
         }
     }
 }
 
-impl Survey {
-    fn take(with_inventory: bool) -> Self {
-        let allowed = sched_getaffinity(None).unwrap_or_default();
-        let system = rustix::system::sysinfo();
-        Self {
-            inventory: with_inventory.then(|| Box::new(Inventory::read(&default_root()))),
-            allowed_cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect(),
-            memory_bytes: system.totalram.saturating_mul(system.mem_unit.into()),
-            memory_limit: fabbench_inventory::memory_limit(&default_root()),
-        }
-    }
+fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(out_of_step)
 }
 
 fn cut_off(error: LinkError) -> Error {
     Error::new(ErrorKind::Connect, error)
 }
 
-fn out_of_step(why: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Connect,
-        format_args!("the launcher and this rank are out of step: {why}"),
-    )
-    .advise("Every host must run the same build")
+pub fn out_of_step(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Connect, format_args!("this rank got an unexpected message: {why}"))
+        .advise("Every host must run the same build")
 }

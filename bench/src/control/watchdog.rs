@@ -1,40 +1,48 @@
-//! One request to some ranks, until all have replied: who is heard, and who gets anything done.
+//! The deadlines of one request to one group of ranks: who answers pings, and who makes progress.
 
-use super::Phase;
-use crate::exit::Failure;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 pub const PINGS_PER_TIMEOUT: u32 = 10;
 
+/// What the ranks are doing, for messages, and how long it may go without progress.
+#[derive(Clone, Debug)]
+pub struct Phase {
+    /// Follows the word "while", such as "connecting".
+    pub doing: String,
+    /// Counts only where it is longer than `--timeout`.
+    pub time_limit: Duration,
+}
+
+impl Phase {
+    pub fn new(doing: impl Into<String>) -> Self {
+        Self { doing: doing.into(), time_limit: Duration::ZERO }
+    }
+}
+
 /// What is known of a rank that has yet to reply.
 pub struct Pending {
-    pub heard: Instant,
-    pulse: Option<u64>,
-    /// When its pulse last changed, or it was last seen waiting for mail.
+    heard: Instant,
+    progress: Option<u64>,
+    /// When its progress counter last changed, or it was last seen waiting for mail.
     moved: Instant,
 }
 
-pub struct Watch<'a> {
-    pub phase: &'a Phase,
-    pub asked: Vec<usize>,
+pub struct Watchdog {
     pub pending: BTreeMap<usize, Pending>,
-    replies: BTreeMap<usize, Value>,
-    /// When any rank last got something done.
+    /// How long the ranks may go without progress.
+    pub time_limit: Duration,
+    /// When any rank last completed something.
     moved: Instant,
     timeout: Duration,
 }
 
-impl<'a> Watch<'a> {
-    pub fn new(phase: &'a Phase, asked: Vec<usize>, timeout: Duration) -> Self {
+impl Watchdog {
+    pub fn new(ranks: impl Iterator<Item = usize>, phase: &Phase, timeout: Duration) -> Self {
         let now = Instant::now();
-        let pending = asked
-            .iter()
-            .map(|&rank| (rank, Pending { heard: now, pulse: None, moved: now }))
-            .collect();
-        Self { phase, asked, pending, replies: BTreeMap::new(), moved: now, timeout }
+        let pending = ranks.map(|rank| (rank, Pending { heard: now, progress: None, moved: now }));
+        let time_limit = timeout.max(phase.time_limit);
+        Self { pending: pending.collect(), time_limit, moved: now, timeout }
     }
 
     pub fn finish(&mut self, rank: usize) {
@@ -42,29 +50,20 @@ impl<'a> Watch<'a> {
         self.moved = Instant::now();
     }
 
-    pub fn note_reply(&mut self, rank: usize, body: Value) {
-        self.finish(rank);
-        self.replies.insert(rank, body);
-    }
-
-    pub fn note_mail(&mut self, rank: usize) {
-        self.moved = Instant::now();
-        self.note_pulse(rank, None);
-    }
-
-    pub fn note_pulse(&mut self, rank: usize, pulse: Option<u64>) {
+    pub fn note_pong(&mut self, rank: usize, progress: u64, awaiting_mail: bool) {
         let Some(pending) = self.pending.get_mut(&rank) else { return };
         pending.heard = Instant::now();
-        if pulse.is_none() || pulse != pending.pulse {
+        let advanced = pending.progress.replace(progress) != Some(progress);
+        if advanced || awaiting_mail {
             pending.moved = pending.heard;
         }
-        if pulse.is_some() && pulse != pending.pulse {
-            (pending.pulse, self.moved) = (pulse, pending.heard);
+        if advanced {
+            self.moved = pending.heard;
         }
     }
 
-    /// Time during which the launcher itself was held up counts against nobody.
-    pub fn excuse(&mut self, delay: Duration) {
+    /// Time during which the launcher itself was delayed counts against no rank.
+    pub fn discount(&mut self, delay: Duration) {
         self.moved += delay;
         for pending in self.pending.values_mut() {
             pending.heard += delay;
@@ -72,43 +71,25 @@ impl<'a> Watch<'a> {
         }
     }
 
-    /// How long the ranks may go without progress.
-    pub fn patience(&self) -> Duration {
-        self.timeout.max(self.phase.patience)
+    /// The ranks that have answered no ping for `time`, and for how long.
+    pub fn silent_for(&self, time: Duration) -> impl Iterator<Item = (usize, Duration)> {
+        let silent = self.pending.iter().filter(move |(_, pending)| self.due(pending.heard, time));
+        silent.map(|(&rank, pending)| (rank, pending.heard.elapsed()))
     }
 
-    /// The ranks that have not answered a ping for the whole timeout.
-    pub fn silent(&self) -> impl Iterator<Item = usize> {
-        self.ranks(|pending| self.due(pending.heard, self.timeout))
-    }
-
-    /// A rank that has missed several pings, and so explains its peers' troubles.
-    pub fn gone_quiet(&self) -> Option<usize> {
-        self.ranks(|pending| pending.heard.elapsed() > self.timeout / 2).next()
-    }
-
-    /// The ranks that have got nothing done for `time`, and are not waiting for mail.
+    /// The ranks that have completed nothing for `time`, and are not waiting for mail.
     pub fn stuck_for(&self, time: Duration) -> impl Iterator<Item = usize> {
-        self.ranks(move |pending| self.due(pending.moved, time))
+        let stuck = self.pending.iter().filter(move |(_, pending)| self.due(pending.moved, time));
+        stuck.map(|(&rank, _)| rank)
     }
 
-    /// Whether patience has run out, with all ranks or with one.
+    /// Whether the time limit has passed, for all ranks together or for one.
     pub fn is_stalled(&self) -> bool {
-        self.due(self.moved, self.patience()) || self.stuck_for(self.patience()).next().is_some()
+        self.due(self.moved, self.time_limit) || self.stuck_for(self.time_limit).next().is_some()
     }
 
-    /// The replies, in the order of the requests.
-    pub fn into_replies<A: DeserializeOwned>(mut self) -> Result<Vec<A>, Failure> {
-        let decode = |rank| serde_json::from_value(self.replies.remove(rank).unwrap_or_default());
-        self.asked.iter().map(decode).collect::<Result<_, _>>().map_err(Failure::incomplete)
-    }
-
-    /// Checks come a ping apart, so one that is nearly due must count.
+    /// Checks are one ping apart, so a deadline that is nearly due must count.
     fn due(&self, since: Instant, limit: Duration) -> bool {
         since.elapsed() + self.timeout / PINGS_PER_TIMEOUT / 2 >= limit
-    }
-
-    fn ranks(&self, wanted: impl Fn(&Pending) -> bool) -> impl Iterator<Item = usize> {
-        self.pending.iter().filter(move |(_, pending)| wanted(pending)).map(|(&rank, _)| rank)
     }
 }

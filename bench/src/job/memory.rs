@@ -1,11 +1,11 @@
 //! Whether the ranks' buffers fit in memory, known before the kernel has to end a rank.
 
-use super::Crew;
+use super::{Host, Job};
 use crate::exit::Failure;
 use fabbench_results::text;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-impl Crew {
+impl Job {
     /// Refuses buffers, given as (rank, bytes), that a job's or a machine's memory cannot hold.
     pub fn check_memory(
         &self,
@@ -22,15 +22,16 @@ impl Crew {
     /// The same in words, if there is a shortage. A quarter is left for everything else.
     pub fn memory_shortage(&self, needs: impl IntoIterator<Item = (usize, u64)>) -> Option<String> {
         // Containers on one kernel each have a limit, but share its memory.
-        let kernel = |rank: usize| &self.session.ranks()[rank].identity.boot_id;
-        let (mut on_hosts, mut on_kernels) = (vec![0u64; self.hosts.len()], HashMap::new());
+        let kernel = |rank: usize| &self.launcher.ranks()[rank].identity.boot_id;
+        let (mut on_hosts, mut on_kernels) = (BTreeMap::new(), HashMap::new());
         for (rank, bytes) in needs {
             let on_kernel: &mut u64 = on_kernels.entry(kernel(rank)).or_default();
-            for total in [&mut on_hosts[self.members[rank].host], on_kernel] {
+            for total in [on_hosts.entry(self.ranks[rank].host).or_default(), on_kernel] {
                 *total = total.saturating_add(bytes);
             }
         }
-        self.hosts.iter().zip(on_hosts).find_map(|(host, on_host)| {
+        on_hosts.into_iter().find_map(|(host, on_host)| {
+            let host: &Host = &self.hosts[host];
             let on_kernel = *on_kernels.get(kernel(host.ranks[0]))?;
             let machine = if on_kernel > on_host { " and the hosts on its kernel" } else { "" };
             let limit = host.memory_limit.unwrap_or(u64::MAX);
@@ -39,7 +40,8 @@ impl Crew {
                 (on_host, limit, "", "that its job or container may use"),
             ]
             .into_iter()
-            .find(|(total, room, ..)| *total > room / 4 * 3)?;
+            // A host that was lost has stated no memory.
+            .find(|(total, room, ..)| *room > 0 && *total > room / 4 * 3)?;
             let [total, room] = [total, room].map(|bytes| text::size(bytes >> 20 << 20));
             let name = &host.name;
             Some(format!(

@@ -5,19 +5,16 @@ mod memory;
 mod preflight;
 mod record;
 
-pub use record::Connected;
-
-use crate::cli::{Device, PerHost, Site, TransportName};
-use crate::control::{Phase, Seat, Session};
-use crate::exit::Failure;
+use crate::cli::{JobArgs, PerHost};
+use crate::control::{Launcher, OnFault, Phase};
+use crate::exit::{Failure, refuse_if};
 use crate::measure::meter::CpuUse;
-use crate::output::Output;
-use crate::transport::{Common, Fabric, Needs};
+use crate::protocol::{Affinity, Assignment, Connected, Order, Survey, TakeSurvey};
+use crate::transport::{Capabilities, Config, Device, Needs, Options, TransportName, select};
 use fabbench_inventory::{Inventory, Readiness};
-use fabbench_launch::{Job, Placement};
+use fabbench_launch::Placement;
 use fabbench_results::text;
-use serde::Serialize;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 /// A host by identity, whatever it was called.
 pub struct Host {
@@ -28,10 +25,12 @@ pub struct Host {
     memory_limit: Option<u64>,
 }
 
-struct Member {
+/// What the launcher knows about one rank.
+#[derive(Default)]
+struct RankState {
     host: usize,
     allowed_cpus: Vec<usize>,
-    seat: Seat,
+    affinity: Affinity,
     /// Replaces `--device` for this rank.
     device: Option<Device>,
     /// What it said when it last connected.
@@ -40,199 +39,197 @@ struct Member {
     cpu: CpuUse,
 }
 
-pub struct Crew {
-    pub session: Session,
+/// What a command asks of the transport.
+#[derive(Clone, Copy, Default)]
+pub struct Purpose {
+    pub one_sided: bool,
+    /// For `accept`. Hosts without a usable port do not affect the choice of transport, as long as
+    /// two others have one, and libfabric never falls back to sockets.
+    pub tests_fabric: bool,
+}
+
+pub struct Job {
+    pub launcher: Launcher,
     pub transport: TransportName,
     pub hosts: Vec<Host>,
     /// Choices that were made, for the header.
     pub notes: Vec<String>,
-    members: Vec<Member>,
-    site: Site,
-    common: Common,
+    ranks: Vec<RankState>,
+    args: JobArgs,
+    /// The settings that all ranks share.
+    config: Config,
+    steps: u64,
 }
 
-impl Crew {
-    /// Starts the ranks in `role` and settles the transport.
+impl Job {
+    /// Starts the ranks and chooses the transport. Any host's fault is a failure.
     pub fn start(
-        site: &Site,
+        args: &JobArgs,
         placement: &Placement,
-        role: &str,
-        one_sided: bool,
+        command: &str,
+        purpose: Purpose,
     ) -> Result<Self, Failure> {
-        let job = Job::start(placement, role, site.timeout)?;
-        site.check_joined(placement, &job)?;
-        Self::muster(site, job, one_sided, false)
+        let launcher = Launcher::start(placement, command, args.timeout, OnFault::Abort)?;
+        args.check_joined(placement, launcher.ranks())?;
+        Self::new(args, launcher, purpose, OnFault::Abort)
     }
 
-    /// The same for a job that has started. If `tolerant`, hosts without a usable port have no say
-    /// in the transport, as long as two others have one.
-    pub fn muster(site: &Site, job: Job, one_sided: bool, tolerant: bool) -> Result<Self, Failure> {
-        let (session, surveys) = Session::start(job, site.timeout)?;
-        let (mut hosts, mut members, mut known) = (Vec::new(), Vec::new(), HashMap::new());
-        for (rank, (info, survey)) in session.ranks().iter().zip(surveys).enumerate() {
-            let host = *known.entry(&info.identity).or_insert(hosts.len());
-            if host == hosts.len() {
-                let inventory = survey.inventory.map(|inventory| *inventory).unwrap_or_default();
-                hosts.push(Host {
-                    name: info.host.clone(),
-                    inventory,
-                    ranks: Vec::new(),
-                    memory_bytes: survey.memory_bytes,
-                    memory_limit: survey.memory_limit,
-                });
-            }
-            hosts[host].ranks.push(rank);
-            members.push(Member {
-                host,
-                allowed_cpus: survey.allowed_cpus,
-                seat: Seat::default(),
-                device: None,
-                connected: None,
-                cpu: CpuUse::default(),
-            });
-        }
-        let (mut transport, mut notes) = (site.transport, Vec::new());
+    /// The same for ranks that have started. A rank that is lost meanwhile keeps its number.
+    pub fn new(
+        args: &JobArgs,
+        mut launcher: Launcher,
+        purpose: Purpose,
+        on_fault: OnFault,
+    ) -> Result<Self, Failure> {
+        let (hosts, ranks) = survey(&mut launcher, on_fault)?;
+        let (mut transport, mut notes) = (args.transport, Vec::new());
+        let refuse_sockets = purpose.tests_fabric || transport == TransportName::Auto;
+        let options = Options { refuse_sockets, ..args.transport_options() };
         if transport == TransportName::Auto {
-            let mut readiness: Vec<_> =
-                hosts.iter().map(|host| (host.name.as_str(), host.inventory.readiness())).collect();
+            let living = hosts.iter().filter(|host| !launcher.lost.contains_key(&host.ranks[0]));
+            let mut readiness =
+                Vec::from_iter(living.map(|host| (&*host.name, host.inventory.readiness())));
             let usable = |(_, host): &(&str, Readiness)| matches!(host, Readiness::Usable(_));
-            if tolerant && readiness.iter().filter(|host| usable(host)).count() > 1 {
+            if purpose.tests_fabric && readiness.iter().filter(|host| usable(host)).count() > 1 {
                 readiness.retain(usable);
             }
-            let implied = one_sided.then_some((TransportName::Rc, "a one-sided operation"));
-            let choice =
-                crate::transport::select::choose(&readiness, implied.or(site.implied_transport()))?;
+            let choice = select::choose(&readiness, purpose.one_sided, &options)?;
             transport = choice.transport;
             notes.push(choice.reason);
         }
-        let common = Common::new(site, transport, &hosts)?;
-        let mut crew =
-            Self { session, transport, hosts, notes, members, site: site.clone(), common };
-        crew.check_named_cpus()?;
-        crew.check_contexts()?;
-        for rank in 0..crew.members.len() {
-            let info = &crew.session.ranks()[rank];
-            let environment = crew.fabric(rank, Needs::default()).environment(
-                info.local_rank,
-                info.local_count,
-                crew.members.len(),
-            );
-            crew.session.equip(rank, environment)?;
+        options.check(transport)?;
+        if let [Host { name: one, .. }, Host { name: other, .. }, ..] = &hosts[..] {
+            refuse_if(
+                transport.capabilities().shared_memory,
+                format_args!(
+                    "{transport} needs all ranks on one host, and {one} and {other} are two"
+                ),
+            )?;
         }
-        Ok(crew)
+        let (config, args) =
+            (Config::for_job(transport, &options, hosts.len() == 1)?, args.clone());
+        let mut job = Self { launcher, transport, hosts, notes, ranks, args, config, steps: 0 };
+        job.check_named_cpus()?;
+        job.check_contexts()?;
+        job.set_environments()?;
+        Ok(job)
+    }
+
+    fn set_environments(&mut self) -> Result<(), Failure> {
+        (0..self.size()).try_for_each(|rank| {
+            let (config, info) =
+                (self.config(rank, Needs::default()), &self.launcher.ranks()[rank]);
+            match config.environment(info.local_rank, info.local_count, self.size()) {
+                variables if variables.is_empty() => Ok(()),
+                variables => self.launcher.send(&[rank], &Order::SetEnvironment(variables)),
+            }
+        })
+    }
+
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.transport.capabilities()
     }
 
     pub fn host_of(&self, rank: usize) -> &Host {
-        &self.hosts[self.members[rank].host]
+        &self.hosts[self.ranks[rank].host]
     }
 
     pub fn share_a_host(&self, one: usize, other: usize) -> bool {
-        self.members[one].host == self.members[other].host
+        self.ranks[one].host == self.ranks[other].host
     }
 
     /// Whether any rank shares its CPU with another.
-    pub fn is_crowded(&self) -> bool {
-        self.members.iter().any(|member| member.seat.crowded)
+    pub fn is_oversubscribed(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.affinity.oversubscribed)
     }
 
     /// A rank's host as the user named it.
     pub fn label(&self, rank: usize) -> &str {
-        &self.session.ranks()[rank].host
+        &self.launcher.ranks()[rank].host
     }
 
     /// The transport's settings for one rank.
-    pub fn fabric(&self, rank: usize, needs: Needs) -> Fabric {
-        self.common.fabric(&self.site, self.label(rank), self.named_device(rank), needs)
+    pub fn config(&self, rank: usize, needs: Needs) -> Config {
+        let gid_index = PerHost::get(&self.args.verbs.gid_index, self.label(rank)).copied();
+        self.config.for_rank(self.label(rank), self.named_device(rank), gid_index, needs)
     }
 
     fn named_device(&self, rank: usize) -> Option<&Device> {
-        let own = self.members[rank].device.as_ref();
-        own.or_else(|| PerHost::get(&self.site.device, self.label(rank)))
+        let own = self.ranks[rank].device.as_ref();
+        own.or_else(|| PerHost::get(&self.args.device, self.label(rank)))
     }
 
     /// Gives a rank a port of its own, whatever `--device` says.
-    pub fn assign(&mut self, rank: usize, device: Device) {
-        self.members[rank].device = Some(device);
+    pub fn set_device(&mut self, rank: usize, device: Device) {
+        self.ranks[rank].device = Some(device);
     }
 
-    /// Keeps a rank's answer to a request to connect.
-    pub fn note_connected(&mut self, rank: usize, connected: Connected) {
-        self.members[rank].connected = Some(connected);
+    /// A number that no earlier step has had.
+    pub fn next_seed(&mut self) -> u64 {
+        self.steps += 1;
+        self.steps
     }
 
-    /// Pins the listed ranks and gives them their requests, which they answer with [`Connected`].
-    pub fn connect(
-        &mut self,
-        requests: Vec<(usize, impl Serialize)>,
-        output: &mut Output,
-    ) -> Result<(), Failure> {
-        let ranks: Vec<usize> = requests.iter().map(|(rank, _)| *rank).collect();
-        self.seat(&ranks)?;
-        // Longer than the ranks' own deadlines, since they can say more about the cause.
-        let phase = Phase {
-            doing: format!("connecting by {}", self.transport),
-            patience: self.site.timeout.mul_f64(1.25),
-        };
-        output.announce(format_args!("{}", phase.doing));
-        let replies =
-            self.session.ask(&phase, requests).map_err(|failure| self.diagnosed(failure))?;
-        for (&rank, connected) in ranks.iter().zip(replies) {
-            self.note_connected(rank, connected);
-        }
-        // Only now is the adapter certain.
-        self.seat(&ranks)?;
-        self.warnings(&ranks).into_iter().try_for_each(|warning| output.warn(warning))
+    /// It may take longer than the ranks' own deadlines, since they can say more about the cause.
+    pub fn connecting(&self) -> Phase {
+        let doing = format!("connecting by {}", self.transport);
+        Phase { doing, time_limit: self.args.timeout.mul_f64(1.25) }
     }
 
-    /// Ends a test for these ranks, by a request that asks for nothing.
-    pub fn dismiss(&mut self, ranks: &[usize]) -> Result<(), Failure> {
-        let farewells = ranks.iter().map(|&rank| (rank, None::<()>));
-        self.session.ask::<()>(&Phase::new("disconnecting"), farewells).map(drop)
+    pub fn note_connected(&mut self, replies: Vec<(usize, Connected)>) {
+        replies.into_iter().for_each(|(rank, reply)| self.ranks[rank].connected = Some(reply));
     }
 
-    /// Gives each of the ranks that will work at once a CPU.
-    pub fn seat(&mut self, ranks: &[usize]) -> Result<(), Failure> {
+    /// Gives a CPU to each of the ranks that will work at once. With `read_counters`, one connected
+    /// rank for each port also reads that port's counters around each step.
+    pub fn pin(&mut self, ranks: &[usize], read_counters: bool) -> Result<(), Failure> {
         let core_maps: Vec<_> =
             self.hosts.iter().map(|host| |cpu| host.inventory.cpu.core_of(cpu)).collect();
-        let claim = |&rank: &usize| affinity::Claim {
-            boot_id: &self.session.ranks()[rank].identity.boot_id,
-            allowed: &self.members[rank].allowed_cpus,
-            near: self
-                .adapter(rank)
+        let constraints = |&rank: &usize| affinity::Constraints {
+            boot_id: &self.launcher.ranks()[rank].identity.boot_id,
+            allowed: &self.ranks[rank].allowed_cpus,
+            near: (self.adapter(rank))
                 .map_or(&[], |device| self.host_of(rank).inventory.cpus_near(&device)),
             named: self.named_cpu(rank),
-            core_of: &core_maps[self.members[rank].host],
+            core_of: &core_maps[self.ranks[rank].host],
         };
-        let seats = affinity::seats(&ranks.iter().map(claim).collect::<Vec<_>>());
-        ranks.iter().zip(seats).try_for_each(|(&rank, seat)| {
-            self.members[rank].seat = seat;
-            self.session.seat(rank, seat)
+        let affinities = affinity::choose(&Vec::from_iter(ranks.iter().map(constraints)));
+        let mut ports = HashSet::new();
+        ranks.iter().zip(affinities).try_for_each(|(&rank, affinity)| {
+            self.ranks[rank].affinity = affinity;
+            let link = self.description(rank).filter(|_| read_counters);
+            let port = link.map(|link| (self.ranks[rank].host, link.device.clone(), link.port));
+            let reads_counters = port.is_some_and(|port| ports.insert(port));
+            self.launcher.send(&[rank], &Order::Assign(Assignment { affinity, reads_counters }))
         })
     }
 
-    /// The adapter that a rank uses, or before it has connected, is likely to.
+    /// The adapter that a rank uses or, if that is not known, is likely to use.
     fn adapter(&self, rank: usize) -> Option<String> {
-        if let Some(connected) = &self.members[rank].connected {
-            return connected.description.device.clone();
+        let inventory = &self.host_of(rank).inventory;
+        let used = self.description(rank).and_then(|link| link.adapter());
+        if let Some(adapter) = used.filter(|adapter| inventory.devices.contains_key(*adapter)) {
+            return Some(adapter.to_owned());
         }
-        let best = || {
-            self.host_of(rank).inventory.usable_ports().into_iter().next().map(|port| port.device)
-        };
-        let uses_one = !matches!(self.transport, TransportName::Shm | TransportName::Tcp);
-        self.named_device(rank).map(|device| device.name.clone()).or_else(best).filter(|_| uses_one)
+        self.capabilities().interface?;
+        let named = self.named_device(rank).map(|device| device.name.clone());
+        named.or_else(|| inventory.usable_ports().into_iter().next().map(|port| port.device))
     }
 
     fn named_cpu(&self, rank: usize) -> Option<usize> {
-        let cpus = &PerHost::get(&self.site.cpu, self.label(rank))?.0;
-        Some(cpus[self.session.ranks()[rank].local_rank % cpus.len()])
+        let cpus = &PerHost::get(&self.args.cpu, self.label(rank))?.0;
+        Some(cpus[self.launcher.ranks()[rank].local_rank % cpus.len()])
     }
 
     fn check_named_cpus(&self) -> Result<(), Failure> {
-        for (rank, member) in self.members.iter().enumerate() {
-            if let Some(cpu) = self.named_cpu(rank).filter(|cpu| !member.allowed_cpus.contains(cpu))
-            {
-                let allowed = text::join(member.allowed_cpus.iter().map(usize::to_string), ",");
-                let host = self.label(rank);
+        for rank in (0..self.size()).filter(|rank| !self.launcher.lost.contains_key(rank)) {
+            let (allowed, host) = (&self.ranks[rank].allowed_cpus, self.label(rank));
+            if let Some(cpu) = self.named_cpu(rank).filter(|cpu| !allowed.contains(cpu)) {
+                let allowed = text::join(allowed.iter().map(usize::to_string), ",");
                 return Err(Failure::bad_input(format_args!(
                     "--cpu: rank {rank} on {host} may not use CPU {cpu}, only {allowed}"
                 )));
@@ -240,4 +237,25 @@ impl Crew {
         }
         Ok(())
     }
+}
+
+fn survey(
+    launcher: &mut Launcher,
+    on_fault: OnFault,
+) -> Result<(Vec<Host>, Vec<RankState>), Failure> {
+    let request = |rank| (Phase::new("starting"), vec![(vec![rank], TakeSurvey)]);
+    let replies = launcher.ask_groups((0..launcher.ranks().len()).map(request), on_fault)?;
+    let (mut hosts, mut ranks, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+    for (rank, (info, reply)) in launcher.ranks().iter().zip(replies).enumerate() {
+        let Survey { inventory, allowed_cpus, memory_bytes, memory_limit } =
+            reply.map(|mut reply| reply.remove(0).1).unwrap_or_default();
+        let host = *known.entry(&info.identity).or_insert(hosts.len());
+        if host == hosts.len() {
+            let (name, inventory) = (info.host.clone(), *inventory.unwrap_or_default());
+            hosts.push(Host { name, inventory, ranks: Vec::new(), memory_bytes, memory_limit });
+        }
+        hosts[host].ranks.push(rank);
+        ranks.push(RankState { host, allowed_cpus, ..RankState::default() });
+    }
+    Ok((hosts, ranks))
 }

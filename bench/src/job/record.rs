@@ -1,14 +1,13 @@
 //! What a run records about its hosts and links, and the reasons that these give to distrust it.
 
-use super::{Crew, Host};
-use crate::cli::TransportName;
+use super::{Host, Job};
 use crate::exit::Failure;
 use crate::measure::meter::CpuUse;
-use crate::measure::timer::ClockFacts;
 use crate::output::Output;
+use crate::protocol::Connected;
 use fabbench_fabric::Description;
 use fabbench_results::{RunInfo, Series, text};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,17 +16,10 @@ const LEAST_CPU_SHARE: f64 = 0.9;
 /// Less lost time than this is one tick of the scheduler in a very short run.
 const NOTICEABLE: Duration = Duration::from_millis(10);
 
-/// A rank's answer to a request to connect.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Connected {
-    pub description: Description,
-    pub clock: ClockFacts,
-}
-
-impl Crew {
+impl Job {
     /// What a connected rank's links run on.
     pub fn description(&self, rank: usize) -> Option<&Description> {
-        self.members[rank].connected.as_ref().map(|connected| &connected.description)
+        self.ranks[rank].connected.as_ref().map(|connected| &connected.description)
     }
 
     /// The hosts of `ranks`, as one cell of a row.
@@ -37,7 +29,7 @@ impl Crew {
 
     /// The hosts of `ranks`, as indices into `hosts`.
     pub fn hosts_of(&self, ranks: &[usize]) -> HashSet<usize> {
-        ranks.iter().map(|&rank| self.members[rank].host).collect()
+        ranks.iter().map(|&rank| self.ranks[rank].host).collect()
     }
 
     /// The largest message that all of `ranks` can carry.
@@ -59,22 +51,11 @@ impl Crew {
         Some(rates?.into_iter().min()? as f64 / 1e9)
     }
 
-    /// Those of `ranks` that read their port's counters: one for each port.
-    pub fn counter_readers(&self, ranks: &[usize]) -> HashSet<usize> {
-        let mut ports = HashSet::new();
-        let first_on_port = |&&rank: &&usize| {
-            self.description(rank).is_some_and(|link| {
-                ports.insert((self.members[rank].host, &link.device, link.port))
-            })
-        };
-        ranks.iter().filter(first_on_port).copied().collect()
-    }
-
     /// A series with the columns that depend only on where `ranks` run.
     pub fn series(&self, ranks: &[usize], label: &str) -> Series {
         let firmware = |&rank: &usize| {
             let link = self.description(rank)?;
-            let known = self.host_of(rank).inventory.devices.get(link.device.as_ref()?);
+            let known = self.host_of(rank).inventory.devices.get(link.adapter()?);
             link.firmware.clone().or_else(|| known?.firmware.clone())
         };
         Series {
@@ -108,7 +89,7 @@ impl Crew {
     }
 
     /// Adds the links and CPUs of the hosts that had not connected when the run was described.
-    pub fn describe_latecomers(&self, info: &mut RunInfo) {
+    pub fn describe_later_hosts(&self, info: &mut RunInfo) {
         for (record, host) in info.hosts.iter_mut().zip(&self.hosts) {
             if record.ranks.iter().all(|rank| rank.get("transport").is_none()) {
                 *record = self.host_record(host);
@@ -120,7 +101,7 @@ impl Crew {
         let link = self.descriptions(&host.ranks).next();
         fabbench_results::Host {
             name: host.name.clone(),
-            boot_id: self.session.ranks()[host.ranks[0]].identity.boot_id.clone(),
+            boot_id: self.launcher.ranks()[host.ranks[0]].identity.boot_id.clone(),
             kernel: host.inventory.kernel.release.clone().unwrap_or_default(),
             device: link.map(device_and_port).unwrap_or_default(),
             link_gbit_s: link.and_then(|link| link.line_rate).map(|rate| rate as f64 / 1e9),
@@ -131,27 +112,26 @@ impl Crew {
     }
 
     fn rank_record(&self, rank: usize) -> Value {
-        let member = &self.members[rank];
-        let Some(Connected { description, clock }) = &member.connected else {
+        let state = &self.ranks[rank];
+        let Some(Connected { description, clock }) = &state.connected else {
             return json!({ "rank": rank });
         };
         json!({
             "rank": rank,
-            "cpu": member.seat.cpu,
-            "shares_cpu": member.seat.crowded,
+            "cpu": state.affinity.cpu,
+            "shares_cpu": state.affinity.oversubscribed,
             "transport": description.settings,
             "clock": clock.source,
             "state": { "clock_cost_ns": clock.cost_ns, "clock_resolution_ns": clock.resolution_ns },
         })
     }
 
-    pub(super) fn warnings(&self, ranks: &[usize]) -> Vec<String> {
+    pub fn warnings(&self, ranks: &[usize]) -> Vec<String> {
         let mut warnings = Vec::new();
         if let [first, _, ..] = *ranks
             && ranks.iter().all(|&rank| self.share_a_host(rank, first))
         {
-            let path =
-                if self.transport == TransportName::Shm { "memory" } else { "a loopback path" };
+            let path = if self.capabilities().shared_memory { "memory" } else { "a loopback path" };
             warnings.push(format!(
                 "the ranks are on one host ({}): this measures {path}, not a fabric",
                 self.label(first)
@@ -163,51 +143,54 @@ impl Crew {
         if !emulated.is_empty() {
             warnings.push(format!("{emulated} is a software device: these figures are emulated and say nothing about an adapter"));
         }
-        let crowded: Vec<usize> =
-            ranks.iter().copied().filter(|&rank| self.members[rank].seat.crowded).collect();
-        if !crowded.is_empty() {
-            let crowded = self.labels(&crowded);
+        let oversubscribed: Vec<usize> = ranks
+            .iter()
+            .copied()
+            .filter(|&rank| self.ranks[rank].affinity.oversubscribed)
+            .collect();
+        if !oversubscribed.is_empty() {
+            let oversubscribed = self.labels(&oversubscribed);
             warnings.push(format!(
-                "more ranks than cores on {crowded}: waits yield, and latencies are not meaningful"
+                "more ranks than cores on {oversubscribed}: they take turns on the CPUs, so latencies are not meaningful"
             ));
         }
         warnings
     }
 
     pub fn note_cpu_use(&mut self, rank: usize, used: CpuUse) {
-        let total = &mut self.members[rank].cpu;
+        let total = &mut self.ranks[rank].cpu;
         (total.running, total.wall) = (total.running + used.running, total.wall + used.wall);
     }
 
     /// Warns of ranks that lost their CPU during `test`, which they never give up by themselves.
     pub fn warn_of_interference(&mut self, test: &str, output: &mut Output) -> Result<(), Failure> {
-        let mut robbed = Vec::new();
-        for rank in 0..self.members.len() {
-            let cpu = std::mem::take(&mut self.members[rank].cpu);
+        let mut disturbed = Vec::new();
+        for rank in 0..self.ranks.len() {
+            let cpu = std::mem::take(&mut self.ranks[rank].cpu);
             // A software device, like the kernel's TCP, does its work on the rank's CPU.
-            let spins = !self.members[rank].seat.crowded
-                && !self.site.verbs.events
-                && self.transport != TransportName::Tcp
+            let spins = !self.ranks[rank].affinity.oversubscribed
+                && !self.args.verbs.events
+                && !self.capabilities().sockets
                 && self.software_device(rank).is_none();
             if spins
                 && cpu.share() < LEAST_CPU_SHARE
                 && cpu.wall.saturating_sub(cpu.running) > NOTICEABLE
             {
-                robbed.push(rank);
+                disturbed.push(rank);
             }
         }
-        if robbed.is_empty() {
+        if disturbed.is_empty() {
             return Ok(());
         }
         output.warn(format!(
             "during {test}, other work took over a tenth of a rank's CPU on {}: means, tails and bandwidth \
              suffered. Use an idle host, or choose other CPUs with --cpu",
-            self.labels(&robbed)
+            self.labels(&disturbed)
         ))
     }
 
     fn software_device(&self, rank: usize) -> Option<&str> {
-        let name = self.description(rank)?.device.as_deref()?;
+        let name = self.description(rank)?.adapter()?;
         self.host_of(rank).inventory.devices.get(name)?.software.then_some(name)
     }
 

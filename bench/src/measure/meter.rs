@@ -41,6 +41,7 @@ impl Costs {
 }
 
 /// Lives in a rank for as long as its links.
+#[derive(Default)]
 pub struct Meter {
     port: Option<(String, u8)>,
     /// The end of one round is the start of the next, since a reading can take milliseconds.

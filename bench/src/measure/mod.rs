@@ -1,6 +1,6 @@
-//! What timed loops are made of: the clock, message contents and places, and the costs of a round.
+//! What timed loops are made of: the clock, message contents, and the costs of a round.
 
-pub mod layout;
 pub mod meter;
 pub mod payload;
+pub mod progress;
 pub mod timer;

@@ -1,11 +1,24 @@
 //! Message contents that the receiver can work out for itself.
 
 use fabbench_fabric::{Error, ErrorKind, Exposed, Result};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 const CHUNK: usize = 8 << 10;
 /// With `--touch`, one byte in this many is written and read.
 const TOUCH_STEP: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verify {
+    /// Not at all
+    Off,
+    /// After each round, outside the timed part
+    #[default]
+    Ends,
+    /// Every message, inside the timed part, which lowers the figures
+    All,
+}
 
 /// A buffer's content: each byte depends on the seed and on its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,9 +137,6 @@ impl Payload {
     }
 }
 
-/// How the message of a failed check begins.
-pub const VERIFICATION_FAILED: &str = "verification failed";
-
 /// Writes one byte in `TOUCH_STEP` of a message. Whole lines come apart, so that the loop unrolls.
 #[inline]
 pub fn write_touched(message: &mut [u8], mark: u8) {
@@ -146,7 +156,7 @@ pub fn read_touched(message: &[u8]) {
 
 #[cold]
 pub fn verification_failed(what: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Transfer, format_args!("{VERIFICATION_FAILED}: {what}"))
+    Error::new(ErrorKind::Corrupt, format_args!("verification failed: {what}"))
         .advise("Do not trust this link: check the adapters, their firmware and the hosts' memory")
 }
 

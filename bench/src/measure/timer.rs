@@ -1,6 +1,6 @@
 //! The clock, the histogram and the waiting inside timed loops.
 
-use crate::control::Pulse;
+use super::progress::Progress;
 use fabbench_fabric::Result;
 use fabbench_results::{Recorder, Samples};
 use quanta::Clock;
@@ -35,13 +35,13 @@ pub struct Stopwatch {
     recorder: Recorder,
     /// Takes over after the warm-up, which so runs the very code that is timed.
     fresh: Recorder,
-    pulse: Arc<Pulse>,
-    crowded: bool,
+    progress: Arc<Progress>,
+    oversubscribed: bool,
 }
 
 impl Stopwatch {
-    /// A `crowded` rank gives up its CPU at every poll that finds nothing.
-    pub fn new(clock: Clock, pulse: Arc<Pulse>, crowded: bool) -> Self {
+    /// An `oversubscribed` rank gives up its CPU at every poll that finds nothing.
+    pub fn new(clock: Clock, progress: Arc<Progress>, oversubscribed: bool) -> Self {
         let picos_per_tick = clock.delta_as_nanos(0, 1000 << SCALE_SHIFT);
         let (recorder, fresh) = Default::default();
         Self {
@@ -52,8 +52,8 @@ impl Stopwatch {
             last: 0,
             recorder,
             fresh,
-            pulse,
-            crowded,
+            progress,
+            oversubscribed,
         }
     }
 
@@ -91,7 +91,7 @@ impl Stopwatch {
         self.recorder.record_picos(
             ((u128::from(ticks) * u128::from(self.picos_per_tick)) >> self.shift) as u64,
         );
-        self.pulse.set(self.last);
+        self.progress.set(self.last);
     }
 
     #[inline]
@@ -109,7 +109,7 @@ impl Stopwatch {
     /// Shows progress that is not a sample.
     #[inline]
     pub fn beat(&self) {
-        self.pulse.beat();
+        self.progress.advance();
     }
 
     /// From the start to the end of the last sample.
@@ -129,10 +129,10 @@ impl Stopwatch {
         self.recorder.samples()
     }
 
-    /// Spins until `ready`. The launcher ends a wait that goes on too long: see [`Pulse`].
+    /// Spins until `ready`. The launcher ends a wait that goes on too long: see [`Progress`].
     #[inline]
     pub fn wait(&self, mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
-        let (mut spins, mut since) = (if self.crowded { 1 } else { SPINS }, None);
+        let (mut spins, mut since) = (if self.oversubscribed { 1 } else { SPINS }, None);
         while !ready()? {
             spins -= 1;
             if spins == 0 {
@@ -154,8 +154,8 @@ impl Stopwatch {
     /// Yields if that could help, and returns the polls until the next call.
     #[cold]
     fn linger(&self, since: &mut Option<u64>) -> Result<u32> {
-        self.pulse.heed()?;
-        if self.crowded {
+        self.progress.check_cancelled()?;
+        if self.oversubscribed {
             std::thread::yield_now();
             return Ok(1);
         }

@@ -1,13 +1,74 @@
-//! What the launcher and the ranks say to each other.
-//!
-//! The requests of one test are: its work, answered by a [`Demand`]; a [`Setup`], answered once
-//! connected; any number of [`Step`]s, each answered by a [`Timing`] and its costs; and then no step.
-//! No setup ends the test early.
+//! The messages of a test in which all ranks work together.
 
-use crate::transport::Fabric;
+use super::pair::Handling;
+use crate::catalog::route::Route;
+use crate::measure::payload::Verify;
+use crate::transport::Config;
+use fabbench_fabric::collective::{Algorithm, Call};
 use fabbench_fabric::shm;
-use fabbench_results::{Round, Samples};
+use fabbench_results::Samples;
 use serde::{Deserialize, Serialize};
+
+/// One collective call, by one algorithm.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Operation {
+    #[serde(flatten)]
+    pub call: Call,
+    pub algorithm: Algorithm,
+    pub verify: Verify,
+}
+
+/// One exchange pattern at one size.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Exchange {
+    pub route: Route,
+    pub ranks: usize,
+    pub size: usize,
+    pub handling: Handling,
+}
+
+/// What the ranks do for one row.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Work {
+    Collective(Operation),
+    Exchange(Exchange),
+}
+
+impl Work {
+    /// The size that its row shows.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Collective(operation) => operation.call.size,
+            Self::Exchange(exchange) => exchange.size,
+        }
+    }
+
+    /// The most bytes that one rank moves in an iteration, roughly.
+    pub fn volume(&self) -> usize {
+        match self {
+            Self::Collective(operation) => operation.call.volume(),
+            Self::Exchange(exchange) => exchange.size * exchange.route.messages(),
+        }
+    }
+
+    /// The same with messages this many times smaller, which need no more resources than before.
+    pub fn shrunk(mut self, factor: usize) -> Self {
+        match &mut self {
+            Self::Collective(Operation { call, .. }) => {
+                call.size = call.size.div_ceil(factor).next_multiple_of(call.unit());
+            }
+            Self::Exchange(exchange) => exchange.size = exchange.size.div_ceil(factor),
+        }
+        self
+    }
+}
+
+/// All the work of a test, from which each rank works out its peers and buffers.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub ranks: usize,
+    pub works: Vec<Work>,
+}
 
 /// What a test takes on one rank.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -16,9 +77,9 @@ pub struct Demand {
     pub largest_message: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Setup {
-    pub fabric: Fabric,
+    pub transport: Config,
     /// The ranks to reach through shared memory in place of the fabric.
     pub neighbours: Vec<usize>,
     pub shm: shm::Config,
@@ -26,14 +87,13 @@ pub struct Setup {
 
 /// One run of the timed loop.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Step<W> {
-    pub work: W,
+pub struct Step {
+    pub work: Work,
     /// At least 1.
     pub warm_up: u64,
     pub samples: u64,
     /// New in each step, so that an earlier step's data never passes.
     pub seed: u64,
-    pub read_counters: bool,
 }
 
 /// One rank's times in one step.
@@ -44,38 +104,16 @@ pub struct Timing {
     /// From the first iteration to the last, with all that lies between them.
     pub wall_nanos: u64,
     /// From rank 0 only.
-    pub standings: Option<Standings>,
+    pub extremes: Option<Extremes>,
 }
 
-/// How the ranks compared, iteration by iteration.
+/// The slowest and the fastest rank, iteration by iteration.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Standings {
+pub struct Extremes {
     /// The slowest rank's time in each iteration.
     pub slowest: Samples,
     /// For each rank, the iterations in which it took longest.
     pub times_slowest: Vec<u64>,
-    /// For each rank, the iterations in which it was quickest.
-    pub times_quickest: Vec<u64>,
-}
-
-/// All ranks' times in one step.
-#[derive(Debug)]
-pub struct Figures {
-    pub standings: Standings,
-    /// For each rank, the sum of its own iterations.
-    pub own_nanos: Vec<u64>,
-}
-
-impl Figures {
-    pub fn of(timings: Vec<Timing>) -> Option<Self> {
-        let own_nanos = timings.iter().map(|timing| timing.own_nanos).collect();
-        Some(Self { standings: timings.into_iter().next()?.standings?, own_nanos })
-    }
-
-    /// A round with the samples and each rank's mean, a sample being an iteration over `divisor`.
-    pub fn into_round(self, divisor: u64) -> Round {
-        let count = (self.standings.slowest.count() * divisor) as f64;
-        let means = self.own_nanos.iter().map(|&nanos| nanos as f64 * 1e3 / count);
-        Round { rank_mean_picos: means.collect(), ..Round::new(self.standings.slowest) }
-    }
+    /// For each rank, the iterations in which it was fastest.
+    pub times_fastest: Vec<u64>,
 }

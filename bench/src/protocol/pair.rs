@@ -1,9 +1,8 @@
 //! What the launcher asks of a rank in a point-to-point test, and what it gets back.
 
-use crate::cli::Verify;
-use crate::measure::meter::Costs;
-use crate::transport::Fabric;
-use fabbench_results::{Condition, Samples};
+use crate::measure::payload::Verify;
+use crate::transport::Config;
+use fabbench_results::{Condition, Conditions, Samples};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -84,6 +83,15 @@ impl Handling {
     pub fn hands_on(self) -> bool {
         self.touch || self.verify == Verify::All
     }
+
+    /// What it adds to a series. `by_shm` if the messages are copies within a host.
+    pub fn conditions(self, by_shm: bool) -> Conditions {
+        let (mut conditions, cold) = (Conditions::default(), self.cold_bytes > 0);
+        conditions.insert_if(by_shm && !self.hands_on() && !cold, Condition::CacheResident);
+        conditions.insert_if(self.touch, Condition::BuffersTouched);
+        conditions.insert_if(cold, Condition::ColdCache);
+        conditions
+    }
 }
 
 /// One rank's part in a test.
@@ -115,11 +123,12 @@ impl Part {
     }
 }
 
-/// The first request of a test: connect, and keep these settings. Each further request is an
-/// `Option<Step>`, and `None` disconnects.
+/// The first request of a test: connect, and keep these settings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
-    pub fabric: Fabric,
+    pub transport: Config,
+    /// Whether a receive must be posted while the previous message is still being handled.
+    pub posts_receives_early: bool,
     pub part: Part,
     pub op: Op,
     pub handling: Handling,
@@ -142,7 +151,6 @@ pub struct Step {
     pub seed: u64,
     /// The size of each buffer; the same in all steps of a test.
     pub capacity: usize,
-    pub read_counters: bool,
     /// Whether the load of a loaded test runs.
     pub loaded: bool,
 }
@@ -156,7 +164,6 @@ pub struct Outcome {
     pub lost: Option<u64>,
     /// How a write's arrival was seen.
     pub arrival: Option<Condition>,
-    pub costs: Costs,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! What `--transport auto` means on these hosts.
 
-use crate::cli::TransportName;
+use super::{Options, TransportName};
 use crate::exit::Failure;
 use fabbench_inventory::{Interface, Readiness};
 use fabbench_results::text;
@@ -16,16 +16,16 @@ pub struct Choice {
 }
 
 /// Chooses for hosts given by name. It never measures a fallback in place of broken hardware.
-///
-/// `implied` is a transport that the other arguments call for, and which of them does.
 pub fn choose(
     hosts: &[(&str, Readiness)],
-    implied: Option<(TransportName, &str)>,
+    one_sided: bool,
+    options: &Options,
 ) -> Result<Choice, Failure> {
     let chosen = |transport, why: &str| {
         Ok(Choice { transport, reason: format!("chose {transport} because {why}") })
     };
-    if let Some((transport, option)) = implied {
+    let for_operation = one_sided.then_some((TransportName::Rc, "a one-sided operation"));
+    if let Some((transport, option)) = for_operation.or(options.implied_transport()) {
         return chosen(transport, &format!("{option} needs it"));
     }
     if hosts.len() == 1 {
@@ -98,7 +98,7 @@ mod tests {
     }
 
     fn between(a: Readiness, b: Readiness) -> Result<TransportName, String> {
-        choose(&[("a", a), ("b", b)], None)
+        choose(&[("a", a), ("b", b)], false, &Options::default())
             .map(|choice| choice.transport)
             .map_err(|failure| failure.message)
     }
@@ -110,7 +110,10 @@ mod tests {
         assert_eq!(between(with(&[Psm2, Verbs]), with(&[Verbs])), Ok(TransportName::Rc));
         assert_eq!(between(with(&[Ofi]), with(&[Ofi])), Ok(TransportName::Ofi));
         assert_eq!(between(Readiness::NoHardware, Readiness::NoHardware), Ok(TransportName::Tcp));
-        assert_eq!(choose(&[("a", with(&[Verbs]))], None).unwrap().transport, TransportName::Shm);
+        assert_eq!(
+            choose(&[("a", with(&[Verbs]))], false, &Options::default()).unwrap().transport,
+            TransportName::Shm
+        );
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::{fmt, io};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The class of a failure, for callers that react to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A library, device or port is missing or down.
@@ -23,6 +23,10 @@ pub enum ErrorKind {
     Transfer,
     /// A deadline passed.
     TimedOut,
+    /// A transfer completed, but its data was wrong.
+    Corrupt,
+    /// The caller ended a wait early.
+    Cancelled,
 }
 
 /// A failure. It is one pointer wide, so that results stay in registers in timed loops.

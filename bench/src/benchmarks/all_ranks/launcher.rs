@@ -1,220 +1,199 @@
-//! The launcher's side of a test: connect, sweep the sizes, disconnect.
+//! The launcher's side of a test on all ranks.
 
-use super::Work;
-use crate::cli::{TransportName, Verify, name_of};
-use crate::control::Phase;
-use crate::driver::sweep::{Benchmark, Case, Dose, Effort, FILL_RATE, sweep};
-use crate::exit::Failure;
-use crate::job::Crew;
-use crate::measure::meter::Costs;
+use crate::benchmarks::figures;
+use crate::catalog::Effort;
+use crate::cli::name_of;
+use crate::control::{Phase, Requests, each};
+use crate::driver::{Benchmark, Case, Counts, FILL_RATE, Measured};
+use crate::exit::{Failure, refuse_if};
+use crate::job::Job;
+use crate::measure::payload::Verify;
 use crate::output::Output;
-use crate::protocol::all_ranks::{Demand, Figures, Setup, Step, Timing};
-use crate::transport::{Fabric, Needs};
-use fabbench_fabric::collective::credited;
-use fabbench_results::{Condition, Round, SampleKind, Series, text};
-use serde::Serialize;
-use std::collections::HashSet;
+use crate::protocol::all_ranks::{Demand, Exchange, Operation, Plan, Setup, Step, Timing, Work};
+use crate::transport::Needs;
+use fabbench_fabric::collective::{Call, Collective, Spread, credited};
+use fabbench_results::{Condition, SampleKind, Series, text};
 use std::time::Duration;
 
-/// One test, with every default filled in.
-#[derive(Debug, Serialize)]
-pub struct Test<W> {
-    pub name: String,
-    pub rounds: u64,
-    pub verify: Verify,
+pub struct AllRanksBenchmark<'a> {
+    name: &'a str,
+    ranks: usize,
     /// Smallest size first. Never empty.
-    pub cases: Vec<(W, Effort)>,
+    cases: Vec<(Work, Effort)>,
     /// If not, sizes for which there is no memory are left out.
-    #[serde(skip)]
-    pub sizes_named: bool,
+    sizes_named: bool,
+    /// For each rank, once prepared.
+    demands: Vec<Demand>,
 }
 
-struct Bout<'a, W> {
-    crew: &'a mut Crew,
-    test: &'a Test<W>,
-    /// Those of the test's cases that fit in memory.
-    cases: &'a [(W, Effort)],
-    ranks: Vec<usize>,
-    counter_readers: HashSet<usize>,
-    steps: u64,
-    wall_time: Duration,
+impl<'a> AllRanksBenchmark<'a> {
+    pub fn new(name: &'a str, job: &Job, cases: Vec<(Work, Effort)>, sizes_named: bool) -> Self {
+        Self { name, ranks: job.size(), cases, sizes_named, demands: Vec::new() }
+    }
+
+    /// Whether there are several hosts, and several ranks on one of them.
+    fn has_neighbours(&self, job: &Job) -> bool {
+        (2..self.ranks).contains(&job.hosts.len())
+    }
+
+    /// Whether the ranks of each host talk through shared memory. On one host the named transport
+    /// carries everything, or it would not be measured at all.
+    fn mixes_shm(&self, job: &Job) -> bool {
+        matches!(self.cases[0].0, Work::Collective(_)) && self.has_neighbours(job)
+    }
+
+    fn work(&self, counts: Counts) -> Work {
+        self.cases[counts.case].0.shrunk(counts.shrink as usize)
+    }
+
+    fn setup(&self, job: &Job, rank: usize, demand: &Demand) -> Result<Setup, Failure> {
+        let needs = Needs { buffer_bytes: demand.buffer_bytes, in_flight: credited::SLOTS };
+        let (mut transport, slots) = (job.config(rank, needs), credited::SLOTS as usize);
+        if let Some(config) = transport.verbs_mut() {
+            // No more are ever needed, and deeper queues on hundreds of links would cost memory.
+            refuse_if(
+                *config.receive_depth.get_or_insert(slots) < slots,
+                format_args!("{} needs an --rx-depth of at least {slots}", self.name),
+            )?;
+            refuse_if(
+                config.huge_pages && self.mixes_shm(job),
+                "--huge-pages cannot apply with several ranks on a host, whose buffers lie in shared \
+                 memory; leave it out, or use --ppn 1",
+            )?;
+        }
+        let on_host = job.host_of(rank).ranks.iter().copied();
+        let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm(job)).collect();
+        Ok(Setup { transport, neighbours, shm: needs.shm() })
+    }
 }
 
-/// Runs `test`, which is part of `plan`.
-pub fn run<W: Work>(
-    crew: &mut Crew,
-    plan: &impl Serialize,
-    test: &Test<W>,
-    output: &mut Output,
-) -> Result<(), Failure> {
-    let ranks = (0..crew.session.ranks().len()).collect();
-    let mut bout = Bout {
-        crew,
-        test,
-        cases: &test.cases,
-        ranks,
-        counter_readers: HashSet::new(),
-        steps: 0,
-        wall_time: Duration::ZERO,
-    };
-    bout.connect(output)?;
-    output.begin(|| bout.crew.run_info(plan))?;
-    let cases = bout.cases(output.label());
-    sweep(&mut bout, cases, test.rounds, output)?;
-    bout.crew.warn_of_interference(&test.name, output)?;
-    output.announce(format_args!("disconnecting"));
-    bout.crew.dismiss(&bout.ranks)
+/// Fills in the columns that depend on the work. `by_shm` if some messages are copies in a host.
+fn describe(work: &Work, by_shm: bool, mut series: Series) -> Series {
+    series.size_bytes = work.size() as u64;
+    match *work {
+        Work::Collective(Operation { call, algorithm, verify }) => {
+            let (Call { collective, root, reduction, spread, .. }, conditions) =
+                (call, &mut series.conditions);
+            let cached = by_shm && verify != Verify::All && collective != Collective::Barrier;
+            conditions.insert_if(cached, Condition::CacheResident);
+            conditions.insert_if(spread == Spread::Uneven, Condition::UnevenBlocks);
+            conditions.insert_if(root != 0 && collective.has_root(), Condition::Root(root as u64));
+            (series.algorithm, series.verify) = (algorithm.to_string(), name_of(&verify));
+            if collective.reduces() {
+                series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());
+            }
+        }
+        Work::Exchange(Exchange { route, ranks, handling, .. }) => {
+            let (grid, divisor) = (route.grid(ranks), route.divisor());
+            let sides = text::join(grid.iter().map(usize::to_string), "x");
+            series.conditions = handling.conditions(by_shm);
+            series.conditions.insert_if(divisor > 1, Condition::DividedBy(divisor));
+            series.conditions.insert_if(grid.len() > 1, Condition::Grid(sides));
+            (series.op, series.verify) = ("send".to_owned(), name_of(&handling.verify));
+        }
+    }
+    series
 }
 
-impl<W: Work> Bout<'_, W> {
-    fn connect(&mut self, output: &mut Output) -> Result<(), Failure> {
-        let demands = self.fit_sizes(output)?;
-        let setup = |(rank, demand)| Ok((rank, self.setup(rank, demand)?));
-        let setups = demands.iter().enumerate().map(setup).collect::<Result<_, Failure>>()?;
-        self.crew.connect(setups, output)?;
-        self.counter_readers = self.crew.counter_readers(&self.ranks);
-        self.check_limit(demands.iter().map(|demand| demand.largest_message).max().unwrap_or(0))?;
-        if self.has_neighbours() && !W::MIXES_SHM {
-            output.warn(format!(
-                "in {}, traffic between ranks on one host crosses no link",
-                self.test.name
-            ))?;
+impl Benchmark for AllRanksBenchmark<'_> {
+    type Setup = Setup;
+    type Step = Step;
+    type Timing = Timing;
+
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn ranks(&self) -> Vec<usize> {
+        (0..self.ranks).collect()
+    }
+
+    /// Leaves out the largest default sizes until the buffers fit, and refuses named ones.
+    fn prepare(&mut self, job: &mut Job, output: &mut Output) -> Result<(), Failure> {
+        let (name, mut reason) = (self.name, None);
+        let largest = loop {
+            let works = self.cases.iter().map(|(work, _)| *work).collect();
+            let plan = vec![(self.ranks(), Plan { ranks: self.ranks, works })];
+            let demands = job.launcher.ask(Phase::new("planning"), plan)?;
+            let needs = demands.iter().map(|(rank, demand)| (*rank, demand.buffer_bytes as u64));
+            let largest = self.cases[self.cases.len() - 1].0.size();
+            let smaller = self.cases.partition_point(|(work, _)| work.size() < largest);
+            match job.memory_shortage(needs.clone()) {
+                Some(shortage) if !self.sizes_named && smaller > 0 => reason = Some(shortage),
+                _ => {
+                    job.check_memory(needs)?;
+                    self.demands = demands.into_iter().map(|(_, demand)| demand).collect();
+                    break text::size(largest as u64);
+                }
+            }
+            self.cases.truncate(smaller);
+        };
+        if let Some(reason) = reason {
+            output.note(format!("in {name}, sizes above {largest} are left out: {reason}"))?;
+        }
+        if self.has_neighbours(job) && !self.mixes_shm(job) {
+            output.warn(format!("in {name}, traffic between ranks on one host crosses no link"))?;
         }
         Ok(())
     }
 
-    /// Leaves out the largest default sizes until the buffers fit, and refuses named ones.
-    fn fit_sizes(&mut self, output: &mut Output) -> Result<Vec<Demand>, Failure> {
-        let mut reason = None;
-        loop {
-            let works: Vec<W> = self.cases.iter().map(|(work, _)| *work).collect();
-            let requests = self.ranks.iter().map(|&rank| (rank, &works));
-            let demands: Vec<Demand> = self.crew.session.ask(&Phase::new("planning"), requests)?;
-            let needs = demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate();
-            let largest = works[works.len() - 1].size();
-            let smaller = works.partition_point(|work| work.size() < largest);
-            let may_shrink = !self.test.sizes_named && smaller > 0;
-            if let Some(shortage) = self.crew.memory_shortage(needs.clone()).filter(|_| may_shrink)
-            {
-                (self.cases, reason) = (&self.cases[..smaller], Some(shortage));
-                self.crew.dismiss(&self.ranks)?;
-                continue;
-            }
-            self.crew.check_memory(needs)?;
-            if let Some(reason) = reason {
-                let (test, most) = (&self.test.name, text::size(largest as u64));
-                output.note(format!("in {test}, sizes above {most} are left out: {reason}"))?;
-            }
-            return Ok(demands);
-        }
+    fn setups(&self, job: &Job) -> Result<Requests<Setup>, Failure> {
+        let setup = |(rank, demand)| Ok((rank, self.setup(job, rank, demand)?));
+        self.demands.iter().enumerate().map(setup).collect::<Result<Vec<_>, _>>().map(each)
     }
 
-    fn check_limit(&self, largest: usize) -> Result<(), Failure> {
-        let limit = self.crew.max_message(&self.ranks);
-        if largest <= limit {
-            return Ok(());
-        }
-        let (test, transport) = (&self.test.name, self.crew.transport);
-        let [largest, limit] = [largest, limit].map(|bytes| text::size(bytes as u64));
-        Err(Failure::bad_input(format_args!(
-            "{test} would send {largest} in a message, and {transport} carries at most {limit} on these hosts. Give smaller --sizes"
-        )))
-    }
-
-    /// Whether there are several hosts, and several ranks on one of them.
-    fn has_neighbours(&self) -> bool {
-        (2..self.ranks.len()).contains(&self.crew.hosts.len())
-    }
-
-    /// On one host the named transport carries everything, or it would not be measured at all.
-    fn mixes_shm(&self) -> bool {
-        W::MIXES_SHM && self.has_neighbours()
-    }
-
-    fn setup(&self, rank: usize, demand: &Demand) -> Result<Setup, Failure> {
-        let needs = Needs { buffer_bytes: demand.buffer_bytes, in_flight: credited::SLOTS };
-        let on_host = self.crew.host_of(rank).ranks.iter().copied();
-        let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm()).collect();
-        let mut fabric = self.crew.fabric(rank, needs);
-        // No more are ever counted on, and deeper queues on hundreds of links would cost memory.
-        let slots = credited::SLOTS as usize;
-        if let Fabric::Rc(config) = &mut fabric
-            && *config.receive_depth.get_or_insert(slots) < slots
-        {
-            return Err(Failure::bad_input(format_args!(
-                "{} needs an --rx-depth of at least {slots}",
-                self.test.name
-            )));
-        }
-        if self.mixes_shm() && matches!(&fabric, Fabric::Rc(config) if config.huge_pages) {
-            return Err(Failure::bad_input(
-                "--huge-pages cannot apply with several ranks on a host, whose buffers lie in shared \
-                 memory; leave it out, or use --ppn 1",
-            ));
-        }
-        Ok(Setup { fabric, neighbours, shm: needs.shm() })
-    }
-
-    fn cases(&self, label: &str) -> Vec<Case> {
+    fn cases(&mut self, job: &Job, output: &mut Output) -> Result<Vec<Case>, Failure> {
+        let largest = self.demands.iter().map(|demand| demand.largest_message).max().unwrap_or(0);
+        let limit = job.max_message(&self.ranks());
+        let [asked, most] = [largest, limit].map(|bytes| text::size(bytes as u64));
+        let (test, transport) = (self.name, job.transport);
+        refuse_if(
+            largest > limit,
+            format_args!(
+                "{test} would send {asked} in a message, and {transport} carries at most {most} on these hosts. Give smaller --sizes"
+            ),
+        )?;
         let mixed =
-            self.mixes_shm().then_some(Condition::ShmWithinHosts(self.crew.hosts.len() as u64));
-        let by_shm = mixed.is_some() || self.crew.transport == TransportName::Shm;
+            self.mixes_shm(job).then_some(Condition::ShmWithinHosts(job.hosts.len() as u64));
+        let by_shm = mixed.is_some() || job.capabilities().shared_memory;
         let common = Series {
-            test: self.test.name.clone(),
+            test: test.to_owned(),
             sample: SampleKind::Operation,
             conditions: mixed.into_iter().collect(),
-            verify: name_of(&self.test.verify),
-            ..self.crew.series(&self.ranks, label)
+            ..job.series(&self.ranks(), output.label())
         };
-        let case = |&(work, effort): &(W, Effort)| {
-            let mut series = Series { size_bytes: work.size() as u64, ..common.clone() };
-            work.describe(&mut series, by_shm);
-            Case { series, effort, bytes_per_sample: work.volume() as u64 }
+        let case = |&(work, effort): &(Work, Effort)| Case {
+            series: describe(&work, by_shm, common.clone()),
+            effort,
+            bytes_per_sample: work.volume() as u64,
         };
-        self.cases.iter().map(case).collect()
+        Ok(self.cases.iter().map(case).collect())
     }
 
-    fn phase(&self, work: &W, series: &Series, dose: Dose) -> Phase {
-        let most_on_a_host = self.crew.hosts.iter().map(|host| host.ranks.len()).max().unwrap_or(1);
-        let filling =
-            work.volume().max(work.spare_bytes()) as f64 * most_on_a_host as f64 / FILL_RATE;
-        let (what, size) =
-            (text::join([&series.test, &series.algorithm], " by "), text::size(series.size_bytes));
-        Phase {
-            doing: format!("measuring {what} at size {size} on {} ranks", self.ranks.len()),
-            patience: dose.patience.max(Duration::from_secs_f64(filling)),
-        }
-    }
-}
-
-impl<W: Work> Benchmark for Bout<'_, W> {
-    fn measure(&mut self, case: usize, series: &mut Series, dose: Dose) -> Result<Round, Failure> {
-        self.steps += 1;
-        let work = self.cases[case].0.shrunk(dose.shrink as usize);
-        let (Dose { warm_up, samples, .. }, seed) = (dose, self.steps);
-        let request = |&rank: &usize| {
-            let read_counters = self.counter_readers.contains(&rank);
-            (rank, Some(Step { work, warm_up, samples, seed, read_counters }))
+    fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {
+        let (work, Counts { warm_up, samples, .. }) = (self.work(counts), counts);
+        let (algorithm, filled) = match work {
+            Work::Collective(operation) => (operation.algorithm.name(), 0),
+            Work::Exchange(exchange) => ("", 2 * exchange.handling.cold_bytes),
         };
-        let phase = self.phase(&work, series, dose);
-        let replies: Vec<(Timing, Costs)> =
-            self.crew.session.ask(&phase, self.ranks.iter().map(request))?;
-        let (timings, costs): (Vec<_>, Vec<_>) = replies.into_iter().unzip();
-        self.wall_time = Duration::from_nanos(timings[0].wall_nanos);
-        let figures =
-            Figures::of(timings).ok_or_else(|| Failure::incomplete("rank 0 sent no figures"))?;
-        let mut round = work.round(figures);
-        round.started -= self.wall_time;
-        for (rank, costs) in costs.iter().enumerate() {
-            costs.add_to(&mut round);
-            self.crew.note_cpu_use(rank, costs.cpu);
-        }
+        let most_on_a_host = job.hosts.iter().map(|host| host.ranks.len()).max().unwrap_or(1);
+        let filling = work.volume().max(filled) as f64 * most_on_a_host as f64 / FILL_RATE;
+        let what = text::join([self.name, algorithm], " by ");
+        let size = text::size(self.cases[counts.case].0.size() as u64);
+        let phase = Phase {
+            doing: format!("measuring {what} at size {size} on {} ranks", self.ranks),
+            time_limit: counts.time_limit.max(Duration::from_secs_f64(filling)),
+        };
+        (phase, vec![(self.ranks(), Step { work, warm_up, samples, seed })])
+    }
+
+    fn figures(&self, job: &Job, counts: Counts, mut timings: Vec<Timing>) -> Measured {
+        let own_nanos = Vec::from_iter(timings.iter().map(|timing| timing.own_nanos));
+        let extremes = timings[0].extremes.take().expect("rank 0 is the root of the reduction");
+        let mut round = figures::all_ranks(&self.work(counts), extremes, &own_nanos);
         // A rank that waits for a CPU is late through no fault of its own.
-        round.late_rank.take_if(|_| self.crew.is_crowded());
-        Ok(round)
-    }
-
-    fn wall_time(&self, _: &Round) -> Duration {
-        self.wall_time
+        round.late_rank.take_if(|_| job.is_oversubscribed());
+        let wall_time = Duration::from_nanos(timings[0].wall_nanos);
+        Measured { round, wall_time, condition: None, in_flight: None }
     }
 }

@@ -1,10 +1,10 @@
 //! A connected rank: it runs iterations in batches, and takes their times to rank 0.
 
-use super::tally::{self, BATCH, Tally};
-use super::{Footing, Work};
+use super::extremes::{self, BATCH, Collector};
+use crate::benchmarks::layout::Layout;
 use crate::measure::timer::Stopwatch;
-use crate::protocol::all_ranks::{Demand, Step, Timing};
-use fabbench_fabric::collective::{Algorithm, Call, Collective, Program, Schedule, Wait};
+use crate::protocol::all_ranks::{Demand, Plan, Step, Timing, Work};
+use fabbench_fabric::collective::{self, Algorithm, Call, Collective, Program, Schedule, Wait};
 use fabbench_fabric::{Lent, Messaging, Result};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,56 +16,76 @@ impl Wait for Stopwatch {
     }
 }
 
-/// One rank's place in a test.
-pub struct Part {
-    rank: usize,
+/// What one rank needs for all the work of a test.
+pub struct RankPlan {
+    pub rank: usize,
     ranks: usize,
     /// The ranks that it talks to, in order.
     pub peers: Vec<usize>,
-    /// Its neighbours in the tally's tree, whose root is rank 0.
-    pub relatives: BTreeSet<usize>,
+    /// Its neighbours in the tree that reduces the times, whose root is rank 0.
+    pub tree_neighbours: BTreeSet<usize>,
+    /// The size of each buffer: one for a collective, and an outbox and an inbox for an exchange.
     buffers: Vec<usize>,
-    tally_bytes: usize,
+    reduction_bytes: usize,
     largest_message: usize,
     barrier: Schedule,
 }
 
-impl Part {
-    pub fn new(rank: usize, works: &[impl Work]) -> Result<Self> {
-        let ranks = works.first().map_or(0, Work::ranks);
-        let tally = tally::schedule(rank, ranks, BATCH)?;
-        let barrier = Schedule::new(
-            &Call::new(Collective::Barrier, ranks, 0),
-            Algorithm::Dissemination,
-            rank,
-        )?;
-        let mut all = Footing { peers: &tally.peers() | &barrier.peers(), ..Footing::default() };
+impl RankPlan {
+    pub fn new(rank: usize, &Plan { ranks, ref works }: &Plan) -> Result<Self> {
+        let reduction = extremes::schedule(rank, ranks, BATCH)?;
+        let barrier = Call::new(Collective::Barrier, ranks, 0);
+        let barrier = Schedule::new(&barrier, Algorithm::Dissemination, rank)?;
+        let mut peers = &reduction.peers() | &barrier.peers();
+        let (mut buffers, mut bytes, mut largest_message) = (1, 0, 0);
         for work in works {
-            all.cover(work.footing(rank)?);
+            match work {
+                Work::Collective(operation) => {
+                    let schedule = Schedule::new(&operation.call, operation.algorithm, rank)?;
+                    peers.extend(schedule.peers());
+                    bytes = schedule.footprint().max(bytes);
+                    for step in schedule.steps() {
+                        if let collective::Step::Send { len, .. } = *step {
+                            largest_message = len.max(largest_message);
+                        }
+                    }
+                }
+                Work::Exchange(exchange) => {
+                    peers.extend(exchange.route.partners(rank, ranks));
+                    bytes = Layout::of_exchange(exchange).capacity(exchange.handling).max(bytes);
+                    (buffers, largest_message) = (2, exchange.size.max(largest_message));
+                }
+            }
         }
-        let Footing { peers, buffers, largest_message } = all;
-        let (peers, relatives, tally_bytes) =
-            (peers.into_iter().collect(), tally.peers(), tally.footprint());
-        Ok(Self { rank, ranks, peers, relatives, buffers, tally_bytes, largest_message, barrier })
+        Ok(Self {
+            rank,
+            ranks,
+            peers: peers.into_iter().collect(),
+            tree_neighbours: reduction.peers(),
+            buffers: vec![bytes.max(1); buffers],
+            reduction_bytes: reduction.footprint(),
+            largest_message,
+            barrier,
+        })
     }
 
     pub fn demand(&self) -> Demand {
-        let buffer_bytes = self.buffers.iter().sum::<usize>() + self.tally_bytes;
+        let buffer_bytes = self.buffers.iter().sum::<usize>() + self.reduction_bytes;
         Demand { buffer_bytes, largest_message: self.largest_message }
     }
 }
 
 /// What a timed loop works with.
-pub struct Gear<T> {
+pub struct Context<T> {
     pub transport: T,
     pub watch: Stopwatch,
-    /// Those that the work asked for.
+    /// Those of the plan.
     pub buffers: Vec<Lent>,
     own_buffer: Lent,
     barrier: Program,
 }
 
-impl<T: Messaging> Gear<T> {
+impl<T: Messaging> Context<T> {
     #[inline]
     pub fn barrier(&mut self) -> Result<()> {
         self.barrier.run(&mut self.transport, &mut self.own_buffer, &self.watch)
@@ -73,60 +93,52 @@ impl<T: Messaging> Gear<T> {
 }
 
 pub struct Runner<T> {
-    pub gear: Gear<T>,
-    pub(super) part: Part,
+    pub context: Context<T>,
+    pub plan: RankPlan,
 }
 
 impl<T: Messaging> Runner<T> {
-    pub(super) fn new(mut transport: T, watch: Stopwatch, part: Part) -> Result<Self> {
+    pub fn new(mut transport: T, watch: Stopwatch, plan: RankPlan) -> Result<Self> {
         let mut allocate = |bytes: &usize| transport.allocate(*bytes).map(|buffer| buffer.lend());
-        let own_buffer = allocate(&part.tally_bytes)?;
-        let buffers = part.buffers.iter().map(allocate).collect::<Result<_>>()?;
-        let barrier = Program::new(&part.barrier, &part.peers)?;
-        Ok(Self { gear: Gear { transport, watch, buffers, own_buffer, barrier }, part })
-    }
-
-    pub fn rank(&self) -> usize {
-        self.part.rank
-    }
-
-    /// The ranks at the far ends of the links, in order.
-    pub fn peers(&self) -> &[usize] {
-        &self.part.peers
+        let own_buffer = allocate(&plan.reduction_bytes)?;
+        let buffers = plan.buffers.iter().map(allocate).collect::<Result<_>>()?;
+        let barrier = Program::new(&plan.barrier, &plan.peers)?;
+        Ok(Self { context: Context { transport, watch, buffers, own_buffer, barrier }, plan })
     }
 
     /// Warms up and takes the samples, each an iteration over `divisor`.
     ///
     /// `iterate` does an iteration for each place in its slice, and leaves its ticks there.
-    pub fn measure<W>(
+    pub fn measure(
         &mut self,
-        step: &Step<W>,
+        step: &Step,
         divisor: u64,
-        mut iterate: impl FnMut(&mut Gear<T>, &mut [u64]) -> Result<()>,
+        mut iterate: impl FnMut(&mut Context<T>, &mut [u64]) -> Result<()>,
     ) -> Result<Timing> {
-        let Self { gear, part: Part { rank, ranks, peers, .. } } = self;
-        let layout = tally::schedule(*rank, *ranks, step.samples.min(BATCH as u64) as usize)?;
+        let Self { context, plan: RankPlan { rank, ranks, peers, .. } } = self;
+        let layout = extremes::schedule(*rank, *ranks, step.samples.min(BATCH as u64) as usize)?;
         let mut reduce = Program::new(&layout, peers)?;
-        let mut tally = (*rank == 0).then(|| Tally::new(*ranks, divisor));
-        let nanos_per_tick = 1e9 / gear.watch.ticks(Duration::from_secs(1)) as f64;
+        let mut collector = (*rank == 0).then(|| Collector::new(*ranks, divisor));
+        let nanos_per_tick = 1e9 / context.watch.ticks(Duration::from_secs(1)) as f64;
         let nanos = |ticks: u64| (ticks as f64 * nanos_per_tick).round() as u64;
         let (mut times, mut own_nanos) = ([0; BATCH], 0);
 
-        batches(step.warm_up).try_for_each(|count| iterate(gear, &mut times[..count]))?;
-        let started = gear.watch.now();
+        batches(step.warm_up).try_for_each(|count| iterate(context, &mut times[..count]))?;
+        let started = context.watch.now();
         for count in batches(step.samples) {
             let times = &mut times[..count];
-            iterate(gear, times)?;
+            iterate(context, times)?;
             times.iter_mut().for_each(|time| *time = nanos(*time));
             own_nanos += times.iter().sum::<u64>();
-            tally::enter(*rank, times, &mut gear.own_buffer.borrow_back()?[layout.input()]);
-            reduce.run(&mut gear.transport, &mut gear.own_buffer, &gear.watch)?;
-            if let Some(tally) = &mut tally {
-                tally.add(&gear.own_buffer.borrow_back()?[layout.output()], count);
+            let Context { transport, own_buffer, watch, .. } = context;
+            extremes::encode(*rank, times, &mut own_buffer.borrow_back()?[layout.input()]);
+            reduce.run(transport, own_buffer, watch)?;
+            if let Some(collector) = &mut collector {
+                collector.add(&own_buffer.borrow_back()?[layout.output()], count);
             }
         }
-        let wall_nanos = nanos(gear.watch.now().saturating_sub(started));
-        Ok(Timing { own_nanos, wall_nanos, standings: tally.map(Tally::standings) })
+        let wall_nanos = nanos(context.watch.now().saturating_sub(started));
+        Ok(Timing { own_nanos, wall_nanos, extremes: collector.map(Collector::finish) })
     }
 }
 

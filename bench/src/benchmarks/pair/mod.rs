@@ -1,7 +1,9 @@
-//! Tests between pairs of ranks.
+//! Tests between pairs of ranks, where one rank of each pair times the exchange.
 
-pub mod figures;
 mod in_flight;
-pub mod launcher;
+mod launcher;
+pub mod plan;
 pub mod rank;
 pub mod roles;
+
+pub use launcher::PairBenchmark;

@@ -1,19 +1,19 @@
 //! Which rank plays which part in a test.
 
 use crate::catalog::{Shape, Test};
-use crate::job::Crew;
+use crate::job::Job;
 use crate::protocol::pair::{Part, Pattern};
 
 /// The ranks that run together and their parts. The first is the one whose clock counts.
 pub type Parts = Vec<(usize, Part)>;
 
 /// The groups that run one after another.
-pub fn groups(test: &Test, crew: &Crew) -> Vec<Parts> {
-    let ranks = crew.session.ranks().len();
+pub fn groups(test: &Test, job: &Job) -> Vec<Parts> {
+    let ranks = job.size();
     match test.shape {
-        Shape::Pair if crew.hosts.len() == 1 => vec![pairs(test.pattern, &[(0, 1)])],
+        Shape::Pair if job.hosts.len() == 1 => vec![pairs(test.pattern, &[(0, 1)])],
         Shape::Pair => {
-            crew.hosts[1..].iter().map(|host| pairs(test.pattern, &[(0, host.ranks[0])])).collect()
+            job.hosts[1..].iter().map(|host| pairs(test.pattern, &[(0, host.ranks[0])])).collect()
         }
         Shape::AllPairs => vec![pairs(test.pattern, &halves(ranks))],
         Shape::Everyone(_) => Vec::new(),

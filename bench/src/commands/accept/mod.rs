@@ -1,22 +1,18 @@
 //! `fabbench accept`: has p2p's ranks measure what `fabbench_accept` asks for, and saves its verdict.
 
 mod backend;
-mod opening;
 mod pairs;
 mod preflight;
 
-pub use backend::serve;
-
-use crate::cli::{Site, parse_time};
+use crate::cli::{JobArgs, parse_time};
 use crate::commands::history::conclude;
-use crate::exit::{Failure, Status, tell};
+use crate::exit::{Failure, FailureKind, Status, tell};
 use backend::Ranks;
 use fabbench_accept::journal::{Journal, SavedJournal};
 use fabbench_accept::{Evidence, Plan, Spec, Verdict};
 use fabbench_report::{Findings, Format};
 use fabbench_results::RunWriter;
 use fabbench_results::text::count;
-use preflight::Muster;
 use serde_json::json;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -28,7 +24,7 @@ pub struct Args {
     /// A contract to hold the hosts to: transport, rate, firmware, bandwidth and latency
     #[arg(long, value_name = "FILE.toml")]
     spec: Option<PathBuf>,
-    /// Metric each host with four partners, and not with all
+    /// Test each host with four partners, and not with all
     #[arg(long)]
     quick: bool,
     /// Afterwards, keep the load on for this long, such as 8h
@@ -41,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "RUN")]
     resume: Option<PathBuf>,
     #[command(flatten)]
-    site: Site,
+    job: JobArgs,
     /// How the verdict is printed
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Output")]
     format: Format,
@@ -66,19 +62,18 @@ pub fn run(args: Args) -> Result<Status, Failure> {
         std::fs::metadata(folder.join(fabbench_accept::journal::FILE))
             .map_err(unresumable(folder))?;
     }
-    let Muster { plan, crew, roster, mut circumstances } =
-        Muster::new(&args, spec.unwrap_or_default())?;
+    let (plan, mut job, roster, mut preflight) = preflight::run(&args, spec.unwrap_or_default())?;
     let open = |folder| SavedJournal::open(folder, &plan).map_err(unresumable(folder));
     let earlier = args.resume.as_deref().map(open).transpose()?;
     let settings = json!({ "accept": { "quick": plan.quick, "duration": plan.duration, "soak": plan.soak, "spec": plan.spec } });
-    let info = crew.run_info(&settings);
+    let info = job.run_info(&settings);
     let subject = format!("fabbench {} accept, {} {}", info.tool_version, info.started, args.label);
-    let writer = RunWriter::create(args.out.as_deref(), info)?;
+    let mut writer = RunWriter::create(args.out.as_deref(), info)?;
     let folder = writer.folder().to_owned();
     let mut journal = Journal::create(&folder, &plan).map_err(unwritable(&folder))?;
     let mut evidence = match earlier.zip(args.resume.as_deref()) {
         Some((earlier, from)) => {
-            circumstances.notes.push(format!(
+            preflight.notes.push(format!(
                 "this run continues {}, which holds the earlier rows",
                 from.display()
             ));
@@ -88,19 +83,19 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     };
     announce(&plan, &folder, args.resume.is_some());
 
-    let mut ranks = Ranks::new(&args, &plan, crew, roster, writer, journal);
+    let mut ranks = Ranks::new(&args, &plan, &mut job, roster, &mut writer, journal);
     let outcome = fabbench_accept::run(&plan, &mut evidence, &mut ranks);
-    let (crew, mut writer) = ranks.dismiss();
-    writer.update(|info| info.hosts = crew.run_info(&settings).hosts)?;
-    drop(crew);
+    drop(ranks);
+    writer.update(|info| info.hosts = job.run_info(&settings).hosts)?;
+    drop(job);
     if let Some(refusal) =
-        outcome.as_ref().err().filter(|failure| failure.status == Status::BadInput)
+        outcome.as_ref().err().filter(|failure| failure.kind == FailureKind::BadInput)
     {
         writer.finish(Err(&refusal.message))?;
         return Err(refusal.clone());
     }
-    circumstances.problems.extend(outcome.err().map(|failure| failure.message));
-    let verdict = Verdict::new(&plan, &evidence, circumstances);
+    preflight.problems.extend(outcome.err().map(|failure| failure.message));
+    let verdict = Verdict::new(&plan, &evidence, preflight);
     writer.update(|info| info.warnings.clone_from(&verdict.notes))?;
     writer.finish(verdict.problems.first().map_or(Ok(()), |problem| Err(problem)))?;
     save(&verdict, &subject, &folder).map_err(unwritable(&folder))?;

@@ -2,18 +2,18 @@
 
 mod plan;
 
-use crate::benchmarks::all_ranks as group;
-use crate::benchmarks::all_ranks::collective::Operation;
-use crate::catalog::collective::Selection;
-use crate::cli::{Amount, Saving, Site};
-use crate::control::Rank;
-use crate::exit::{Failure, Status};
-use crate::job::Crew;
+use crate::benchmarks::all_ranks::AllRanksBenchmark;
+use crate::catalog::collective::{Selection, listing};
+use crate::cli::{JobArgs, MeasureArgs, OutputArgs};
+use crate::control::OnFault;
+use crate::driver;
+use crate::exit::{Failure, Status, print};
+use crate::job::{Job, Purpose};
 use crate::output::Output;
+use crate::protocol::all_ranks::Work;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabbench_fabric::collective::{Algorithm, Datatype, Operator};
 use fabbench_launch::DefaultRanks;
-use fabbench_results::write_out;
 use plan::{Choice, Plan};
 
 #[derive(Debug, clap::Args)]
@@ -43,11 +43,11 @@ pub struct Args {
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = one_of(Datatype::ALL.into(), Datatype::name))]
     datatype: Option<Datatype>,
     #[command(flatten)]
-    amount: Amount,
+    measure: MeasureArgs,
     #[command(flatten)]
-    site: Site,
+    job: JobArgs,
     #[command(flatten)]
-    saving: Saving,
+    output: OutputArgs,
 }
 
 fn choices() -> Vec<Choice> {
@@ -70,23 +70,22 @@ fn one_of<T: Copy + Send + Sync + 'static>(
 
 pub fn run(args: Args) -> Result<Status, Failure> {
     if args.list {
-        write_out(&mut std::io::stdout(), crate::catalog::collective::listing().as_bytes())
-            .map_err(Failure::incomplete)?;
-        return Ok(Status::Fine);
+        return print(listing()).map(|()| Status::Fine);
     }
-    let placement = args.site.hosts.resolve(DefaultRanks::EverySlot)?;
-    args.site.check(&placement)?;
-    args.saving.check(&placement)?;
+    let placement = args.job.hosts.resolve(DefaultRanks::EverySlot)?;
+    args.job.check(&placement)?;
+    args.output.check(&placement)?;
     let plan = Plan::new(&args, placement.size())?;
-    Output::runs(&args.saving, |output| {
-        let mut crew = Crew::start(&args.site, &placement, "coll", false)?;
-        crew.notes.extend(plan.notes.iter().cloned());
-        plan.tests.iter().try_for_each(|test| group::run(&mut crew, &plan, test, output))
-    })
-}
-
-/// Serves one test as a rank.
-pub fn serve(rank: &mut Rank) -> fabbench_fabric::Result<()> {
-    let operations: Vec<Operation> = rank.request()?;
-    group::serve(rank, &operations)
+    Output::runs(&args.output, |output| {
+        let mut job = Job::start(&args.job, &placement, "coll", Purpose::default())?;
+        job.notes.extend(plan.notes.iter().cloned());
+        plan.tests.iter().try_for_each(|test| {
+            let cases = test.cases.iter().map(|&(call, effort)| (Work::Collective(call), effort));
+            let named = args.measure.sizes.is_some();
+            let benchmark = AllRanksBenchmark::new(&test.name, &job, cases.collect(), named);
+            driver::run(&mut job, vec![benchmark], &plan, test.rounds, OnFault::Abort, output)
+                .map(drop)
+        })
+    })?;
+    Ok(Status::Fine)
 }

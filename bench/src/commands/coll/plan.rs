@@ -1,12 +1,12 @@
 //! What a `coll` run will measure, checked before anything starts.
 
 use super::Args;
-use crate::benchmarks::all_ranks as group;
-use crate::benchmarks::all_ranks::collective::Operation;
+use crate::catalog::Effort;
 use crate::catalog::collective::{self as catalog, Test};
-use crate::cli::{Sizes, TransportName};
-use crate::driver::sweep::Effort;
-use crate::exit::Failure;
+use crate::cli::Sizes;
+use crate::exit::{Failure, refuse_if};
+use crate::measure::payload::Verify;
+use crate::protocol::all_ranks::Operation;
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Reduction};
 use serde::Serialize;
 
@@ -39,18 +39,27 @@ impl Choice {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Plan {
-    pub tests: Vec<group::Test<Operation>>,
+    pub tests: Vec<Planned>,
     #[serde(skip)]
     pub notes: Vec<String>,
 }
 
+/// One test, with every default filled in.
+#[derive(Debug, Serialize)]
+pub struct Planned {
+    pub name: String,
+    pub rounds: u64,
+    verify: Verify,
+    /// Smallest size first. Never empty.
+    pub cases: Vec<(Operation, Effort)>,
+}
+
 impl Plan {
     pub fn new(args: &Args, ranks: usize) -> Result<Self, Failure> {
-        if args.site.transport == TransportName::Ud {
-            return Err(Failure::bad_input(
-                "collectives need a reliable transport; use rc in place of ud",
-            ));
-        }
+        refuse_if(
+            args.job.transport.capabilities().datagrams,
+            "collectives need a reliable transport; use rc in place of ud",
+        )?;
         let mut plan = Self::default();
         for &test in args.test.iter().flat_map(|selection| &selection.0) {
             if plan.tests.iter().all(|planned| planned.name != test.name()) {
@@ -74,11 +83,11 @@ impl Plan {
             spread: test.spread(),
             ..Call::new(test.collective, ranks, 0)
         };
-        let (mut cases, verify) = (Vec::new(), args.amount.verify);
-        for size in self.sizes(test, &call, args.amount.sizes.as_ref()) {
+        let (mut cases, verify) = (Vec::new(), args.measure.verify);
+        for size in self.sizes(test, &call, args.measure.sizes.as_ref()) {
             let call = Call { size, ..call };
             call.validate().map_err(Failure::bad_input)?;
-            let effort = Effort::choose(&args.amount, test.effort(size));
+            let effort = args.measure.effort(test.effort(size));
             cases.extend(
                 args.algorithm
                     .algorithms(&call)
@@ -93,13 +102,7 @@ impl Plan {
                 "{test} has no {asked} algorithm, only {known}. Choose one of those, or another --test"
             )));
         }
-        self.tests.push(group::Test {
-            name: test.name(),
-            rounds: args.amount.rounds,
-            verify,
-            cases,
-            sizes_named: args.amount.sizes.is_some(),
-        });
+        self.tests.push(Planned { name: test.name(), rounds: args.measure.rounds, verify, cases });
         Ok(())
     }
 

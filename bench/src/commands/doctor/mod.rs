@@ -1,21 +1,24 @@
 //! `fabbench doctor`: gathers what the checks need from each host, and prints their report.
 //!
-//! The launcher ([`visit`]) asks one [`rank`] per host to examine it. A rank makes each call into a
+//! The launcher ([`examine()`]) asks one [`rank`] per host to examine it. A rank makes each call into a
 //! fabric library in a [`child`] process, which runs a [`probe`].
 
 mod against;
 mod child;
+mod examine;
 pub mod probe;
 pub mod rank;
 mod transfer;
-mod visit;
 
-pub use visit::{Visit, examine};
+pub use examine::examine;
 
-use crate::cli::{Device, PerHost, TransportName, parse_pkey, parse_time};
-use crate::exit::{Failure, Status};
+use crate::cli::{PerHost, parse_pkey, parse_time};
+use crate::control::{Launcher, OnFault};
+use crate::exit::{Failure, Status, print};
+use crate::protocol::probe::Examine;
+use crate::transport::{Device, TransportName};
 use fabbench_doctor::{Check, Host, Recognised, Report, Requirements, Verdict, diagnose};
-use fabbench_inventory::{Interface, PortFilter, default_root};
+use fabbench_inventory::default_root;
 use fabbench_launch::{DefaultRanks, Placement, Where};
 use std::collections::HashMap;
 use std::fs::File;
@@ -82,7 +85,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
         Format::Table => report.to_string(),
         Format::Json => serde_json::to_string_pretty(&report).map_err(Failure::incomplete)? + "\n",
     };
-    fabbench_results::write_out(&mut io::stdout(), text.as_bytes()).map_err(Failure::incomplete)?;
+    print(text)?;
 
     // Whoever examines a copy of a host has asked for less than a proof.
     let is_copy = hosts.iter().all(|host| host.probes.is_none());
@@ -108,21 +111,23 @@ impl Args {
             if job.is_joined() { job } else { one_each.resolve(DefaultRanks::OnePerHost)? };
         PerHost::check(&self.device, "--device", &placement)?;
         let implied = messages.iter().find_map(|message| message.known.interface);
-        let wants = |host: &str| {
-            let asked = wants(self.transport, PerHost::get(&self.device, host));
-            Requirements {
+        let request = |host: &str| {
+            let asked = self.transport.requirements(PerHost::get(&self.device, host));
+            let requirements = Requirements {
                 ranks_per_host: ranks.get(host).copied(),
                 interface: asked.interface.or(implied),
                 gid_index: self.gid_index,
                 pkey: self.pkey,
                 ..asked
-            }
+            };
+            Examine { root: self.root.clone(), live: self.live, requirements }
         };
-        let visit = Visit { root: self.root.clone(), live: self.live, timeout: self.timeout };
         let root = self.root.clone().unwrap_or_else(default_root);
         let named = self.hosts.hosts.is_some() || self.hosts.hostfile.is_some();
         if root == Path::new("/") || named || placement.is_joined() {
-            let (hosts, checks) = examine(&placement, &visit, wants)?;
+            let mut launcher =
+                Launcher::start(&placement, "doctor", self.timeout, OnFault::Continue)?;
+            let (hosts, checks) = examine(&mut launcher, request)?;
             // Ranks that join by themselves name their hosts only now, if they all answered.
             if placement.is_joined() && checks.iter().all(|check| check.id != "launch") {
                 let names = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
@@ -136,7 +141,8 @@ impl Args {
                 "{root} is not a folder; --root takes one that holds a host's sys/, dev/ and proc/"
             )));
         }
-        let mut host = rank::examine(&visit, wants(placement.hosts().next().unwrap_or_default()));
+        let mut host =
+            rank::examine(request(placement.hosts().next().unwrap_or_default()), self.timeout);
         host.name = host.inventory.hostname.clone().unwrap_or_else(|| root.display().to_string());
         let hosts = vec![host];
         let checks = diagnose(&hosts);
@@ -165,16 +171,4 @@ fn read_output(path: &Path) -> Result<Vec<Recognised>, Failure> {
         return Err(refuse(&"it exceeds 64 MiB; pipe in the part around the failure"));
     }
     Ok(fabbench_doctor::recognise(output))
-}
-
-/// What a host must offer for `--transport` and `--device`.
-pub fn wants(transport: TransportName, device: Option<&Device>) -> Requirements {
-    let interface = match transport {
-        TransportName::Rc | TransportName::Ud => Some(Interface::Verbs),
-        TransportName::Psm2 => Some(Interface::Psm2),
-        TransportName::Ofi => Some(Interface::Ofi),
-        TransportName::Auto | TransportName::Shm | TransportName::Tcp => None,
-    };
-    let devices = device.and_then(|device| PortFilter::new(Some(&device.name), device.port).ok());
-    Requirements { interface, devices: devices.unwrap_or_default(), ..Requirements::default() }
 }

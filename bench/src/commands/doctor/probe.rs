@@ -1,7 +1,8 @@
 //! The child process that calls a fabric library, so that a stall or a crash harms nothing else.
 
 use super::transfer;
-use crate::exit::{Failure, Status, report};
+use crate::exit::{Failure, Status};
+use crate::protocol::probe::JobKey;
 use fabbench_doctor::{Probe, ProbeError, ProbeOutput, ProbeStatus};
 use fabbench_fabric::foreign::Foreign;
 use fabbench_fabric::{Error, ErrorKind, ofi, psm2, verbs};
@@ -9,14 +10,13 @@ use fabbench_inventory::Stack;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 /// Starts the line that holds the outcome, among whatever the library prints.
 pub(super) const ANSWER_MARK: &str = "fabbench-probe: ";
 
-/// Keeps this doctor's transfers apart from other jobs on Omni-Path.
-pub(super) type JobKey = [u8; 16];
+/// What a child prints: how its probe ended, and whether only because the other end gave up.
+pub(super) type Answer = (ProbeStatus, bool);
 
 pub(super) fn job_key() -> Result<JobKey, Failure> {
     Ok(psm2::Config::new(psm2::Devices::Adapter).map_err(Failure::incomplete)?.job_key)
@@ -39,20 +39,18 @@ impl Task {
 }
 
 /// Runs this process as `fabbench probe TASK`.
-pub fn serve(task: &str) -> ExitCode {
-    report(answer(task).map(|()| Status::Fine).map_err(Failure::incomplete))
+pub fn serve(task: &str) -> Result<Status, Failure> {
+    answer(task).map(|()| Status::Fine).map_err(Failure::incomplete)
 }
 
 fn answer(task: &str) -> io::Result<()> {
     let task: Task = serde_json::from_str(task)?;
     set_parent_process_death_signal(Some(Signal::KILL))?;
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    let outcome = match &task.probe {
-        Probe::Discover(stack) => discover(*stack),
-        Probe::AllProviders => discover(Stack::Libfabric),
-        Probe::Loopback(port) => {
-            transfer::run(port, &task).map_or_else(ProbeStatus::Failed, ProbeStatus::Succeeded)
-        }
+    let outcome: Answer = match &task.probe {
+        Probe::Discover(stack) => (discover(*stack), false),
+        Probe::AllProviders => (discover(Stack::Libfabric), false),
+        Probe::Loopback(port) => transfer::run(port, &task),
     };
     let line = format!("\n{ANSWER_MARK}{}\n", serde_json::to_string(&outcome)?);
     io::stdout().write_all(line.as_bytes())

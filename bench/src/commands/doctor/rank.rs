@@ -1,82 +1,29 @@
-//! A host's side: reads the inventory, runs the probes, and relays letters for exchanges with others.
+//! A host's side: reads the inventory, runs the probes, and relays the mail of transfers to others.
 
-use super::probe::{JobKey, Task, job_key};
-use super::{Visit, child};
-use crate::exit::{Failure, Status, report};
-use fabbench_doctor::{Host, Probe, ProbePort, ProbeResult, Requirements};
+use super::child;
+use super::probe::{Task, job_key};
+use crate::control::Rank;
+use crate::exit::Failure;
+use crate::protocol::probe::{End, EndResult, Examine, Reach};
+use fabbench_doctor::{Host, Probe, ProbeResult};
+use fabbench_fabric::{Error, ErrorKind, Result, send_mail};
 use fabbench_inventory::{Inventory, default_root};
-use fabbench_launch::{LinkError, RankLink, Sender};
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::ExitCode;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// How long a rank waits for an order while the launcher waits for other hosts.
-const IDLE: Duration = Duration::from_secs(3600);
-
-/// One end of an exchange between hosts. Ends 2N and 2N + 1 belong together.
-type End = usize;
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum Order {
-    Examine(Visit, Requirements),
-    Reach {
-        ends: Vec<(End, ProbePort)>,
-        key: JobKey,
-        timeout: Duration,
-    },
-    /// A line for an end, or `None` once the other end is gone.
-    Letter(End, Option<String>),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum Report {
-    Examined(Box<Host>),
-    Letter(End, Option<String>),
-    Reached(Vec<(End, ProbeResult)>),
-}
-
-/// Runs this process as the rank role `doctor`.
-pub fn serve() -> ExitCode {
-    report(match RankLink::inherit().and_then(obey) {
-        Ok(()) | Err(LinkError::Closed) => Ok(Status::Fine),
-        Err(error) => Err(Failure::incomplete(error)),
-    })
-}
-
-fn obey(mut link: RankLink) -> Result<(), LinkError> {
-    let mut sockets = HashMap::new();
-    loop {
-        match link.receiver.recv(Instant::now() + IDLE)? {
-            Order::Examine(visit, wants) => {
-                link.sender.send(&Report::Examined(Box::new(examine(&visit, wants))))?;
-            }
-            Order::Reach { ends, key, timeout } => {
-                sockets = reach(&link.sender, ends, key, timeout)?
-            }
-            // A child that has ended needs no letters, and has its own result.
-            Order::Letter(end, Some(line)) => {
-                drop(sockets.get_mut(&end).map(|to| writeln!(to, "{line}")))
-            }
-            Order::Letter(end, None) => {
-                drop(sockets.get(&end).map(|to| to.shutdown(std::net::Shutdown::Write)))
-            }
-        }
-    }
-}
+const RELAY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Examines this host. The caller names it.
-pub(super) fn examine(visit: &Visit, wants: Requirements) -> Host {
-    let root = visit.root.clone().unwrap_or_else(default_root);
-    let mut host = Host { requirements: wants, ..Host::new("", Inventory::read(&root)) };
+pub fn examine(Examine { root, live, requirements }: Examine, timeout: Duration) -> Host {
+    let root = root.unwrap_or_else(default_root);
+    let mut host = Host { requirements, ..Host::new("", Inventory::read(&root)) };
     host.read_counters(&root);
-    if visit.live || root == Path::new("/") {
-        host.probes =
-            Some(run_probes(Probe::plan(&host.inventory, &host.requirements), visit.timeout));
+    if live || root == Path::new("/") {
+        host.probes = Some(run_probes(Probe::plan(&host.inventory, &host.requirements), timeout));
     }
     host
 }
@@ -85,7 +32,8 @@ pub(super) fn examine(visit: &Visit, wants: Requirements) -> Host {
 fn run_probes(probes: Vec<Probe>, timeout: Duration) -> Vec<ProbeResult> {
     let (transfers, questions): (Vec<_>, Vec<_>) =
         probes.into_iter().partition(|probe| matches!(probe, Probe::Loopback(_)));
-    let mut results = at_once(questions, |probe| child::run(&Task::alone(probe, timeout), None));
+    let mut results =
+        at_once(questions, |probe| child::run(&Task::alone(probe, timeout), None).result);
     let answers = results.as_slice();
     let loopbacks = at_once(transfers, |probe| match probe.is_blocked_by(answers) {
         true => ProbeResult::not_run(probe, "its library does not answer"),
@@ -110,35 +58,64 @@ fn loopback(probe: &Probe, timeout: Duration) -> Result<ProbeResult, Failure> {
     })
 }
 
-/// Starts a child for each end, and returns the sockets that take their letters.
-fn reach(
-    sender: &Sender,
-    ends: Vec<(End, ProbePort)>,
-    key: JobKey,
-    timeout: Duration,
-) -> io::Result<HashMap<End, UnixStream>> {
-    let (mut sockets, mut tasks) = (HashMap::new(), Vec::new());
-    for (end, transfer) in ends {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_write_timeout(Some(timeout))?;
-        let (letters, sender) = (BufReader::new(ours.try_clone()?), sender.clone());
-        thread::spawn(move || {
-            let mut lines = letters.lines().map_while(Result::ok).map(Some).chain([None]);
-            lines.try_for_each(|line| sender.send(&Report::Letter(end, line)))
-        });
-        sockets.insert(end, ours);
-        tasks.push((
-            end,
-            Task { side: end % 2, key, ..Task::alone(Probe::Loopback(transfer), timeout) },
-            theirs,
-        ));
+/// This rank's end of the socket to a child that runs one end of a transfer.
+struct Relay {
+    socket: BufReader<UnixStream>,
+    /// The part of a line that has come.
+    line: Vec<u8>,
+    peer: usize,
+    closed: bool,
+}
+
+/// Runs a child for each end, and returns their results by number.
+pub fn reach(rank: &mut Rank, Reach { ends, key }: Reach) -> Result<Vec<(usize, EndResult)>> {
+    let (mut relays, mut tasks) = (HashMap::new(), Vec::new());
+    for End { number, port, peer } in ends {
+        let sockets =
+            UnixStream::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
+        let (ours, theirs) = sockets
+            .map_err(|error| Error::os(ErrorKind::Exhausted, "cannot make a socket", error))?;
+        let socket = BufReader::new(ours);
+        relays.insert(number, Relay { socket, line: Vec::new(), peer, closed: false });
+        let task =
+            Task { side: number % 2, key, ..Task::alone(Probe::Loopback(port), rank.timeout) };
+        tasks.push((number, task, theirs));
     }
-    let sender = sender.clone();
-    thread::spawn(move || {
-        let results = at_once(tasks, |(end, task, socket)| (end, child::run(&task, Some(socket))));
-        sender.send(&Report::Reached(results))
-    });
-    Ok(sockets)
+    let run = |(number, task, socket)| (number, child::run(&task, Some(socket)));
+    thread::scope(|scope| {
+        let children = scope.spawn(|| at_once(tasks, run));
+        while !children.is_finished() {
+            relay(rank, &mut relays)?;
+            thread::sleep(RELAY_INTERVAL);
+        }
+        relay(rank, &mut relays).map(|()| joined(children))
+    })
+}
+
+/// Passes on what has come from either side. Mail holds an end's number and a line for that end, or
+/// no line once the other end is gone.
+fn relay(rank: &mut Rank, relays: &mut HashMap<usize, Relay>) -> Result<()> {
+    for (number, relay) in relays.iter_mut() {
+        while !relay.closed {
+            let line = match relay.socket.read_until(b'\n', &mut relay.line) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Ok(1..) => String::from_utf8(std::mem::take(&mut relay.line)).ok(),
+                _ => None,
+            };
+            relay.closed = line.is_none();
+            send_mail(rank, relay.peer, &(number ^ 1, line))?;
+        }
+    }
+    for peer in relays.values().map(|relay| relay.peer) {
+        while let Some((number, line)) = rank.poll_mail::<(usize, Option<String>)>(peer)? {
+            // A child that has ended needs no mail, and has its own result.
+            let _ = relays.get(&number).map(|relay| match line {
+                Some(line) => relay.socket.get_ref().write_all(line.as_bytes()),
+                None => relay.socket.get_ref().shutdown(std::net::Shutdown::Write),
+            });
+        }
+    }
+    Ok(())
 }
 
 fn at_once<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {

@@ -1,60 +1,34 @@
 //! One end of a probe's transfer: connects to the other end and swaps verified messages with it.
 
-use super::probe::{Task, refusal};
+use super::probe::{Answer, Task, refusal};
 use crate::measure::payload::{Area, Payload};
-use fabbench_doctor::{ProbeError, ProbeOutput, ProbePort};
+use crate::transport::{Config, Visitor};
+use fabbench_doctor::{ProbeError, ProbeOutput, ProbePort, ProbeStatus};
+use fabbench_fabric::psm2::set_environment;
 use fabbench_fabric::{
-    Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, ofi, psm2,
-    send_mail, verbs,
+    Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, send_mail,
 };
-use fabbench_inventory::Interface;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// The error of an end that failed only because the other did.
-pub const PEER_GONE: &str = "the other end gave up";
 /// For transports that state none: the largest that any fabric has, which is Omni-Path's.
 const LARGEST_MTU: usize = 10 << 10;
 /// A longer `--timeout` is for slow hosts: no message of one packet or two is under way this long.
 const LONGEST_FLIGHT: Duration = Duration::from_secs(10);
 
-pub fn run(port: &ProbePort, task: &Task) -> Result<ProbeOutput, ProbeError> {
-    let plain = |error| refusal(&error);
-    let letters = &mut Letters::inherit(task).map_err(plain)?;
-    match port.interface {
-        Interface::Verbs => {
-            let (device, gid_index, pkey) = (Some(port.device.clone()), port.gid_index, port.pkey);
-            let config = verbs::Config {
-                device,
-                port: Some(port.port),
-                gid_index,
-                pkey,
-                ..Default::default()
-            };
-            swap::<verbs::RcTransport>(&config, letters)
-        }
-        Interface::Psm2 => {
-            let config = psm2::Config {
-                job_key: task.key,
-                devices: psm2::Devices::Adapter,
-                unit: port.unit,
-                port: None,
-            };
-            psm2::set_environment(&config.environment(0, 1)).map_err(plain)?;
-            swap::<psm2::Psm2>(&config, letters)
-        }
-        Interface::Ofi => {
-            let domain = Some(port.device.clone());
-            let config = ofi::Config {
-                domain,
-                refuse_sockets: true,
-                job_key: Some(task.key),
-                ..Default::default()
-            };
-            ofi::set_environment(&config.environment(0, 1, 2)).map_err(plain)?;
-            swap::<ofi::Ofi>(&config, letters)
+pub fn run(port: &ProbePort, task: &Task) -> Answer {
+    let (config, mut failed_bytes) = (Config::for_probe(port, task.key), None);
+    let result = set_environment(&config.environment(0, 1, 2)).and_then(|()| {
+        let mailbox = &mut SocketMailbox::inherit(task)?;
+        config.dispatch(Transfer { mailbox, failed_bytes: &mut failed_bytes })
+    });
+    match result {
+        Ok(output) => (ProbeStatus::Succeeded(output), false),
+        Err(error) => {
+            let status = ProbeStatus::Failed(ProbeError { failed_bytes, ..refusal(&error) });
+            (status, error.kind() == ErrorKind::Cancelled)
         }
     }
 }
@@ -81,9 +55,9 @@ impl Swap {
         mut self,
         transport: &mut impl Messaging,
         side: usize,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<()> {
-        let (bytes, deadline) = (self.outgoing.len(), Instant::now() + patience);
+        let (bytes, deadline) = (self.outgoing.len(), Instant::now() + time_limit);
         let sent = transport.send(0, &self.outgoing, Burst::of(bytes))?;
         transport.wait_sent(sent, deadline)?;
         transport.wait_received(self.received, deadline)?;
@@ -92,23 +66,30 @@ impl Swap {
     }
 }
 
-fn swap<T: Messaging>(
-    config: &T::Config,
-    letters: &mut Letters,
-) -> Result<ProbeOutput, ProbeError> {
-    let plain = |error| refusal(&error);
-    let (side, peer) = (letters.side, [1 - letters.side]);
-    let transport = &mut T::connect(config, letters, &peer).map_err(plain)?;
-    let description = transport.describe();
-    let mtu = description.mtu.unwrap_or(LARGEST_MTU);
-    for bytes in [1, mtu, mtu + 1] {
-        let swap = Swap::prepare(transport, bytes, side).map_err(plain)?;
-        letters.meet(transport).map_err(plain)?;
-        let outcome = swap.complete(transport, side, LONGEST_FLIGHT.min(letters.timeout / 3));
-        outcome.map_err(|error| ProbeError { failed_bytes: Some(bytes), ..refusal(&error) })?;
+struct Transfer<'a> {
+    mailbox: &'a mut SocketMailbox,
+    /// The size of the message that failed, if one did.
+    failed_bytes: &'a mut Option<usize>,
+}
+
+impl Visitor for Transfer<'_> {
+    type Output = ProbeOutput;
+
+    fn messaging<T: Messaging>(self, config: &T::Config) -> Result<ProbeOutput> {
+        let Self { mailbox, failed_bytes } = self;
+        let side = mailbox.side;
+        let transport = &mut T::connect(config, mailbox, &[1 - side])?;
+        let description = transport.describe();
+        let mtu = description.mtu.unwrap_or(LARGEST_MTU);
+        for bytes in [1, mtu, mtu + 1] {
+            let swap = Swap::prepare(transport, bytes, side)?;
+            mailbox.barrier(transport)?;
+            let result = swap.complete(transport, side, LONGEST_FLIGHT.min(mailbox.timeout / 3));
+            result.inspect_err(|_| *failed_bytes = Some(bytes))?;
+        }
+        mailbox.barrier(transport)?;
+        Ok(ProbeOutput { detail: detail(&description, mtu), ..ProbeOutput::default() })
     }
-    letters.meet(transport).map_err(plain)?;
-    Ok(ProbeOutput { detail: detail(&description, mtu), ..ProbeOutput::default() })
 }
 
 fn detail(description: &Description, mtu: usize) -> String {
@@ -117,7 +98,7 @@ fn detail(description: &Description, mtu: usize) -> String {
 }
 
 /// The way to the other end: lines of JSON on the socket that is standard input.
-struct Letters {
+struct SocketMailbox {
     socket: BufReader<UnixStream>,
     line: Vec<u8>,
     side: usize,
@@ -125,10 +106,10 @@ struct Letters {
 }
 
 fn gone<T>(_: T) -> Error {
-    Error::new(ErrorKind::Connect, PEER_GONE)
+    Error::new(ErrorKind::Cancelled, "the other end gave up")
 }
 
-impl Letters {
+impl SocketMailbox {
     fn inherit(task: &Task) -> Result<Self> {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(gone)?);
         Ok(Self {
@@ -140,7 +121,7 @@ impl Letters {
     }
 
     /// Waits for the other end, which may need this one to keep its link moving.
-    fn meet(&mut self, transport: &mut impl Messaging) -> Result<()> {
+    fn barrier(&mut self, transport: &mut impl Messaging) -> Result<()> {
         let (peer, deadline) = (1 - self.side, Instant::now() + self.patience());
         send_mail(self, peer, &())?;
         while self.take(peer, Duration::from_millis(1))?.is_none() {
@@ -153,7 +134,7 @@ impl Letters {
     }
 }
 
-impl Mailbox for Letters {
+impl Mailbox for SocketMailbox {
     fn rank(&self) -> usize {
         self.side
     }
@@ -163,8 +144,8 @@ impl Mailbox for Letters {
         self.timeout * 2 / 3
     }
 
-    fn post(&mut self, _: usize, letter: String) -> Result<()> {
-        let line = serde_json::to_string(&letter).map_err(gone)? + "\n";
+    fn post(&mut self, _: usize, text: String) -> Result<()> {
+        let line = serde_json::to_string(&text).map_err(gone)? + "\n";
         self.socket.get_mut().write_all(line.as_bytes()).map_err(gone)
     }
 

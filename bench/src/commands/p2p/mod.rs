@@ -1,20 +1,21 @@
 //! `fabbench p2p`: latency and bandwidth between ranks.
 
-pub mod plan;
+mod plan;
 
-pub use crate::benchmarks::pair::rank::serve;
-
-use crate::benchmarks::all_ranks::exchange;
-use crate::benchmarks::pair::{launcher, roles};
+use crate::benchmarks::all_ranks::AllRanksBenchmark;
+use crate::benchmarks::pair::plan::{Message, Plan, Planned};
+use crate::benchmarks::pair::{PairBenchmark, roles};
+use crate::catalog::route::Route;
 use crate::catalog::{TESTS, Test};
-use crate::cli::{Amount, Saving, Site, count, parse_size};
-use crate::exit::{Failure, Status};
-use crate::job::Crew;
+use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
+use crate::control::OnFault;
+use crate::driver;
+use crate::exit::{Failure, Status, print};
+use crate::job::{Job, Purpose};
 use crate::output::{Output, first_of};
-use crate::protocol::pair::Op;
+use crate::protocol::all_ranks::{Exchange, Work};
+use crate::protocol::pair::{Handling, Op};
 use fabbench_launch::{DefaultRanks, Placement, Where};
-use fabbench_results::write_out;
-use plan::Plan;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
@@ -29,7 +30,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true)]
     op: Option<Op>,
     #[command(flatten)]
-    amount: Amount,
+    measure: MeasureArgs,
     /// Messages in one bandwidth sample [default: 64; 256 up to 64 B; at most 2M in all]
     #[arg(long, value_name = "N", value_parser = count::<u64>(1 << 16))]
     window: Option<u64>,
@@ -43,45 +44,61 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = count::<u64>(1_000_000_000), hide_short_help = true)]
     rate: Option<u64>,
     #[command(flatten)]
-    site: Site,
+    job: JobArgs,
     #[command(flatten)]
-    saving: Saving,
+    output: OutputArgs,
 }
 
 pub fn run(args: Args) -> Result<Status, Failure> {
     if args.list {
         let lines: String =
             TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
-        return write_out(&mut std::io::stdout(), lines.as_bytes())
-            .map(|()| Status::Fine)
-            .map_err(Failure::incomplete);
+        return print(lines).map(|()| Status::Fine);
     }
     let plan = Plan::new(&args)?;
-    let placement = place(&args.site.hosts, &plan)?;
-    args.site.check(&placement)?;
-    args.saving.check(&placement)?;
+    let placement = place(&args.job.hosts, &plan)?;
+    args.job.check(&placement)?;
+    args.output.check(&placement)?;
     plan.check_ranks(placement.size())?;
-    Output::runs(&args.saving, |output| {
-        let mut crew = Crew::start(&args.site, &placement, "p2p", plan.is_one_sided())?;
-        let outcome = measure(&mut crew, &plan, output);
+    let purpose = Purpose { one_sided: plan.is_one_sided(), ..Purpose::default() };
+    Output::runs(&args.output, |output| {
+        let mut job = Job::start(&args.job, &placement, "p2p", purpose)?;
+        let result = plan.tests.iter().try_for_each(|test| measure(&mut job, &plan, test, output));
         // The first two hosts are in every first measurement.
-        if crew.hosts.len() <= 2 {
-            return outcome;
+        if job.hosts.len() <= 2 {
+            return result;
         }
-        first_of(outcome, output.amend(|info| crew.describe_latecomers(info)))
-    })
+        first_of(result, output.amend(|info| job.describe_later_hosts(info)))
+    })?;
+    Ok(Status::Fine)
 }
 
-fn measure(crew: &mut Crew, plan: &Plan, output: &mut Output) -> Result<(), Failure> {
-    for planned in &plan.tests {
-        if let Some(route) = planned.test.route() {
-            exchange::run(crew, plan, planned, route, output)?;
-        }
-        for parts in roles::groups(&planned.test, crew) {
-            launcher::run(crew, plan, planned, &parts, output)?;
-        }
+fn measure(
+    job: &mut Job,
+    plan: &Plan,
+    planned: &Planned,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    if let Some(route) = planned.test.route() {
+        let benchmark = exchange(job, plan, planned, route);
+        driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
+    }
+    for parts in roles::groups(&planned.test, job) {
+        let benchmark = PairBenchmark::new(job, plan, planned, parts);
+        driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
     }
     Ok(())
+}
+
+fn exchange(job: &Job, plan: &Plan, planned: &Planned, route: Route) -> AllRanksBenchmark<'static> {
+    // IMB-P2P touches its buffers unless told not to.
+    let touch = plan.handling.touch || route.counts_whole_job();
+    let (ranks, handling) = (job.size(), Handling { touch, ..plan.handling });
+    let case = |&Message { bytes: size, effort, .. }: &Message| {
+        (Work::Exchange(Exchange { route, ranks, size, handling }), effort)
+    };
+    let cases = planned.sizes.iter().map(case).collect();
+    AllRanksBenchmark::new(planned.test.name, job, cases, plan.sizes_named)
 }
 
 /// Adds ranks where a test needs more than the default and the user has named no number.

@@ -1,61 +1,20 @@
 //! What a `p2p` run will measure, checked before anything starts.
 
 use super::Args;
+use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::rank::MOST_DATAGRAMS_IN_A_WINDOW;
 use crate::catalog::{Shape, Style, Test};
-use crate::cli::{Sizes, TransportName, Verify, name_of};
-use crate::driver::sweep::Effort;
-use crate::exit::Failure;
+use crate::cli::{Sizes, name_of};
+use crate::exit::{Failure, refuse_if};
+use crate::measure::payload::Verify;
 use crate::protocol::pair::{Addresses, Handling, Op, Pattern};
-use serde::Serialize;
 
 const ATOMIC_BYTES: usize = 8;
-
-#[derive(Debug, Serialize)]
-pub struct Plan {
-    pub tests: Vec<Planned>,
-    pub rounds: u64,
-    pub handling: Handling,
-    pub rate: Option<u64>,
-    /// Whether the user named the sizes. Default ones that a transport cannot carry are left out.
-    pub sizes_named: bool,
-    /// Whether the user named the time or the count for each size.
-    #[serde(skip)]
-    pub effort_named: bool,
-    /// Whether the user named the depth of a queue.
-    #[serde(skip)]
-    pub queues_named: bool,
-}
-
-/// One test, with every default filled in.
-#[derive(Debug, Serialize)]
-pub struct Planned {
-    pub test: Test,
-    pub op: Op,
-    /// Windows in flight, or with `fills_link` the fewest.
-    pub depth: u64,
-    /// Whether the window is fabbench's choice: neither the user's nor another tool's.
-    #[serde(skip)]
-    pub default_window: bool,
-    /// Whether as many windows are kept in flight as the link needs.
-    pub fills_link: bool,
-    /// Whether small messages step through a page, on the transports that can do so.
-    pub stepped_addresses: bool,
-    pub sizes: Vec<Message>,
-}
-
-/// One size of one test.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Message {
-    pub bytes: usize,
-    pub window: u64,
-    pub effort: Effort,
-}
 
 impl Plan {
     pub fn new(args: &Args) -> Result<Self, Failure> {
         let handling = Handling {
-            verify: args.amount.verify,
+            verify: args.measure.verify,
             touch: args.touch,
             cold_bytes: args.cold_cache.unwrap_or(0),
             addresses: Addresses::Same,
@@ -84,12 +43,12 @@ impl Plan {
         )?;
         Ok(Self {
             tests,
-            rounds: args.amount.rounds,
+            rounds: args.measure.rounds,
             handling,
             rate: args.rate,
-            sizes_named: args.amount.sizes.is_some(),
-            effort_named: args.amount.duration.is_some() || args.amount.iters.is_some(),
-            queues_named: args.site.verbs.tx_depth.or(args.site.verbs.rx_depth).is_some(),
+            sizes_named: args.measure.sizes.is_some(),
+            effort_named: args.measure.duration.is_some() || args.measure.iters.is_some(),
+            queues_named: args.job.verbs.tx_depth.or(args.job.verbs.rx_depth).is_some(),
         })
     }
 
@@ -141,7 +100,7 @@ impl Planned {
         };
         let (first, last) =
             if op.is_atomic() { (ATOMIC_BYTES, ATOMIC_BYTES) } else { test.size_range() };
-        let sizes = args.amount.sizes.clone().unwrap_or_else(|| Sizes::doubling(first, last)).0;
+        let sizes = args.measure.sizes.clone().unwrap_or_else(|| Sizes::doubling(first, last)).0;
         refuse_if(
             op.is_atomic() && sizes != [ATOMIC_BYTES],
             "atomics are 8 bytes long; leave out --sizes",
@@ -149,11 +108,7 @@ impl Planned {
         let message = |bytes| {
             let window =
                 args.window.filter(|_| test.pattern.is_stream()).unwrap_or(test.window(bytes));
-            Message {
-                bytes,
-                window,
-                effort: Effort::choose(&args.amount, test.effort(op, bytes, window)),
-            }
+            Message { bytes, window, effort: args.measure.effort(test.effort(op, bytes, window)) }
         };
         // A window that is being handled cannot also be in flight.
         let depth = if handling.hands_on() { 1 } else { test.depth() };
@@ -161,7 +116,7 @@ impl Planned {
             test.pattern.is_stream() && test.style == Style::Own && args.window.is_none();
         let fills_link = default_window && depth > 1;
         // Into a shared receive queue, only identical messages may use several queue pairs.
-        let must_repeat = args.site.verbs.srq && args.site.verbs.qps > Some(1);
+        let must_repeat = args.job.verbs.srq && args.job.verbs.qps > Some(1);
         let stepped_addresses = test.pattern.is_stream()
             && matches!(test.style, Style::Own | Style::Perftest)
             && !must_repeat;
@@ -178,11 +133,10 @@ impl Planned {
     }
 
     fn check_transport(&self, args: &Args, handling: Handling) -> Result<(), Failure> {
-        let (transport, op) = (args.site.transport, name_of(&self.op));
+        let (transport, op) = (args.job.transport, name_of(&self.op));
         if self.op != Op::Send {
-            let can = matches!(transport, TransportName::Auto | TransportName::Rc);
             refuse_if(
-                !can,
+                !transport.capabilities().one_sided,
                 format_args!(
                     "{transport} has no one-sided operations; --op {op} needs --transport rc"
                 ),
@@ -193,12 +147,12 @@ impl Planned {
                 format_args!("PingPing has no form with --op {op}"),
             )?;
         }
-        let several_pairs = args.site.verbs.qps.is_some_and(|count| count > 1);
+        let several_pairs = args.job.verbs.qps.is_some_and(|count| count > 1);
         refuse_if(
             self.op == Op::CmpSwap && several_pairs,
             "each cmp-swap expects the one before it, an order that several --qps do not keep",
         )?;
-        if transport == TransportName::Ud {
+        if transport.capabilities().datagrams {
             let can = self.test.shape == Shape::Pair
                 && !matches!(self.test.pattern, Pattern::Paced | Pattern::PingPing);
             refuse_if(
@@ -220,8 +174,4 @@ impl Planned {
         }
         Ok(())
     }
-}
-
-fn refuse_if(wrong: bool, why: impl std::fmt::Display) -> Result<(), Failure> {
-    if wrong { Err(Failure::bad_input(why)) } else { Ok(()) }
 }

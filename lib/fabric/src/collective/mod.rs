@@ -43,7 +43,7 @@ pub use algorithms::Algorithm;
 pub use call::{Call, Collective, MAX_RANKS, Spread};
 pub use check::Check;
 pub use credited::Credited;
-pub use program::{Program, Wait};
+pub use program::{Executor, InProgress, Program, Wait};
 pub use reduction::{Datatype, Operator, Reduction, vector_instructions};
 pub use routed::Routed;
 pub use schedule::{Schedule, Step};

@@ -23,14 +23,35 @@ impl Wait for Deadline {
     }
 }
 
-/// Memory safety needs the post to be complete, so `wait` is not taken at its word.
-#[inline]
-fn complete(wait: &impl Wait, mut poll: impl FnMut() -> Result<bool>) -> Result<()> {
-    let mut done = false;
-    while !done {
-        wait.until(|| poll().inspect(|&now| done = now))?;
+/// Carries out one rank's part of a collective, any number of times.
+///
+/// [`Program`] does so by running a schedule. A library with collectives of its own, such as MPI,
+/// needs only the schedule's call and its input and output ranges.
+pub trait Executor<T>: Sized {
+    /// Prepares `schedule` for a transport that was connected to `peers`.
+    fn prepare(transport: &mut T, schedule: &Schedule, peers: &[usize]) -> Result<Self>;
+
+    /// Starts the collective. No other post may be using `buffer`.
+    fn start<'a>(
+        &'a mut self,
+        transport: &'a mut T,
+        buffer: &'a mut Lent,
+    ) -> Result<impl InProgress + 'a>;
+}
+
+/// A collective that has started.
+pub trait InProgress: Sized {
+    /// Moves it along without blocking, and returns whether this rank's part is complete.
+    fn test(&mut self) -> Result<bool>;
+
+    /// Tests until it is complete.
+    #[inline]
+    fn wait(mut self, wait: &impl Wait) -> Result<()> {
+        while !self.test()? {
+            wait.until(|| self.test())?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// A schedule made ready to run, any number of times, without allocating.
@@ -69,48 +90,7 @@ impl Program {
         buffer: &mut Lent,
         wait: &impl Wait,
     ) -> Result<()> {
-        Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
-        let base = buffer.address();
-        // SAFETY: the schedule's operands lie in the footprint, apart from each other and from every
-        // post of its own that could race with them, and the buffer is in no other post.
-        // `Messaging` promises that a post reported complete is over.
-        let operands = |from, into, len| unsafe {
-            (
-                slice::from_raw_parts(base.add(from), len),
-                slice::from_raw_parts_mut(base.add(into), len),
-            )
-        };
-        for (number, step) in self.steps.iter().enumerate() {
-            match *step {
-                Step::Send { peer, from, len } => {
-                    let sent = transport.send(peer, buffer, Burst::of(len).at(from))?;
-                    self.tickets[number] = sent.count;
-                }
-                Step::Receive { peer, into, len } => {
-                    let received = transport.recv(peer, buffer, Burst::of(len).at(into))?;
-                    self.tickets[number] = received.count;
-                }
-                Step::AwaitSend { peer: link, post } => {
-                    let sent = Sent { link, count: self.tickets[post] };
-                    complete(wait, || transport.poll_sent(sent))?;
-                }
-                Step::AwaitReceive { peer: link, post } => {
-                    let received = Received { link, count: self.tickets[post] };
-                    complete(wait, || transport.poll_received(received))?;
-                }
-                Step::Copy { from, into, len } => {
-                    let (from, into) = operands(from, into, len);
-                    into.copy_from_slice(from);
-                }
-                Step::Reduce { from, into, len } => {
-                    let (from, into) = operands(from, into, len);
-                    // SAFETY: the kernel suits this CPU. Buffers and their areas are aligned, and
-                    // a reduction's schedule cuts them only between numbers.
-                    unsafe { (self.kernel)(from, into) };
-                }
-            }
-        }
-        Ok(())
+        self.start(transport, buffer)?.wait(wait)
     }
 
     /// The same, giving up the CPU between polls and failing at `deadline`.
@@ -121,5 +101,84 @@ impl Program {
         deadline: Instant,
     ) -> Result<()> {
         self.run(transport, buffer, &Deadline(deadline))
+    }
+}
+
+impl<T: Messaging> Executor<T> for Program {
+    fn prepare(_: &mut T, schedule: &Schedule, peers: &[usize]) -> Result<Self> {
+        Self::new(schedule, peers)
+    }
+
+    #[inline]
+    fn start<'a>(
+        &'a mut self,
+        transport: &'a mut T,
+        buffer: &'a mut Lent,
+    ) -> Result<impl InProgress + 'a> {
+        Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
+        let mut running = Running { program: self, transport, buffer, next: 0 };
+        running.test().map(|_| running)
+    }
+}
+
+/// It holds the transport and the buffer, so that neither can change between two steps.
+struct Running<'a, T> {
+    program: &'a mut Program,
+    transport: &'a mut T,
+    buffer: &'a Lent,
+    /// The first step that is not done.
+    next: usize,
+}
+
+impl<T: Messaging> InProgress for Running<'_, T> {
+    #[inline]
+    fn test(&mut self) -> Result<bool> {
+        let Self { program, transport, buffer, next } = self;
+        let base = buffer.address();
+        // SAFETY: the schedule's operands lie in the footprint, apart from each other and from every
+        // post of its own that could race with them, and the buffer is in no other post.
+        // `Messaging` promises that a post reported complete is over.
+        let operands = |from, into, len| unsafe {
+            (
+                slice::from_raw_parts(base.add(from), len),
+                slice::from_raw_parts_mut(base.add(into), len),
+            )
+        };
+        while let Some(step) = program.steps.get(*next) {
+            match *step {
+                Step::Send { peer, from, len } => {
+                    let sent = transport.send(peer, buffer, Burst::of(len).at(from))?;
+                    program.tickets[*next] = sent.count;
+                }
+                Step::Receive { peer, into, len } => {
+                    let received = transport.recv(peer, buffer, Burst::of(len).at(into))?;
+                    program.tickets[*next] = received.count;
+                }
+                Step::AwaitSend { peer: link, post } => {
+                    let sent = Sent { link, count: program.tickets[post] };
+                    if !transport.poll_sent(sent)? {
+                        return Ok(false);
+                    }
+                }
+                Step::AwaitReceive { peer: link, post } => {
+                    let received = Received { link, count: program.tickets[post] };
+                    if !transport.poll_received(received)? {
+                        return Ok(false);
+                    }
+                }
+                Step::Copy { from, into, len } => {
+                    let (from, into) = operands(from, into, len);
+                    into.copy_from_slice(from);
+                }
+                Step::Reduce { from, into, len } => {
+                    let (from, into) = operands(from, into, len);
+                    // SAFETY: the kernel suits this CPU. Buffers and their areas are aligned, and
+                    // a reduction's schedule cuts them only between numbers.
+                    unsafe { (program.kernel)(from, into) };
+                }
+            }
+            *next += 1;
+        }
+        Ok(true)
     }
 }

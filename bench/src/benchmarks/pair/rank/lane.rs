@@ -1,8 +1,8 @@
 //! One rank's buffers and links towards one partner, and what goes into those buffers.
 
 use super::notices::Notices;
-use crate::cli::Verify;
-use crate::measure::layout::Layout;
+use crate::benchmarks::layout::Layout;
+use crate::measure::payload::Verify;
 use crate::measure::payload::{Area, Payload, read_touched, verification_failed, write_touched};
 use crate::protocol::pair::{Handling, Op, Step};
 use fabbench_fabric::{Buffer, Burst, Exposed, Lent, Messaging, Remote, Result};

@@ -15,14 +15,14 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         let mut sent = self.step.warm_up;
         flow.stream(self.transport, 0..sent, self.watch)?;
         send_mail(rank, probe, &())?;
-        while rank.look_for_letter::<()>(probe)?.is_none() {
+        while rank.poll_mail::<()>(probe)?.is_none() {
             flow.stream(self.transport, sent..sent + WINDOWS_PER_LOOK, self.watch)?;
             sent += WINDOWS_PER_LOOK;
         }
         // The target has receives posted for `depth` more windows, which have to be used up.
         flow.total = sent + self.step.depth;
         send_mail(rank, flow.lane.partner, &flow.total)?;
-        rank.await_letter::<()>(flow.lane.partner, || self.transport.progress())?;
+        rank.await_mail::<()>(flow.lane.partner, || self.transport.progress())?;
         flow.stream(self.transport, sent..flow.total, self.watch)
     }
 
@@ -31,12 +31,12 @@ impl<T: Messaging, C: Carrier<T>, const HANDS_ON: bool> Round<'_, T, C, HANDS_ON
         let total = if C::SEEN {
             let mut letter = None;
             self.absorb_until(|| {
-                letter = rank.look_for_letter(leader)?;
+                letter = rank.poll_mail(leader)?;
                 Ok(letter.is_some())
             })?;
             letter.unwrap_or_default()
         } else {
-            rank.await_letter(leader, || self.transport.progress())?
+            rank.await_mail(leader, || self.transport.progress())?
         };
         self.flows[0].total = total;
         send_mail(rank, leader, &())?;

@@ -1,4 +1,4 @@
-//! A rank in a point-to-point test: it connects, then serves steps until told to disconnect.
+//! A rank in a point-to-point test.
 
 mod carrier;
 mod datagram;
@@ -14,99 +14,83 @@ mod tests;
 
 pub use datagram::MOST_IN_A_WINDOW as MOST_DATAGRAMS_IN_A_WINDOW;
 
-use crate::benchmarks::all_ranks as group;
-use crate::benchmarks::all_ranks::exchange::Traffic;
+use crate::benchmarks::Connection;
 use crate::control::Rank;
-use crate::job::Connected;
 use crate::measure::meter::Meter;
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Op, Outcome, Part, Setup, Step};
-use crate::transport::Task;
+use crate::transport::Visitor;
+use datagram::Lossy;
 use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_mail};
-use quanta::Clock;
 use reliable::Reliable;
-use serde::Deserialize;
 
-/// The first request of a test.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Opening {
-    Everyone(Vec<Traffic>),
-    Pairs(Box<Setup>),
+pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, Outcome>> {
+    setup.transport.dispatch(Connector { rank, setup })
 }
 
-/// Serves one test.
-pub fn serve(rank: &mut Rank) -> Result<()> {
-    match rank.request()? {
-        Opening::Everyone(traffic) => group::serve(rank, &traffic),
-        Opening::Pairs(setup) => setup.fabric.run(rank, &*setup),
-    }
-}
-
-/// What a connected rank has, whatever its transport.
+/// What a step works with, whatever its transport.
 struct Post<'a, T> {
     rank: &'a mut Rank,
     setup: &'a Setup,
-    transport: T,
-    watch: Stopwatch,
-    meter: Meter,
+    transport: &'a mut T,
+    watch: &'a mut Stopwatch,
+    meter: &'a mut Meter,
 }
 
-impl Task for &Setup {
-    fn messaging<T: Messaging>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        let mut reliable = Reliable::default();
-        serve_steps(rank, self, config, &reliable::peers(&self.part), |post: &mut Post<T>, step| {
-            reliable.sends(post, step)
-        })
+struct Connector<'a> {
+    rank: &'a mut Rank,
+    setup: &'a Setup,
+}
+
+impl Visitor for Connector<'_> {
+    type Output = Connection<Step, Outcome>;
+
+    fn messaging<T: Messaging + 'static>(self, config: &T::Config) -> Result<Self::Output> {
+        let peers = reliable::peers(&self.setup.part);
+        self.open(config, &peers, Reliable::sends::<T>)
     }
 
-    fn rma<T: Rma<Config: Clone>>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        if self.op == Op::Send {
-            return self.messaging::<T>(rank, config);
-        }
-        let mut reliable = Reliable::default();
-        serve_steps(rank, self, config, &reliable::peers(&self.part), |post: &mut Post<T>, step| {
-            reliable.one_sided(post, step)
-        })
+    fn rma<T: Rma<Config: Clone> + 'static>(self, config: &T::Config) -> Result<Self::Output> {
+        let run =
+            if self.setup.op == Op::Send { Reliable::sends::<T> } else { Reliable::one_sided };
+        let peers = reliable::peers(&self.setup.part);
+        self.open(config, &peers, run)
     }
 
-    fn datagram<T: Datagram>(self, rank: &mut Rank, config: &T::Config) -> Result<()> {
-        let mut lossy = datagram::Lossy::default();
-        serve_steps(rank, self, config, &self.part.partners, |post: &mut Post<T>, step| {
-            lossy.step(post, step)
-        })
+    fn datagram<T: Datagram + 'static>(self, config: &T::Config) -> Result<Self::Output> {
+        let peers = &self.setup.part.partners;
+        self.open(config, peers, Lossy::step::<T>)
     }
 }
 
-fn serve_steps<T: Transport>(
-    rank: &mut Rank,
-    setup: &Setup,
-    config: &T::Config,
-    peers: &[usize],
-    mut run: impl FnMut(&mut Post<T>, Step) -> Result<Outcome>,
-) -> Result<()> {
-    let transport = T::connect(config, rank, peers)?;
-    let watch = Stopwatch::new(Clock::new(), rank.pulse(), rank.seat.crowded);
-    let description = transport.describe();
-    let mut post = Post { meter: Meter::new(&description), rank, setup, transport, watch };
-    post.rank.reply(&Connected { description, clock: post.watch.clock_facts() })?;
-    while let Some(step) = post.rank.request::<Option<Step>>()? {
-        if step.read_counters {
-            post.meter.watch_counters();
-        }
-        post.watch.reset(setup.part.pattern.halves(setup.op));
-        let outcome = run(&mut post, step)?;
-        post.rank.reply(&Outcome { costs: post.meter.costs(), ..outcome })?;
+impl Connector<'_> {
+    /// `S` is what lasts from one step to the next.
+    fn open<T: Transport + 'static, S: Default + 'static>(
+        self,
+        config: &T::Config,
+        peers: &[usize],
+        run: fn(&mut S, Post<T>, Step) -> Result<Outcome>,
+    ) -> Result<Connection<Step, Outcome>> {
+        // In this order, the links close before their buffers are freed.
+        let mut owned = (T::connect(config, self.rank, peers)?, S::default());
+        let (setup, mut watch) = (self.setup.clone(), self.rank.timer());
+        Ok(Connection {
+            description: owned.0.describe(),
+            serve: Box::new(move |rank, meter, step| {
+                // A borrow of the whole pair makes the closure keep it as one value.
+                let (transport, state) = std::convert::identity(&mut owned);
+                watch.reset(setup.part.pattern.halves(setup.op));
+                run(state, Post { rank, setup: &setup, transport, watch: &mut watch, meter }, step)
+            }),
+        })
     }
-    drop(post.transport);
-    post.rank.reply(&())
 }
 
 /// Meets every rank that this one has a link to.
 fn meet_all(rank: &mut Rank, part: &Part, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
     let neighbours = || part.partners.iter().chain(&part.parent).chain(&part.children);
     neighbours().try_for_each(|&peer| send_mail(rank, peer, &()))?;
-    neighbours().try_for_each(|&peer| rank.await_letter(peer, &mut meanwhile))
+    neighbours().try_for_each(|&peer| rank.await_mail(peer, &mut meanwhile))
 }
 
 /// Meets the partners after a round. The leader writes first, so that no mail disturbs its timing.
@@ -118,7 +102,7 @@ fn part_ways(
     if part.leads {
         part.partners.iter().try_for_each(|&partner| send_mail(rank, partner, &()))?;
     }
-    part.partners.iter().try_for_each(|&partner| rank.await_letter(partner, &mut meanwhile))?;
+    part.partners.iter().try_for_each(|&partner| rank.await_mail(partner, &mut meanwhile))?;
     part.partners
         .iter()
         .filter(|_| !part.leads)

@@ -6,10 +6,9 @@ use super::lane::{Contents, Lane, Turns};
 use super::notices::{Gate, Notices};
 use super::round::Round;
 use super::{Post, meet_all, part_ways};
-use crate::measure::layout::Layout;
+use crate::benchmarks::layout::Layout;
 use crate::measure::payload::Payload;
 use crate::protocol::pair::{Op, Outcome, Part, Setup, Step, Timing};
-use crate::transport::Fabric;
 use fabbench_fabric::{Exposed, Messaging, Result, Rma, send_mail};
 
 /// Two links to each partner, for data and for notices, then those of the gate.
@@ -28,9 +27,9 @@ pub struct Reliable {
 }
 
 impl Reliable {
-    pub fn sends<T: Messaging>(&mut self, post: &mut Post<T>, step: Step) -> Result<Outcome> {
+    pub fn sends<T: Messaging>(&mut self, mut post: Post<T>, step: Step) -> Result<Outcome> {
         if self.lanes.is_empty() {
-            self.build(post, step, 1)?;
+            self.build(&mut post, step, 1)?;
         }
         if post.setup.handling.hands_on() {
             self.run::<T, Sends, true>(post, step)
@@ -39,9 +38,9 @@ impl Reliable {
         }
     }
 
-    pub fn one_sided<T: Rma>(&mut self, post: &mut Post<T>, step: Step) -> Result<Outcome> {
+    pub fn one_sided<T: Rma>(&mut self, mut post: Post<T>, step: Step) -> Result<Outcome> {
         if self.lanes.is_empty() {
-            self.build_exposed(post, step)?;
+            self.build_exposed(&mut post, step)?;
         }
         let Setup { op, handling, part, .. } = post.setup;
         let needs_arrivals =
@@ -72,14 +71,14 @@ impl Reliable {
         let (outboxes, inboxes) = setup.part.buffers(setup.op, setup.handling);
         let pings = setup.part.pattern.is_ping_pong();
         // A second inbox costs cache, and only RC needs a receive posted while the last is handled.
-        let inboxes = if pings && !matches!(setup.fabric, Fabric::Rc(_)) { 1 } else { inboxes };
+        let inboxes = if pings && !setup.posts_receives_early { 1 } else { inboxes };
         for (index, &partner) in setup.part.partners.iter().enumerate() {
             let counts = (outboxes * editions, if setup.op == Op::Send { inboxes } else { 0 });
-            self.lanes.push(Lane::new(transport, partner, 2 * index, counts, step.capacity)?);
+            self.lanes.push(Lane::new(*transport, partner, 2 * index, counts, step.capacity)?);
             watch.beat();
         }
         let mut gate = (2 * self.lanes.len()..peers(&setup.part).len())
-            .map(|link| Notices::new(transport, link));
+            .map(|link| Notices::new(*transport, link));
         self.gate.parent = setup.part.parent.and_then(|_| gate.next()).transpose()?;
         self.gate.children = gate.collect::<Result<_>>()?;
         Ok(())
@@ -108,7 +107,7 @@ impl Reliable {
         }
         for lane in &mut self.lanes {
             let (plain, polled, partners_longest) =
-                post.rank.await_letter(lane.partner, || Ok(()))?;
+                post.rank.await_mail(lane.partner, || Ok(()))?;
             (lane.remotes, lane.spare.1) = (Turns(plain), Turns(polled));
             self.longest_polled = longest.min(partners_longest);
         }
@@ -117,11 +116,11 @@ impl Reliable {
 
     fn run<T: Messaging, C: Carrier<T>, const HANDS_ON: bool>(
         &mut self,
-        post: &mut Post<T>,
+        post: Post<T>,
         step: Step,
     ) -> Result<Outcome> {
         let Post { rank, setup, transport, watch, meter } = post;
-        let Setup { part, op, handling, interval, .. } = &**setup;
+        let Setup { part, op, handling, interval, .. } = setup;
         let layout = Layout::new(step.size, step.window, *handling);
         let total = if part.probe.is_some() { u64::MAX } else { step.warm_up + step.samples };
         let answered = part.pattern.is_ping_pong() && C::SEEN && !HANDS_ON;
@@ -149,14 +148,14 @@ impl Reliable {
         meet_all(rank, part, || round.transport.progress())?;
 
         let loaders = || part.loaders.iter().copied().filter(|_| step.loaded);
-        loaders().try_for_each(|loader| rank.await_letter(loader, || Ok(())))?;
+        loaders().try_for_each(|loader| rank.await_mail(loader, || Ok(())))?;
         let times = meter.time(|| match part.probe {
             Some(probe) if part.leads => round.lead_load(rank, probe).map(|()| None),
             Some(_) => round.follow_load(rank).map(|()| None),
             None if part.leads => round.lead().map(Some),
             None => round.follow().map(|()| None),
         })?;
-        loaders().try_for_each(|loader| send_mail(*rank, loader, &()))?;
+        loaders().try_for_each(|loader| send_mail(rank, loader, &()))?;
 
         round.flush()?;
         part_ways(rank, part, || round.transport.progress())?;

@@ -5,11 +5,11 @@ use super::flow::Flow;
 use super::lane::{Contents, Lane};
 use super::notices::Gate;
 use super::round::Round;
-use crate::benchmarks::pair::{figures, roles};
+use crate::benchmarks::layout::Layout;
+use crate::benchmarks::{figures, pair::roles};
 use crate::catalog::Test;
-use crate::cli::Verify;
-use crate::measure::layout::Layout;
 use crate::measure::payload::Payload;
+use crate::measure::payload::Verify;
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Addresses, Handling, Op, Outcome, Part, Pattern, Step, Timing};
 use fabbench_fabric::{
@@ -106,17 +106,7 @@ unsafe impl Messaging for FakeLink {
 fn step(test: &Test, size: usize, samples: u64, handling: Handling) -> Step {
     let (window, depth) = (test.window(size), if handling.hands_on() { 1 } else { test.depth() });
     let capacity = Layout::new(size, window, handling).capacity(handling);
-    Step {
-        size,
-        window,
-        depth,
-        warm_up: 3,
-        samples,
-        seed: 1,
-        capacity,
-        read_counters: false,
-        loaded: false,
-    }
+    Step { size, window, depth, warm_up: 3, samples, seed: 1, capacity, loaded: false }
 }
 
 /// Sets up one rank's round, and gives it to `run` armed.
@@ -187,7 +177,7 @@ fn fake_outcome(test: &Test, step: Step, stall: (u64, u64)) -> Outcome {
 fn row(test: &Test, step: &Step, outcomes: &[Outcome]) -> Row {
     let series =
         Series { sample: figures::sample_kind(test.pattern, Op::Send), ..Series::default() };
-    Row::of(&series, &[figures::round(test, Op::Send, step, outcomes)])
+    Row::of(&series, &[figures::pair(test, Op::Send, step, outcomes)])
 }
 
 fn fake_row(name: &str, size: usize, samples: u64) -> Row {

@@ -2,7 +2,7 @@
 //!
 //! A datagram's number holds its kind, the number of its window, and its place in that window.
 
-use crate::cli::Verify;
+use crate::measure::payload::Verify;
 use crate::measure::payload::{Area, Payload, verification_failed};
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::Step;

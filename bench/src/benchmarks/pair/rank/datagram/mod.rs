@@ -7,8 +7,8 @@ mod streams;
 pub use end::MOST_IN_A_WINDOW;
 
 use super::{Post, meet_all};
+use crate::benchmarks::layout::Layout;
 use crate::control::Rank;
-use crate::measure::layout::Layout;
 use crate::measure::payload::{Area, Payload};
 use crate::measure::timer::Stopwatch;
 use crate::protocol::pair::{Outcome, Part, Pattern, Step, Timing};
@@ -37,7 +37,7 @@ struct Tally {
 }
 
 impl Lossy {
-    pub fn step<T: Datagram>(&mut self, post: &mut Post<T>, step: Step) -> Result<Outcome> {
+    pub fn step<T: Datagram>(&mut self, post: Post<T>, step: Step) -> Result<Outcome> {
         let Post { rank, setup, transport, watch, meter } = post;
         let (part, verify) = (&setup.part, setup.handling.verify);
         let outbox = match &mut self.outbox {
@@ -127,7 +127,7 @@ fn answer_until_told(
         answer()?;
         polls = polls.wrapping_add(1);
         if polls.is_multiple_of(POLLS_PER_LOOK) {
-            letter = rank.look_for_letter(part.partners[0])?;
+            letter = rank.poll_mail(part.partners[0])?;
         }
         Ok(letter.is_some())
     })?;

@@ -1,5 +1,6 @@
 //! Where a step's messages lie in a buffer.
 
+use crate::protocol::all_ranks::Exchange;
 use crate::protocol::pair::{Addresses, Handling};
 use fabbench_fabric::Burst;
 use std::ops::Range;
@@ -33,6 +34,11 @@ impl Layout {
         };
         let step = (footprint(first) + COLD_GAP).next_multiple_of(CACHE_LINE);
         Self { first, mask: (handling.cold_bytes / step).next_power_of_two() as u64 - 1, step }
+    }
+
+    /// Each of the messages that a rank sends at once has its own place, as when they are touched.
+    pub fn of_exchange(&Exchange { route, size, handling, .. }: &Exchange) -> Self {
+        Self::new(size, route.at_once() as u64, Handling { touch: true, ..handling })
     }
 
     /// A buffer size that holds this layout, and any other with a smaller size or window.
@@ -84,7 +90,7 @@ fn footprint(burst: Burst) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::Verify;
+    use crate::measure::payload::Verify;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

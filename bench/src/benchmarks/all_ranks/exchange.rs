@@ -1,11 +1,10 @@
-//! One rank's timed loop: turn after turn of sends and receives, with no barrier between them.
+//! The timed loop of an exchange pattern: sends and receives in turns, with no barrier between them.
 
-use super::Traffic;
-use crate::benchmarks::all_ranks::{Gear, Runner, Step, Timing};
-use crate::catalog::route::{Course, MOST_AT_ONCE, Route};
-use crate::cli::Verify;
-use crate::measure::layout::Layout;
-use crate::measure::payload::{Area, Payload, read_touched, write_touched};
+use super::runner::{Context, Runner};
+use crate::benchmarks::layout::Layout;
+use crate::catalog::route::{Course, Fixed, MOST_AT_ONCE, Pairs, Route, Shuffled};
+use crate::measure::payload::{Area, Payload, Verify, read_touched, write_touched};
+use crate::protocol::all_ranks::{Exchange, Step, Timing};
 use fabbench_fabric::{Burst, Messaging, Received, Result, Sent};
 
 /// What a loop does to its messages.
@@ -16,7 +15,7 @@ const CHECK: u8 = 2;
 const OUTBOX: usize = 0;
 const INBOX: usize = 1;
 
-struct Swapper {
+struct Exchanger {
     rank: usize,
     /// The link to each rank that has one.
     links: Vec<usize>,
@@ -26,66 +25,81 @@ struct Swapper {
     turns: u64,
 }
 
+/// Runs one step.
+pub fn run<T: Messaging>(runner: &mut Runner<T>, work: Exchange, step: &Step) -> Result<Timing> {
+    let (Exchange { route, ranks, .. }, rank, seed) = (work, runner.plan.rank, step.seed);
+    match route {
+        Route::Unirandom | Route::Birandom => {
+            run_with::<T, false>(runner, work, step, Pairs::new(route, rank, ranks, seed))
+        }
+        Route::Corandom => {
+            run_with::<T, false>(runner, work, step, Shuffled::new(rank, ranks, seed))
+        }
+        Route::Replace => run_with::<T, true>(runner, work, step, Fixed::new(route, rank, ranks)),
+        _ => run_with::<T, false>(runner, work, step, Fixed::new(route, rank, ranks)),
+    }
+}
+
 /// `REPLACE` if each message leaves from the place where the next one arrives.
-pub fn run<T: Messaging, const REPLACE: bool>(
+fn run_with<T: Messaging, const REPLACE: bool>(
     runner: &mut Runner<T>,
-    step: &Step<Traffic>,
+    work: Exchange,
+    step: &Step,
     mut course: impl Course,
 ) -> Result<Timing> {
-    let Traffic { route, ranks, handling, .. } = step.work;
-    let link = |rank| runner.peers().partition_point(|&peer| peer < rank);
-    let (rank, layout) = (runner.rank(), step.work.layout());
-    let mut swapper =
-        Swapper { rank, links: (0..ranks).map(link).collect(), layout, seed: step.seed, turns: 0 };
-    for buffer in &mut runner.gear.buffers {
+    let Exchange { route, ranks, handling, .. } = work;
+    let link = |rank| runner.plan.peers.partition_point(|&peer| peer < rank);
+    let (rank, layout) = (runner.plan.rank, Layout::of_exchange(&work));
+    let mut exchanger = Exchanger {
+        rank,
+        links: (0..ranks).map(link).collect(),
+        layout,
+        seed: step.seed,
+        turns: 0,
+    };
+    for buffer in &mut runner.context.buffers {
         // Pages that were never written would all be one page of zeroes.
         Payload::new(step.seed, ranks)
             .fill(&mut Area::Own(buffer.borrow_back()?), layout.extent())?;
     }
     let timed = match (handling.verify, handling.touch) {
-        (Verify::All, _) => Swapper::time::<T, _, CHECK, REPLACE>,
-        (_, true) => Swapper::time::<T, _, TOUCH, REPLACE>,
-        (_, false) => Swapper::time::<T, _, LEAVE, REPLACE>,
+        (Verify::All, _) => Exchanger::time::<T, _, CHECK, REPLACE>,
+        (_, true) => Exchanger::time::<T, _, TOUCH, REPLACE>,
+        (_, false) => Exchanger::time::<T, _, LEAVE, REPLACE>,
     };
-    let timing = runner.measure(step, route.divisor(), |gear, ticks| {
-        timed(&mut swapper, gear, &mut course, ticks)
+    let timing = runner.measure(step, route.divisor(), |context, ticks| {
+        timed(&mut exchanger, context, &mut course, ticks)
     })?;
     if handling.verify == Verify::Ends {
-        swapper.time::<T, _, CHECK, REPLACE>(&mut runner.gear, &mut course, &mut [0])?;
+        exchanger.time::<T, _, CHECK, REPLACE>(&mut runner.context, &mut course, &mut [0])?;
     }
     Ok(timing)
 }
 
-impl Route {
-    /// A sample is an iteration over this: IMB-P2P gives the time for one of a rank's messages.
-    pub(super) fn divisor(self) -> u64 {
-        if self.counts_whole_job() { self.messages() as u64 } else { 1 }
-    }
-}
-
-impl Swapper {
+impl Exchanger {
     /// The iterations' ticks add up to the time between the barriers.
     fn time<T: Messaging, C: Course, const HANDLE: u8, const REPLACE: bool>(
         &mut self,
-        gear: &mut Gear<T>,
+        context: &mut Context<T>,
         course: &mut C,
         ticks: &mut [u64],
     ) -> Result<()> {
-        gear.barrier()?;
-        gear.watch.split();
+        context.barrier()?;
+        context.watch.split();
         for ticks in ticks {
-            course
-                .iterate(|turn, to, from| self.swap::<T, HANDLE, REPLACE>(gear, turn, to, from))?;
-            *ticks = gear.watch.split();
-            gear.watch.beat();
+            course.iterate(|turn, to, from| {
+                self.swap::<T, HANDLE, REPLACE>(context, turn, to, from)
+            })?;
+            *ticks = context.watch.split();
+            context.watch.beat();
         }
-        gear.barrier()
+        context.barrier()
     }
 
     #[inline]
     fn swap<T: Messaging, const HANDLE: u8, const REPLACE: bool>(
         &mut self,
-        gear: &mut Gear<T>,
+        context: &mut Context<T>,
         turn: u64,
         to: &[usize],
         from: &[usize],
@@ -93,9 +107,8 @@ impl Swapper {
         self.turns += 1;
         let Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
         let place = |index: usize| offset + index * stride..offset + index * stride + len;
-        let Gear { transport, watch, buffers, .. } = gear;
-        let [outbox, inbox] =
-            buffers.get_disjoint_mut([OUTBOX, INBOX]).expect("the footing has both");
+        let Context { transport, watch, buffers, .. } = context;
+        let [outbox, inbox] = buffers.get_disjoint_mut([OUTBOX, INBOX]).expect("the plan has both");
         for index in 0..to.len() {
             let source = if REPLACE { &mut *inbox } else { &mut *outbox };
             self.before_sending::<HANDLE>(&mut source.borrow_back()?[place(index)], turn)?;

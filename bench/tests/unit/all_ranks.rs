@@ -1,0 +1,224 @@
+//! The all-ranks engine: its formulas from made-up times, and its loops with threads as ranks.
+
+use crate::benchmarks::all_ranks::extremes::{self, Collector};
+use crate::benchmarks::all_ranks::rank;
+use crate::benchmarks::all_ranks::runner::{RankPlan, Runner};
+use crate::benchmarks::figures;
+use crate::catalog::route::Route;
+use crate::measure::payload::Verify;
+use crate::measure::timer::Stopwatch;
+use crate::protocol::all_ranks::{Exchange, Operation, Plan, Step, Work};
+use crate::protocol::pair::{Addresses, Handling};
+use fabbench_fabric::collective::{Algorithm, Call, Collective};
+use fabbench_fabric::shm::{self, Shm};
+use fabbench_fabric::{
+    Buffer, Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, Sent,
+    ThreadMailbox, Transport,
+};
+use fabbench_results::{Round, Row, Series};
+use quanta::Clock;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+/// The figures of 100 iterations, each of which takes `nanos(rank, iteration)` on each rank.
+fn made_up(work: Work, ranks: usize, divisor: u64, nanos: fn(usize, u64) -> u64) -> Round {
+    let (mut output, mut own_nanos) = ([i64::MIN; 200], Vec::new());
+    for rank in 0..ranks {
+        let times: Vec<u64> = (0..100).map(|iteration| nanos(rank, iteration)).collect();
+        own_nanos.push(times.iter().sum());
+        let mut input = [0; 1600];
+        extremes::encode(rank, &times, &mut input);
+        for (most, &entry) in output.iter_mut().zip(input.as_chunks().0) {
+            *most = i64::from_ne_bytes(entry).max(*most);
+        }
+    }
+    let mut collector = Collector::new(ranks, divisor);
+    collector.add(output.map(i64::to_ne_bytes).as_flattened(), 100);
+    figures::all_ranks(&work, collector.finish(), &own_nanos)
+}
+
+/// Runs one step on three ranks over shared memory, where messages of `lost_size` bytes never reach their buffers.
+fn samples_of(work: Work, samples: u64, lost_size: Option<usize>) -> Result<u64> {
+    let faults = Faults { lost_size, cancelled: Arc::default() };
+    let step = Step { work, warm_up: 1, samples, seed: 1 };
+    let mut timings = ThreadMailbox::run(3, Duration::from_secs(60), |mailbox| {
+        let plan = RankPlan::new(mailbox.rank(), &Plan { ranks: 3, works: vec![work] })?;
+        let transport = Faulty::connect(&faults, mailbox, &plan.peers)?;
+        let mut runner =
+            Runner::new(transport, Stopwatch::new(Clock::new(), Arc::default(), true), plan)?;
+        rank::run(&mut runner, &step).inspect_err(|_| faults.cancelled.store(true, Relaxed))
+    });
+    timings
+        .retain(|timing| !timing.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
+    let timings = timings.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(timings[0].extremes.as_ref().unwrap().slowest.count())
+}
+
+#[derive(Clone)]
+struct Faults {
+    lost_size: Option<usize>,
+    /// Frees the other ranks once one has failed, as a launcher would.
+    cancelled: Arc<AtomicBool>,
+}
+
+struct Faulty {
+    shm: Shm,
+    faults: Faults,
+    bin: Lent,
+}
+
+impl Faulty {
+    fn unless_cancelled(&self, done: bool) -> Result<bool> {
+        if self.faults.cancelled.load(Relaxed) {
+            Err(Error::new(ErrorKind::TimedOut, "cancelled"))
+        } else {
+            Ok(done)
+        }
+    }
+}
+
+impl Transport for Faulty {
+    type Config = Faults;
+
+    fn connect(faults: &Faults, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
+        let shm = Shm::connect(&shm::Config::default(), mailbox, peers)?;
+        Ok(Self {
+            shm,
+            faults: faults.clone(),
+            bin: Buffer::new(faults.lost_size.unwrap_or(0))?.lend(),
+        })
+    }
+
+    fn describe(&self) -> Description {
+        self.shm.describe()
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer> {
+        self.shm.allocate(len)
+    }
+
+    fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.shm.register(buffer)
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        self.shm.progress()
+    }
+
+    fn poll_sent(&mut self, sent: Sent) -> Result<bool> {
+        self.shm.poll_sent(sent).and_then(|done| self.unless_cancelled(done))
+    }
+}
+
+// SAFETY: every report is that of `Shm`.
+unsafe impl Messaging for Faulty {
+    fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
+        self.shm.send(link, buffer, burst)
+    }
+
+    fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
+        if self.faults.lost_size == Some(burst.len) {
+            return self.shm.recv(link, &self.bin, burst.at(0));
+        }
+        self.shm.recv(link, buffer, burst)
+    }
+
+    fn poll_received(&mut self, received: Received) -> Result<bool> {
+        self.shm.poll_received(received).and_then(|done| self.unless_cancelled(done))
+    }
+}
+
+fn operation(collective: Collective, ranks: usize, verify: Verify) -> Work {
+    let call = Call::new(collective, ranks, 1000);
+    Work::Collective(Operation { call, algorithm: Algorithm::auto(&call), verify })
+}
+
+fn late(collective: Collective, time: fn(usize, u64) -> u64) -> Option<u32> {
+    made_up(operation(collective, 5, Verify::Ends), 5, 1, time).late_rank
+}
+
+#[test]
+fn a_stall_that_moves_between_ranks_is_in_every_sample_though_means_hide_it() {
+    let work = operation(Collective::Allreduce, 4, Verify::Ends);
+    let moving = |rank, iteration| if iteration as usize % 4 == rank { 5000 } else { 1000 };
+    let series = Series { test: "allreduce".into(), ranks: 4, ..Series::default() };
+    let row = Row::of(&series, &[made_up(work, 4, 1, moving)]);
+    assert_eq!((row.samples, row.min_us, row.mean_us), (Some(100), Some(5.0), Some(5.0)));
+    assert_eq!([row.rank_min_us, row.rank_avg_us, row.rank_max_us], [Some(2.0); 3]);
+    assert_eq!((row.bandwidth_mb_s, row.bus_bandwidth_mb_s), (Some(200.0), Some(300.0)));
+    assert_eq!(row.late_rank, None);
+}
+
+#[test]
+fn a_rank_is_named_if_it_finishes_late_or_starts_late() {
+    assert_eq!(late(Collective::Allreduce, |rank, _| if rank == 3 { 300 } else { 100 }), Some(3));
+    assert_eq!(late(Collective::Barrier, |rank, _| if rank == 1 { 100 } else { 300 }), Some(1));
+}
+
+#[test]
+fn a_small_lag_one_long_stall_or_a_roots_work_is_not_lateness() {
+    assert_eq!(late(Collective::Allreduce, |rank, _| if rank == 3 { 150 } else { 100 }), None);
+    let once = |rank, at| if (rank, at) == (2, 7) { 1 << 40 } else { 100 + (rank as u64 + at) % 5 };
+    assert_eq!(late(Collective::Allreduce, once), None);
+    assert_eq!(late(Collective::Gather, |rank, _| if rank == 0 { 900 } else { 100 }), None);
+}
+
+#[test]
+fn a_lost_message_fails_a_collective_unless_checks_are_off() {
+    for (verify, passes) in [(Verify::Off, true), (Verify::Ends, false), (Verify::All, false)] {
+        let work = operation(Collective::Alltoall, 3, verify);
+        assert_eq!(samples_of(work, 5, None).unwrap(), 5);
+        match samples_of(work, 5, Some(1000)) {
+            Ok(_) => assert!(passes),
+            Err(error) => {
+                assert!(!passes && error.cause().contains("result of alltoall is wrong"), "{error}")
+            }
+        }
+    }
+}
+
+fn exchange(route: Route, ranks: usize, verify: Verify) -> Work {
+    let handling = Handling { verify, touch: false, cold_bytes: 0, addresses: Addresses::Same };
+    Work::Exchange(Exchange { route, ranks, size: 3000, handling })
+}
+
+#[test]
+fn each_formula_is_imbs() {
+    // An iteration takes 12 us on one rank and 4.8 us on eleven, which is 5.4 us on average.
+    for (route, micros, megabytes) in [
+        (Route::Sendrecv, 5.4, 500.0),
+        (Route::Exchange, 5.4, 1000.0),
+        (Route::Replace, 5.4, 3000.0),
+        (Route::Unirandom, 5.4, 3000.0),
+        (Route::Corandom, 5.4, 3000.0),
+        (Route::Birandom, 2.7, 6000.0),
+        (Route::Stencil2d, 1.35, 12_000.0),
+        (Route::Stencil3d, 0.9, 18_000.0),
+    ] {
+        let round = made_up(exchange(route, 12, Verify::Off), 12, route.divisor(), |rank, _| {
+            if rank == 5 { 12_000 } else { 4800 }
+        });
+        let row = Row::of(&Series::default(), &[round]);
+        assert_eq!(
+            (row.rank_avg_us, row.bandwidth_mb_s),
+            (Some(micros), Some(megabytes)),
+            "{route:?}"
+        );
+        assert_eq!((row.samples, row.mean_us), (Some(100), row.rank_max_us));
+    }
+}
+
+#[test]
+fn a_lost_message_fails_an_exchange_unless_checks_are_off() {
+    for route in [Route::Exchange, Route::Replace, Route::Unirandom, Route::Corandom] {
+        for verify in [Verify::Off, Verify::Ends, Verify::All] {
+            let work = exchange(route, 3, verify);
+            assert_eq!(samples_of(work, 3, None).unwrap(), 3);
+            let failure = samples_of(work, 3, Some(work.size())).err();
+            let noticed =
+                failure.is_some_and(|error| error.cause().starts_with("verification failed"));
+            assert_eq!(noticed, verify != Verify::Off, "{route:?} with {verify:?}");
+        }
+    }
+}
