@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use fabbench_inventory::Fault;
 use serde::{Deserialize, Serialize};
 
 /// How a check came out, from best to worst.
@@ -32,6 +31,9 @@ pub struct Check {
     pub message: String,
     /// What to do; empty if nothing.
     pub remedy: String,
+    /// The device and port, if the check concerns one.
+    #[serde(skip)]
+    pub port: Option<(String, u8)>,
 }
 
 impl Check {
@@ -41,16 +43,12 @@ impl Check {
     /// A check with no remedy.
     pub fn new(id: &str, host: &str, status: Status, message: impl Into<String>) -> Self {
         let (id, host) = (id.to_owned(), host.to_owned());
-        Self { id, host, status, message: message.into(), remedy: String::new() }
+        Self { id, host, status, message: message.into(), remedy: String::new(), port: None }
     }
 
     /// Adds what to do.
     pub fn remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: remedy.into(), ..self }
-    }
-
-    pub(crate) fn of(fault: Fault, host: &str, status: Status) -> Self {
-        Self::new(&fault.check, host, status, fault.message).remedy(fault.remedy)
     }
 
     /// Whether it found something: a failure or a warning.

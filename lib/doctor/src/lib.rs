@@ -58,11 +58,14 @@ impl Host {
         Self { name: name.into(), inventory, ..Self::default() }
     }
 
-    /// Reads the counters of the ports that it would use, under the root of its inventory.
+    /// Reads the counters of the ports that `requirements` allows, under the root of its inventory.
     pub fn read_counters(&mut self, root: &Path) {
-        for UsablePort { device, port, .. } in self.requirements.ports(&self.inventory) {
-            let counters = Counters::read(root, &device, port);
-            self.counters.entry(device).or_default().insert(port, counters);
+        for (name, device) in &self.inventory.devices {
+            for &port in device.ports.keys().filter(|&&n| self.requirements.devices.allows(name, n))
+            {
+                let counters = Counters::read(root, name, port);
+                self.counters.entry(name.clone()).or_default().insert(port, counters);
+            }
         }
     }
 }
@@ -85,22 +88,22 @@ pub struct Requirements {
 impl Requirements {
     /// The usable ports that `devices` allows, best first.
     pub fn ports(&self, inventory: &Inventory) -> Vec<UsablePort> {
-        let mut ports = inventory.usable_ports();
-        ports.retain(|port| self.devices.allows(&port.device, port.port));
-        ports
+        inventory.port_classes(&self.devices).into_iter().flat_map(|class| class.ports).collect()
     }
 }
 
 /// Checks each host from the bottom of the stack up, then the hosts against each other.
 pub fn diagnose(hosts: &[Host]) -> Vec<Check> {
-    let each = hosts.iter().flat_map(|host| host::check(host, hosts.len()));
-    each.chain(cluster::check(hosts)).collect()
+    let mut checks: Vec<_> = hosts.iter().flat_map(|host| host::check(host, hosts.len())).collect();
+    cluster::check(hosts, &mut checks);
+    checks
 }
 
 /// The findings that can keep a benchmark from starting, failures first. Those that only slow it, or
 /// that concern other programs, are left out.
 pub fn startup_faults(hosts: &[Host]) -> Vec<Check> {
-    const HARMLESS: &str = "pcie port-rate numa counters firmware discovery odd-host";
+    const HARMLESS: &str =
+        "pcie port-rate bond link-flaps numa counters firmware discovery odd-host";
     let on_verbs = hosts.iter().all(|host| host.requirements.interface == Some(Interface::Verbs));
     let mut checks = diagnose(hosts);
     checks.retain(|check| match &*check.id {

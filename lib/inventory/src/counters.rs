@@ -13,16 +13,18 @@ use crate::folder::Folder;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CounterClass {
-    /// A bad link, or packets dropped or refused.
+    /// A bad link, or a transfer that failed.
     Error,
+    /// Packets dropped. A healthy port drops a few, so only the rate tells.
+    Discard,
     /// Packets sent again, or arriving twice or out of order.
     Retry,
     /// Waiting for the fabric. Some is normal at full load.
     Congestion,
 }
 
-/// The standard counters that mean errors, with their widths in bits. They stick when full.
-const STANDARD_ERRORS: [(&str, u32); 12] = [
+/// The standard counters, with their widths in bits. They stick when full.
+const STANDARD: [(&str, u32); 11] = [
     ("symbol_error", 16),
     ("link_error_recovery", 8),
     ("link_downed", 8),
@@ -34,24 +36,26 @@ const STANDARD_ERRORS: [(&str, u32); 12] = [
     ("port_rcv_constraint_errors", 8),
     ("local_link_integrity_errors", 4),
     ("excessive_buffer_overrun_errors", 4),
-    ("VL15_dropped", 16),
 ];
 
 /// Drivers name their own counters freely, so these go by how a word of the name starts. The first
 /// match wins.
-const WORD_STARTS: [(CounterClass, &str); 3] = [
+const WORD_STARTS: [(CounterClass, &str); 5] = [
+    (CounterClass::Error, "exceeded"),
     (
         CounterClass::Retry,
-        "retry retrans resend rnr dup seq_err seq_nak out_of_seq out_of_buffer timeout time_out",
+        "retry retrans resend rnr dup seq_err seq_nak out_of_seq oos out_of_buffer timeout time_out",
     ),
     (CounterClass::Congestion, "xmit_wait tx_wait cnp ecn fecn becn slow_restart"),
-    (CounterClass::Error, "err drop discard icrc link_down"),
+    (CounterClass::Discard, "drop discard"),
+    (CounterClass::Error, "err icrc link_down carrier_down"),
 ];
 
 fn class_of(name: &str) -> Option<CounterClass> {
     let words = format!("_{}", name.to_snake_case());
     // Flushes follow from closing a queue pair that has receives posted, as every run does.
-    if words.contains("_flush") || words.ends_with("_cqe_error") {
+    // VL15 carries management packets, which healthy ports drop by design.
+    if words.contains("_flush") || words.ends_with("_cqe_error") || name.starts_with("VL15") {
         return None;
     }
     let has_word =
@@ -60,8 +64,17 @@ fn class_of(name: &str) -> Option<CounterClass> {
 }
 
 fn is_saturated(name: &str, value: u64) -> bool {
-    let bits = STANDARD_ERRORS.iter().find(|(known, _)| *known == name).map(|(_, bits)| *bits);
+    let bits = STANDARD.iter().find(|(known, _)| *known == name).map(|(_, bits)| *bits);
     [bits.unwrap_or(32), 32, 64].into_iter().any(|bits| value == u64::MAX >> (64 - bits))
+}
+
+fn carrier_losses(root: &Folder, port: &Folder) -> Option<u64> {
+    let (interfaces, name) = (root.at("sys/class/net"), port.text("gid_attrs/ndevs/0")?);
+    // A bond keeps its carrier while one member has a link.
+    let links = interfaces.at(&name).text("bonding/slaves").unwrap_or(name);
+    let counts =
+        links.split(' ').map(|link| interfaces.at(link).parse::<u32>("carrier_down_count"));
+    counts.map(|count| count.map(u64::from)).sum()
 }
 
 /// One reading of a port's error, retry and congestion counters, by name.
@@ -91,9 +104,13 @@ impl fmt::Display for Growth {
 
 impl Counters {
     /// Reads `counters/` and `hw_counters/`. The kernel caches the latter for about 10 ms.
+    ///
+    /// On Ethernet, `carrier_down_count` is added: how often the port's links went down since boot.
     pub fn read(root: &Path, device: &str, port: u8) -> Self {
-        let port = Folder::new(root).at(&format!("sys/class/infiniband/{device}/ports/{port}"));
-        let mut values = BTreeMap::new();
+        let root = Folder::new(root);
+        let port = root.at(&format!("sys/class/infiniband/{device}/ports/{port}"));
+        let losses = carrier_losses(&root, &port).map(|count| ("carrier_down_count".into(), count));
+        let mut values = BTreeMap::from_iter(losses);
         for folder in [port.at("hw_counters"), port.at("counters")] {
             let wanted = folder.names().filter(|name| class_of(name).is_some());
             values.extend(wanted.filter_map(|name| folder.parse(&name).map(|value| (name, value))));
@@ -124,28 +141,32 @@ impl Counters {
 
 #[cfg(test)]
 mod tests {
-    use super::CounterClass::{Congestion, Error, Retry};
+    use super::CounterClass::{Congestion, Discard, Error, Retry};
     use super::*;
 
     #[test]
     fn drivers_counters_are_classed_by_their_words() {
         let traffic = "ack_deferred sent_pkts rdma_sends lifespan rx_write_requests port_rcv_data \
-                       resp_cqe_error req_cqe_flush_error iwInRdmaReads keep_alive_rcvd TxWords";
+                       resp_cqe_error req_cqe_flush_error iwInRdmaReads keep_alive_rcvd TxWords \
+                       VL15_dropped";
         let retries = "duplicate_request rcvd_rnr_err completer_retry_err out_of_sequence dup_req \
-                       local_ack_timeout_err roce_adp_retrans tcpRetransSegs RcTimeOut RcSeqNak";
+                       local_ack_timeout_err roce_adp_retrans tcpRetransSegs RcTimeOut RcSeqNak \
+                       oos_drop_count";
         let congestion = "port_xmit_wait np_ecn_marked_roce_packets cnpSent RxECNMrkd TxWaitVL0";
-        let errors =
-            "send_err rx_icrc_encapsulated ip4InDiscards rx_roce_discards rx_drops PktDrop";
+        let discards = "ip4InDiscards rx_roce_discards rx_drops PktDrop port_xmit_discards";
+        let errors = "send_err rx_icrc_encapsulated req_transport_retries_exceeded \
+                      retry_exceeded_err max_retry_exceeded carrier_down_count";
         for (names, class) in [
             (traffic, None),
             (retries, Some(Retry)),
             (congestion, Some(Congestion)),
+            (discards, Some(Discard)),
             (errors, Some(Error)),
         ] {
             names.split(' ').for_each(|name| assert_eq!(class_of(name), class, "{name}"));
         }
-        STANDARD_ERRORS
-            .iter()
-            .for_each(|(name, _)| assert_eq!(class_of(name), Some(Error), "{name}"));
+        for (name, _) in STANDARD.iter().filter(|(name, _)| !name.ends_with("discards")) {
+            assert_eq!(class_of(name), Some(Error), "{name}");
+        }
     }
 }

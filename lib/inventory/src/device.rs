@@ -1,13 +1,13 @@
 //! RDMA devices and their device nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{Folder, field};
 use crate::kind::{Driver, Kind};
-use crate::{Port, pci};
+use crate::{Bond, Port, pci};
 
 /// Whether this user can open a device node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +80,12 @@ pub struct Device {
     pub nodes: BTreeMap<String, Access>,
     /// Hardware contexts for user processes, on Omni-Path and TrueScale.
     pub contexts: Option<u32>,
+    /// Whether it only manages this host's NVSwitches, and reaches no other host.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub manages_nvswitch: bool,
+    /// With Socket Direct, the other devices that lead to the same wire through their own slots.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub shares_wire_with: BTreeSet<String>,
     /// Ports by number, from 1.
     pub ports: BTreeMap<u8, Port>,
 }
@@ -92,9 +98,12 @@ impl Device {
         let known = driver.as_deref().and_then(Driver::named);
         let is_iwarp = folder.text("node_type").is_some_and(|kind| kind.contains("RNIC"));
         let fixed_kind = known.and_then(|driver| driver.kind).or(is_iwarp.then_some(Kind::Iwarp));
-        let ports: BTreeMap<u8, Port> = (folder.at("ports").numbered(""))
+        let mut ports: BTreeMap<u8, Port> = (folder.at("ports").numbered(""))
             .map(|(number, port)| (number, Port::read(folder, &port, number, fixed_kind)))
             .collect();
+        for port in ports.values_mut().filter(|p| p.kind == Kind::Roce && emulator.is_none()) {
+            port.bond = port.netdev.as_ref().and_then(|netdev| Bond::read(root, name, netdev));
+        }
         let kind = fixed_kind.or(ports.values().next().map(|port| port.kind)).unwrap_or_default();
         let native_node = native_node(root, name, folder, kind);
         let nodes = verbs_node.iter().chain(&native_node);
@@ -115,6 +124,7 @@ impl Device {
             native_node,
             contexts: folder.parse("nctxts"),
             ports,
+            ..Self::default()
         }
     }
 }

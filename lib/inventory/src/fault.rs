@@ -40,8 +40,12 @@ impl Inventory {
             Some(own) if crate::pci::is_address(own) => own == address,
             _ => !device.software && (driver.is_none() || device.driver == *driver),
         };
+        let ports = self.devices.values().flat_map(|device| device.ports.values());
+        let members = ports.flat_map(|port| &port.bond).flat_map(|bond| &bond.members);
+        let bonded: Vec<_> = members.flat_map(|member| &member.pci_address).collect();
         let unused = self.pci.iter().filter(|(address, adapter)| {
             !self.devices.values().any(|device| serves(device, *address, &adapter.driver))
+                && !bonded.contains(address)
         });
         let fault = |(address, adapter): (&String, &crate::PciDevice)| {
             let card = format!("the {} adapter at PCI {address} ({})", adapter.kind, adapter.id);

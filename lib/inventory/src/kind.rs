@@ -5,7 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// A family of RDMA hardware.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// InfiniBand, other than TrueScale.
@@ -104,7 +106,9 @@ impl Driver {
 ///
 /// Ethernet cards on which RDMA is a rarely used option count only once they show an RDMA device.
 pub(crate) fn of_pci(vendor: u32, device: u32, class: u32) -> Option<(Kind, Option<&'static str>)> {
-    let mellanox = if (0x1011..0x1100).contains(&device) { "mlx5_core" } else { "mlx4_core" };
+    // ConnectX-4 and later, and BlueField.
+    let is_mlx5 = matches!(device, 0x1011..0x1100 | 0xa2d2..=0xa2df);
+    let mellanox = if is_mlx5 { "mlx5_core" } else { "mlx4_core" };
     Some(match (vendor, device, class >> 8) {
         (0x8086, 0x24f0 | 0x24f1, _) | (0x434e, _, 0x0208) => (Kind::OmniPath, Some("hfi1")),
         (0x1077, 0x7220 | 0x7322, _) | (0x1fc1, 0x0010, _) => (Kind::TrueScale, Some("ib_qib")),

@@ -15,7 +15,11 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod bond;
+mod capacity;
+mod card;
 mod cgroup;
+mod class;
 mod counters;
 mod device;
 mod fault;
@@ -33,7 +37,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use bond::{Bond, BondMember};
 pub use cgroup::memory_limit;
+pub use class::PortClass;
 pub use counters::{CounterClass, Counters, Growth};
 pub use device::{Access, Contexts, Device};
 pub use fault::{Fault, PortCondition};
@@ -87,6 +93,8 @@ pub struct Inventory {
 pub struct State {
     /// Differs after each boot.
     pub boot_id: Option<String>,
+    /// Seconds since the boot.
+    pub uptime_seconds: Option<u64>,
     /// The CPUs that the reading process may run on.
     pub allowed_cpus: CpuList,
     /// Whether the list of PCI devices could be read; if not, an adapter may have been missed.
@@ -108,7 +116,9 @@ impl Inventory {
     pub fn read_with_environment(root: &Path, variables: &BTreeMap<String, String>) -> Self {
         let root = Folder::new(root);
         let status = root.text("proc/self/status").unwrap_or_default();
-        let devices = device::read_all(&root);
+        let mut devices = device::read_all(&root);
+        let pci = pci::read_adapters(&root, &devices);
+        card::find_roles(&root, &pci, &mut devices);
         let bus = root.at("sys/bus/pci/devices");
         Self {
             hostname: root.text("proc/sys/kernel/hostname").or_else(|| root.text("etc/hostname")),
@@ -116,13 +126,15 @@ impl Inventory {
             kernel: Kernel::read(&root),
             cpu: Cpu::read(&root),
             limits: Limits::read(&root, &status),
-            pci: pci::read_adapters(&root, &devices),
+            pci,
             netdevs: port::read_netdevs(&root, &devices),
             rdma_cm: Access::read(&root, "/dev/infiniband/rdma_cm"),
             software: Software::read(&root, variables),
             environment: system::fabric_variables(variables),
             state: State {
                 boot_id: root.text("proc/sys/kernel/random/boot_id"),
+                uptime_seconds: (root.text("proc/uptime"))
+                    .and_then(|times| times.split('.').next()?.parse().ok()),
                 allowed_cpus: CpuList::parse(
                     folder::field(&status, "Cpus_allowed_list", ':').unwrap_or_default(),
                 ),

@@ -31,14 +31,21 @@ pub struct PciDevice {
     pub link: Option<PcieLink>,
     /// The best link that it can train to.
     pub capable: Option<PcieLink>,
-    /// The trained links of the bridges above it, by address.
+    /// The trained links of the real bridges above it, by address.
     pub bridges: BTreeMap<String, PcieLink>,
+    /// Whether a hypervisor emulates a bridge above it, and so hides the real ones.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub behind_hypervisor: bool,
 }
 
 impl PciDevice {
     fn read(function: &Folder) -> Self {
         let [vendor, device, class] = identifiers(function);
         let (kind, usual_driver) = kind::of_pci(vendor, device, class).unwrap_or_default();
+        let (emulated, real): (Vec<_>, Vec<_>) =
+            bridges(function).into_iter().partition(is_emulated);
+        let link =
+            |bridge: &Folder| Some((bridge.name()?.to_owned(), PcieLink::read(bridge, "current")?));
         Self {
             id: format!("{vendor:04x}:{device:04x}"),
             kind,
@@ -49,7 +56,8 @@ impl PciDevice {
             local_cpus: CpuList::read(function, "local_cpulist"),
             link: PcieLink::read(function, "current"),
             capable: PcieLink::read(function, "max"),
-            bridges: function.resolved().map(|function| bridges(&function)).unwrap_or_default(),
+            bridges: real.iter().filter_map(link).collect(),
+            behind_hypervisor: !emulated.is_empty(),
         }
     }
 
@@ -110,12 +118,23 @@ pub(crate) fn is_address(name: &str) -> bool {
     name.split([':', '.']).filter(|part| u32::from_str_radix(part, 16).is_ok()).count() == 4
 }
 
-fn bridges(function: &Folder) -> BTreeMap<String, PcieLink> {
+/// An address without its function number, which all functions of a card share.
+pub(crate) fn slot(address: &str) -> &str {
+    address.split_once('.').map_or(address, |(slot, _)| slot)
+}
+
+fn bridges(function: &Folder) -> Vec<Folder> {
+    let Some(function) = function.resolved() else { return Vec::new() };
     let above = function.path().ancestors().skip(1).map(Folder::new);
-    above
-        .take_while(|bridge| bridge.name().is_some_and(is_address))
-        .filter_map(|bridge| Some((bridge.name()?.to_owned(), PcieLink::read(&bridge, "current")?)))
-        .collect()
+    above.take_while(|bridge| bridge.name().is_some_and(is_address)).collect()
+}
+
+/// QEMU's root ports and switch ports, and VMware's root port. Their links are made up.
+fn is_emulated(bridge: &Folder) -> bool {
+    matches!(
+        identifiers(bridge),
+        [0x1b36, ..] | [0x104c, 0x8232 | 0x8233, _] | [0x8086, 0x3420, _] | [0x15ad, 0x07a0, _]
+    )
 }
 
 fn is_adapter(function: &Folder) -> bool {

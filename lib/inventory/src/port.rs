@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
-use crate::{Device, Kind};
+use crate::{Bond, Device, Kind};
 
 /// A port's logical state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ impl Rate {
 
     /// An Ethernet interface's own speed. The port's `rate` is that put in InfiniBand's terms, in
     /// which older kernels make 100 Gb/s of every speed above 40.
-    fn of_interface(interface: &Folder) -> Option<Self> {
+    pub(crate) fn of_interface(interface: &Folder) -> Option<Self> {
         const UNKNOWN: [u32; 3] = [0, u16::MAX as u32, u32::MAX];
         let megabits = interface.parse("speed").filter(|speed| !UNKNOWN.contains(speed))?;
         Some(Self { gbps: f64::from(megabits) / 1000.0, lanes: None, speed: None })
@@ -153,6 +153,9 @@ pub struct Port {
     pub pkeys: BTreeMap<u16, u16>,
     /// Its key in [`Inventory::netdevs`](crate::Inventory::netdevs).
     pub netdev: Option<String>,
+    /// The links behind it, if it is a bond. [`Port::rate`] is then the rate of one link.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bond: Option<Bond>,
 }
 
 impl Port {
@@ -198,6 +201,7 @@ impl Port {
             pkeys: partition_keys(&port.at("pkeys")),
             netdev,
             gids,
+            bond: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Fault, Inventory, Kind, PortState, Stack};
+use crate::{Device, Fault, Inventory, Kind, PortFilter, PortState, Stack};
 
 /// A way for fabbench to drive a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -62,7 +62,7 @@ pub enum Readiness {
     NoHardware,
     /// There is hardware, and this is the first thing that stops it.
     Unusable(Fault),
-    /// These ports should work: hardware before software, then the fastest first. Never empty.
+    /// These ports should work: the compute fabric first. Never empty.
     Usable(Vec<UsablePort>),
 }
 
@@ -85,17 +85,36 @@ impl Inventory {
             return Readiness::Usable(ports);
         }
         // The device that is nearest to working is the one that the site means to use.
-        let faults = self.devices.iter().map(|(name, device)| self.first_fault(name, device));
+        let devices = self.devices.iter().filter(|(_, device)| !device.manages_nvswitch);
+        let faults = devices.map(|(name, device)| self.first_fault(name, device));
         let nearest = faults.min_by_key(|fault| fault.check == "port-state");
         let fault = nearest.or_else(|| self.driver_faults().into_iter().next());
         fault.map_or(Readiness::NoHardware, Readiness::Unusable)
     }
 
-    /// The ports that should work: hardware before software, then the fastest first.
+    /// The ports that should work, in the order of [`Inventory::port_classes`].
     pub fn usable_ports(&self) -> Vec<UsablePort> {
+        let classes = self.port_classes(&PortFilter::default());
+        classes.into_iter().flat_map(|class| class.ports).collect()
+    }
+
+    /// The interfaces that suit a device, best first, whether or not they work.
+    pub fn interfaces_for(&self, device: &Device) -> &'static [Interface] {
+        let has = |stack| self.software.has(stack) == Some(true);
+        match device.kind {
+            // libfabric's OPX provider drives Omni-Path without libpsm2.
+            Kind::OmniPath if !has(Stack::Psm2) && has(Stack::Libfabric) => {
+                &[Interface::Ofi, Interface::Verbs]
+            }
+            kind => kind.interfaces(),
+        }
+    }
+
+    /// The usable ports in no order, with those that manage NVSwitches.
+    pub(crate) fn active_ports(&self) -> Vec<UsablePort> {
         let mut usable = Vec::new();
         for (name, device) in &self.devices {
-            let mut interfaces = device.kind.interfaces().to_vec();
+            let mut interfaces = self.interfaces_for(device).to_vec();
             interfaces.retain(|&interface| self.interface_fault(name, interface).is_none());
             let active = device.ports.iter().filter(|(_, port)| port.state == PortState::Active);
             let active =
@@ -114,8 +133,6 @@ impl Inventory {
                 });
             }
         }
-        let speed = |port: &UsablePort| port.gbps.unwrap_or(0.0);
-        usable.sort_by(|a, b| a.software.cmp(&b.software).then(speed(b).total_cmp(&speed(a))));
         usable
     }
 

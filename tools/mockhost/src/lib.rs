@@ -9,6 +9,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod machines;
 mod tree;
 
 use std::fmt::Display;
@@ -17,6 +18,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
+pub use machines::Machine;
 pub use tree::Tree;
 
 /// The PCI address of a host's first adapter.
@@ -25,11 +27,22 @@ pub const CARD: &str = "0000:3b:00.0";
 pub const BRIDGE: &str = "0000:3a:00.0";
 
 /// An adapter model: its driver, PCI identifiers, link layer and rate.
+#[derive(Clone, Copy)]
 pub struct Card {
     driver: &'static str,
     pci: [&'static str; 3],
     link_layer: &'static str,
     rate: &'static str,
+    board: Option<&'static str>,
+}
+
+/// Where an adapter is on the PCI bus.
+struct Slot {
+    address: String,
+    /// Its own link, as GT/s and lanes. A virtual function has none.
+    link: Option<(f32, u8)>,
+    /// From the root down: each bridge's address, identifiers and link.
+    bridges: Vec<(String, [&'static str; 2], (f32, u8))>,
 }
 
 const EDR: &str = "100 Gb/sec (4X EDR)";
@@ -50,7 +63,7 @@ impl Card {
         link_layer: &'static str,
         rate: &'static str,
     ) -> Self {
-        Self { driver, pci, link_layer, rate }
+        Self { driver, pci, link_layer, rate, board: None }
     }
 }
 
@@ -106,12 +119,21 @@ impl MockHost {
     }
 
     /// Adds an adapter with one active port.
-    pub fn with(mut self, name: &str, card: &Card) -> Self {
+    pub fn with(self, name: &str, card: &Card) -> Self {
+        let address = format!("0000:3b:00.{}", self.devices.len());
+        let bridges = vec![(BRIDGE.to_owned(), ["8086", "2030"], (8.0, 16))];
+        self.with_in(name, card, &Slot { address, link: Some((8.0, 16)), bridges })
+    }
+
+    fn with_in(mut self, name: &str, card: &Card, slot: &Slot) -> Self {
         let unit = self.devices.len();
         self.devices.push(name.to_owned());
-        let function = self.add_function(unit, card);
+        let function = self.add_function(slot, card);
         let device = format!("{function}/infiniband/{name}");
         self.tree.add_device(&device, name, unit, "16.35.2000", self.guid(unit));
+        if let Some(board) = card.board {
+            self.write(&format!("{device}/board_id"), board);
+        }
         if card.driver == "cxgb4" {
             self.write(&format!("{device}/node_type"), "4: RNIC");
         }
@@ -136,13 +158,22 @@ impl MockHost {
         0x0002_c903 << 32 | (unit as u64) << 16 | u64::from(self.number)
     }
 
-    fn add_function(&self, unit: usize, card: &Card) -> String {
-        let address = format!("0000:3b:00.{unit}");
-        let bridge = format!("sys/devices/pci0000:3a/{BRIDGE}");
-        let function = format!("{bridge}/{address}");
-        for (folder, which) in [(&bridge, "current"), (&function, "current"), (&function, "max")] {
-            self.write(&format!("{folder}/{which}_link_speed"), "8.0 GT/s PCIe")
-                .write(&format!("{folder}/{which}_link_width"), 16);
+    fn add_function(&self, slot: &Slot, card: &Card) -> String {
+        let write_link = |folder: &str, which, (speed, lanes): (f32, u8)| {
+            self.write(&format!("{folder}/{which}_link_speed"), format!("{speed:.1} GT/s PCIe"))
+                .write(&format!("{folder}/{which}_link_width"), lanes);
+        };
+        let mut parent = format!("sys/devices/pci{}", &slot.bridges[0].0[..7]);
+        for (address, [vendor, device], link) in &slot.bridges {
+            parent = format!("{parent}/{address}");
+            self.write(&format!("{parent}/vendor"), format!("0x{vendor}"))
+                .write(&format!("{parent}/device"), format!("0x{device}"));
+            write_link(&parent, "current", *link);
+        }
+        let address = &slot.address;
+        let function = format!("{parent}/{address}");
+        for which in ["current", "max"] {
+            write_link(&function, which, slot.link.unwrap_or_default());
         }
         let [vendor, device, class] = card.pci;
         let driver = format!("sys/bus/pci/drivers/{}", card.driver);
@@ -203,9 +234,14 @@ impl MockHost {
         self
     }
 
+    /// Writes a file in a device's folder.
+    pub fn device_named(&self, name: &str, file: &str, line: impl Display) -> &Self {
+        self.write(&format!("sys/class/infiniband/{name}/{file}"), line)
+    }
+
     /// Writes a file in the first device's folder.
     pub fn device(&self, file: &str, line: impl Display) -> &Self {
-        self.write(&format!("sys/class/infiniband/{}/{file}", self.devices[0]), line)
+        self.device_named(&self.devices[0], file, line)
     }
 
     /// Writes a file in the folder of the first device's first port.

@@ -116,13 +116,13 @@ impl Analysis<'_> {
             (Some(before), Some(after)) => {
                 for growth in Counters::growth(before, after) {
                     match (growth.class, growth.by) {
-                        (CounterClass::Error, Some(_)) => {
+                        (CounterClass::Error | CounterClass::Discard, Some(_)) => {
                             self.blame.add(
                                 Subject::Port(host, rail),
                                 format!("an error counter grew: {growth}"),
                             );
                         }
-                        (CounterClass::Error, None) => {
+                        (CounterClass::Error | CounterClass::Discard, None) => {
                             unknown.push(format!(
                                 "{growth}; clear the counters with `perfquery -R` and run again"
                             ));

@@ -42,7 +42,11 @@ impl HostChecks<'_> {
             "FI_PROVIDER" | "I_MPI_OFI_PROVIDER" => self.providers_missing(name, value),
             "FI_PROVIDER_PATH" => {
                 let missing = &self.inventory.software.missing_provider_paths;
-                missing.first().map(|path| format!("names {path}, which is not a folder"))
+                // libfabric skips missing folders, and Intel MPI's vars.sh always adds one.
+                let finds_providers = self.answer(&Probe::Discover(Stack::Libfabric)).is_some()
+                    || value.split(':').any(|path| !path.is_empty() && !missing.contains(path));
+                let path = missing.first().filter(|_| !finds_providers)?;
+                Some(format!("names {path}, which is not a folder"))
             }
             "I_MPI_FABRICS" | "I_MPI_FABRICS_LIST" => {
                 // A list is tried in turn; `shm:ofi` needs both.

@@ -33,7 +33,9 @@ impl HostChecks<'_> {
         }
         for result in results {
             if let Probe::Loopback(transfer) = &result.probe {
-                self.loopback(&transfer.to_string(), transfer.interface, result);
+                self.on_port(&transfer.device, transfer.port, |checks| {
+                    checks.loopback(&transfer.to_string(), transfer.interface, result);
+                });
             }
         }
     }

@@ -1,6 +1,7 @@
 //! One host, from the bottom of the stack up. A layer is checked only where those beneath it work,
 //! so a report holds the first cause and not its consequences.
 
+mod classes;
 mod environment;
 mod libraries;
 mod link;
@@ -9,7 +10,7 @@ mod network;
 mod resources;
 mod stack;
 
-use fabbench_inventory::{Fault, Inventory, Port, UsablePort};
+use fabbench_inventory::{Fault, Inventory, Port, PortClass, UsablePort};
 
 pub use resources::contexts_fault;
 
@@ -35,12 +36,16 @@ struct HostChecks<'a> {
     inventory: &'a Inventory,
     requirements: &'a Requirements,
     usable: &'a [UsablePort],
+    classes: &'a [PortClass],
+    /// The port that new checks concern.
+    port: Option<(String, u8)>,
     checks: Vec<Check>,
 }
 
 impl HostChecks<'_> {
     fn note(&mut self, status: Status, id: &str, message: impl Into<String>, remedy: &str) {
-        self.checks.push(Check::new(id, &self.host.name, status, message).remedy(remedy));
+        let check = Check::new(id, &self.host.name, status, message).remedy(remedy);
+        self.checks.push(Check { port: self.port.clone(), ..check });
     }
 
     fn pass(&mut self, id: &str, message: impl Into<String>) {
@@ -60,7 +65,14 @@ impl HostChecks<'_> {
     }
 
     fn fault(&mut self, status: Status, fault: Fault) {
-        self.checks.push(Check::of(fault, &self.host.name, status));
+        self.note(status, &fault.check, fault.message, &fault.remedy);
+    }
+
+    /// Runs checks that concern one port.
+    fn on_port(&mut self, device: &str, number: u8, run: impl FnOnce(&mut Self)) {
+        self.port = Some((device.to_owned(), number));
+        run(self);
+        self.port = None;
     }
 
     fn has_failed(&self, ids: &[&str]) -> bool {
@@ -70,9 +82,17 @@ impl HostChecks<'_> {
 
 pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
     let Host { inventory, requirements, .. } = host;
-    let usable = requirements.ports(inventory);
-    let mut checks =
-        HostChecks { host, inventory, requirements, usable: &usable, checks: Vec::new() };
+    let classes = &inventory.port_classes(&requirements.devices);
+    let usable: Vec<_> = classes.iter().flat_map(|class| class.ports.clone()).collect();
+    let mut checks = HostChecks {
+        host,
+        inventory,
+        requirements,
+        usable: &usable,
+        classes,
+        port: None,
+        checks: Vec::new(),
+    };
     let active: Vec<_> = (usable.iter())
         .filter_map(|usable| {
             let (device, number, software) = (&*usable.device, usable.port, usable.software);
@@ -82,9 +102,12 @@ pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
 
     checks.stack();
     for port in &active {
-        checks.link(port);
-        checks.addresses(port);
+        checks.on_port(port.device, port.number, |checks| {
+            checks.link(port);
+            checks.addresses(port);
+        });
     }
+    checks.classes();
     if !usable.is_empty() {
         checks.shared_subnets(&active);
         checks.resources(hosts);

@@ -104,6 +104,12 @@ impl HostChecks<'_> {
         let allowed = &inventory.state.allowed_cpus;
         let nodes = inventory.cpu.numa_nodes.len();
         match pci.numa_node {
+            None if pci.behind_hypervisor => {
+                self.skip(
+                    "numa",
+                    format!("the hypervisor does not say which CPUs are near {device}"),
+                );
+            }
             None if nodes > 1 => self.warn(
                 "numa",
                 format!("{device} has no NUMA node (numa_node is -1) on a host with {nodes}"),

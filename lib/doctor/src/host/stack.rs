@@ -1,11 +1,11 @@
 //! Adapter, driver, firmware, device nodes, the libraries that open them, and port state.
 
-use fabbench_inventory::{Device, Fault, Interface, Kind, PortState, Stack};
+use fabbench_inventory::{Device, Fault, Interface, Kind, Port, PortState, Stack};
 use itertools::Itertools;
 
 use super::HostChecks;
-use crate::Status;
 use crate::addresses::or_none;
+use crate::{Probe, Status};
 
 impl HostChecks<'_> {
     pub(super) fn stack(&mut self) {
@@ -21,6 +21,10 @@ impl HostChecks<'_> {
         }
         for (name, device) in &inventory.devices {
             if self.requirements.devices.allows_device(name) {
+                if device.manages_nvswitch && !self.usable.iter().any(|port| port.device == *name) {
+                    self.pass("hardware", format!("{name} only manages this host's NVSwitches"));
+                    continue;
+                }
                 self.identity(name, device);
                 if self.interfaces(name, device) {
                     self.ports(name, device);
@@ -119,8 +123,8 @@ impl HostChecks<'_> {
 
     /// Says whether the device can be opened in the way that is wanted, or else in any way.
     fn interfaces(&mut self, name: &str, device: &Device) -> bool {
-        let suited = device.kind.interfaces();
-        let wanted = self.requirements.interface.filter(|wanted| suited.contains(wanted));
+        let suited = self.inventory.interfaces_for(device);
+        let wanted = self.requirements.interface.filter(|i| device.kind.interfaces().contains(i));
         let interfaces = wanted.as_ref().map_or(suited, std::slice::from_ref);
         let faults: Vec<_> = interfaces
             .iter()
@@ -159,6 +163,18 @@ impl HostChecks<'_> {
                 "rdma-cm",
                 format!("{name} is iWARP: it connects through rdma_cm, at its interface's address"),
             ),
+            Kind::OmniPath if inventory.interfaces_for(device)[0] == Interface::Ofi => {
+                let offered = self.answer(&Probe::Discover(Stack::Libfabric));
+                if offered.is_some_and(|offered| !offered.names.iter().any(|name| name == "opx")) {
+                    self.fail(
+                        "library",
+                        format!(
+                            "{name} needs libpsm2 or libfabric's opx provider, and has neither"
+                        ),
+                        &format!("Update libfabric, or run {}", Stack::Psm2.install_hint()),
+                    );
+                }
+            }
             Kind::OmniPath => {
                 if let Some(fault) = inventory.renamed_fault(name) {
                     self.fault(Status::Fail, fault);
@@ -185,23 +201,37 @@ impl HostChecks<'_> {
         if device.ports.is_empty() && device.kind != Kind::Slingshot {
             self.skip("port-state", format!("{name} shows no ports"));
         }
-        for (&number, port) in
-            device.ports.iter().filter(|(n, _)| self.requirements.devices.allows(name, **n))
-        {
-            let label = format!("{name} port {number}");
-            match self.inventory.port_fault(name, number) {
-                Some(fault) if fault.check == "port-state" && self.has_a_linked_port() => {
-                    self.pass("port-state", format!("{}; taken to be unused", fault.message));
-                }
-                Some(fault) => self.fault(self.fault_status(), fault),
-                None if port.state == PortState::Unknown => {
-                    self.skip("port-state", format!("the state of {label} cannot be read"));
-                }
-                None => {
-                    self.pass("port-state", format!("{label} is active"));
-                    if let Some(lid) = port.sm_lid.filter(|_| port.kind.has_subnet_manager()) {
-                        self.pass("subnet-manager", format!("{label} is managed from LID {lid}"));
-                    }
+        let filter = &self.requirements.devices;
+        for (&number, port) in device.ports.iter().filter(|(n, _)| filter.allows(name, **n)) {
+            self.on_port(name, number, |checks| checks.port_state(name, number, port));
+        }
+    }
+
+    fn port_state(&mut self, name: &str, number: u8, port: &Port) {
+        let label = format!("{name} port {number}");
+        let is_named = self.requirements.devices.names_ports();
+        match (self.inventory.port_fault(name, number), self.down_in_class(name, number)) {
+            (Some(fault), Some((status, others))) => self.note(
+                status,
+                &fault.check,
+                format!("{}, while {others} ports like it are active", fault.message),
+                &format!("{}. If it is unused, pass `--device ^{name}:{number}`", fault.remedy),
+            ),
+            // Of a device that is named, one port is enough.
+            (Some(fault), _) if is_named && !self.usable.iter().any(|port| port.device == name) => {
+                self.fault(Status::Fail, fault);
+            }
+            (Some(fault), _) if fault.check == "port-state" && self.has_a_linked_port() => {
+                self.pass("port-state", format!("{}; taken to be unused", fault.message));
+            }
+            (Some(fault), _) => self.fault(self.fault_status(), fault),
+            (None, _) if port.state == PortState::Unknown => {
+                self.skip("port-state", format!("the state of {label} cannot be read"));
+            }
+            (None, _) => {
+                self.pass("port-state", format!("{label} is active"));
+                if let Some(lid) = port.sm_lid.filter(|_| port.kind.has_subnet_manager()) {
+                    self.pass("subnet-manager", format!("{label} is managed from LID {lid}"));
                 }
             }
         }
@@ -209,7 +239,11 @@ impl HostChecks<'_> {
 
     /// If one port has a link, another that has none is taken to be spare.
     fn has_a_linked_port(&self) -> bool {
-        let hardware = self.inventory.devices.iter().filter(|(_, device)| !device.software);
+        let hardware = self
+            .inventory
+            .devices
+            .iter()
+            .filter(|(_, device)| !device.software && !device.manages_nvswitch);
         let mut ports = hardware.flat_map(|(name, d)| d.ports.iter().map(move |port| (name, port)));
         let linked = [PortState::Init, PortState::Armed, PortState::Active];
         ports.any(|(name, (&n, port))| {

@@ -161,6 +161,11 @@ fn the_bottleneck_is_named() {
     let lanes = after(ib(), |h| h.port("rate", "25 Gb/sec (1X EDR)"));
     only(&lanes, Fail, "port-rate", &["1 of 4 lanes"]);
     assert_eq!(after(ib(), |h| h.port("rate", "100 Gb/sec (2X HDR)")), [], "HDR100 is a product");
+    let qdr = after(ib(), |h| {
+        h.port("rate", "40 Gb/sec (4X QDR)").device("device/max_link_width", 4);
+        h.device("device/current_link_width", 4)
+    });
+    assert_eq!(qdr, [], "31.5 Gb/s is no bottleneck for 32");
     let roomy = after(ib(), |h| h.device("device/max_link_speed", "16.0 GT/s PCIe"));
     assert_eq!(roomy, [], "an older slot that still carries the port's rate");
 }

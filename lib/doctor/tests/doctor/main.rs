@@ -3,6 +3,7 @@
 mod cluster;
 mod explain;
 mod host;
+mod machines;
 mod settings;
 
 use fabbench_doctor::{Check, Host, Requirements, Status, diagnose};

@@ -1,16 +1,25 @@
 //! Compares the hosts: which differ from the others, and whether they have enough in common.
 
+mod like_ports;
+
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
 use fabbench_inventory::{Inventory, Kind, Limit, Port, Stack, UsablePort};
 use itertools::Itertools;
 
+use self::like_ports::{excuse_common_slow_port, like_ports, ports_down_only_here};
 use crate::addresses::{FULL_MEMBER, GidClass, data_pkeys, gid_classes, gid_table, pkey_table};
 use crate::report::host_list;
 use crate::{Check, Host, Status};
 
-/// A host and the port that it would use.
+/// The checks that say why a port is not active.
+const DOWN: [&str; 3] = ["port-state", "subnet-manager", "port-guid"];
+/// The check that compares the hosts' numbers of active ports.
+const PORT_COUNT: &str = "ports";
+
+/// A host and one of its ports: the best, unless like ports are compared.
+#[derive(Clone)]
 struct Member<'a> {
     name: &'a str,
     inventory: &'a Inventory,
@@ -45,28 +54,51 @@ fn unscored(text: impl ToString) -> Option<Value> {
 struct Comparison<'a> {
     members: Vec<Member<'a>>,
     checks: Vec<Check>,
+    /// Whether findings concern each member's port, and not its whole host.
+    of_ports: bool,
 }
 
-pub(crate) fn check(hosts: &[Host]) -> Vec<Check> {
+/// Adds to the hosts' own `checks` what they do not already say.
+pub(crate) fn check(hosts: &[Host], checks: &mut Vec<Check>) {
     if hosts.len() < 2 {
-        return Vec::new();
+        return;
     }
     let members = hosts.iter().map(|Host { name, inventory, requirements, .. }| Member {
         name,
         inventory,
         best: requirements.ports(inventory).into_iter().next(),
     });
-    let mut all = Comparison { members: members.collect(), checks: Vec::new() };
+    let mut all = Comparison { members: members.collect(), checks: Vec::new(), of_ports: false };
     all.hardware();
+    let like_ports = like_ports(hosts);
+    let mut by_port = Vec::new();
+    for members in like_ports.iter().chain([&all.members]).cloned() {
+        let mut rail = Comparison { members, checks: Vec::new(), of_ports: true };
+        rail.links();
+        by_port.append(&mut rail.checks);
+    }
+    excuse_common_slow_port(hosts, &by_port, checks);
+    by_port.extend(ports_down_only_here(hosts));
+    let key = |check: &Check| (check.host.clone(), check.id.clone(), check.port.clone());
+    let findings = checks.iter().filter(|check| check.status == Status::Fail);
+    let mut known: BTreeSet<_> = findings.map(key).collect();
+    let differ = !all.checks.is_empty() || !by_port.is_empty();
+    by_port.retain(|check| known.insert(key(check)));
+    // A port that is down explains a lower number of active ports.
+    let has_port_down = |host: &str| {
+        known.iter().any(|(name, id, port)| name == host && port.is_some() && DOWN.contains(&&**id))
+    };
+    all.checks.retain(|check| !(check.id == PORT_COUNT && has_port_down(&check.host)));
+    all.checks.append(&mut by_port);
     all.software();
-    if all.checks.is_empty() {
+    if all.checks.is_empty() && !differ {
         let message = format!("all {} hosts agree in hardware, links and software", hosts.len());
         all.checks.push(Check::new("odd-host", Check::ALL_HOSTS, Status::Pass, message));
     }
     all.common_gid();
     all.duplicate_addresses();
     all.common_partition();
-    all.checks
+    checks.append(&mut all.checks);
 }
 
 impl Comparison<'_> {
@@ -78,7 +110,7 @@ impl Comparison<'_> {
         remedy: &str,
         value: impl Fn(&Member) -> Option<Value>,
     ) {
-        let values = self.members.iter().filter_map(|m| Some((m.name, value(m)?))).collect_vec();
+        let values = self.members.iter().filter_map(|m| Some((m, value(m)?))).collect_vec();
         let counts = values.iter().counts_by(|(_, value)| &value.text);
         let Some((_, usual)) = values.iter().rev().max_by(|(_, a), (_, b)| {
             counts[&a.text].cmp(&counts[&b.text]).then(a.score.total_cmp(&b.score))
@@ -86,9 +118,12 @@ impl Comparison<'_> {
             return;
         };
         let (same, odd): (Vec<_>, Vec<_>) = values.iter().partition(|(_, v)| v.text == usual.text);
-        let others = host_list(&same.iter().map(|(name, _)| *name).collect_vec());
-        for (name, value) in odd {
-            let message = format!("{what} is {} here, but {} on {others}", value.text, usual.text);
+        let others = host_list(&same.iter().map(|(member, _)| member.name).collect_vec());
+        for (member, value) in odd {
+            let port = member.best.as_ref().filter(|_| self.of_ports);
+            let of = port.map(|p| format!(" of {} port {}", p.device, p.port)).unwrap_or_default();
+            let message =
+                format!("{what}{of} is {} here, but {} on {others}", value.text, usual.text);
             let (status, remedy) = match value.score.total_cmp(&usual.score) {
                 Ordering::Greater => {
                     (Status::Warn, "This host is better than the others: check the others")
@@ -96,7 +131,11 @@ impl Comparison<'_> {
                 Ordering::Less => (if_worse, remedy),
                 Ordering::Equal => (Status::Warn, remedy),
             };
-            self.checks.push(Check::new(id, name, status, message).remedy(remedy));
+            let port = port.map(|port| (port.device.clone(), port.port));
+            self.checks.push(Check {
+                port,
+                ..Check::new(id, member.name, status, message).remedy(remedy)
+            });
         }
     }
 
@@ -109,16 +148,21 @@ impl Comparison<'_> {
         let choose = "Name ports of one kind with --device";
         self.compare(("odd-host", "the fabric"), Warn, choose, |m| unscored(m.best.as_ref()?.kind));
         let cable = "Check this host's cables and switch ports";
-        self.compare(("odd-host", "the number of active ports"), Warn, cable, |m| {
+        self.compare((PORT_COUNT, "the number of active ports"), Warn, cable, |m| {
             let ports = m.inventory.usable_ports().len();
             scored(ports, ports as f64).filter(|_| ports > 0)
         });
-        self.compare(("port-rate", "the port's rate"), Fail, cable, |m| {
+    }
+
+    fn links(&mut self) {
+        use Status::{Fail, Warn};
+        let cable = "Check this port's cable and switch port";
+        self.compare(("port-rate", "the rate"), Fail, cable, |m| {
             let rate = m.port()?.rate.as_ref()?;
             scored(rate, rate.gbps).filter(|_| m.device().is_some_and(|device| !device.software))
         });
         let slot = "Reseat the card, or move it to the slot that the other hosts use";
-        self.compare(("pcie", "the slowest PCIe link above the adapter"), Warn, slot, |m| {
+        self.compare(("pcie", "the slowest PCIe link"), Warn, slot, |m| {
             let (_, link) = m.inventory.pci_of(m.device()?)?.bottleneck()?;
             scored(link, link.gbps())
         });
