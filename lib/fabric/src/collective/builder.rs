@@ -160,14 +160,14 @@ impl Builder {
     }
 
     /// Goes no further until every post is complete.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn wait_for_all(&mut self) {
         self.make_deferred_copy();
         self.await_all(|pending| pending.usage == Use::Write);
         self.await_all(|_| true);
     }
 
     pub(super) fn finish(mut self) -> Schedule {
-        self.settle();
+        self.wait_for_all();
         let Self { call, rank, steps, input, output, footprint, .. } = self;
         Schedule { call, rank, steps, input: input.range(), output: output.range(), footprint }
     }

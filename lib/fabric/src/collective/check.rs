@@ -138,51 +138,51 @@ impl Check {
                 Piece::Operands => (0..self.call.size / unit)
                     .for_each(|index| emit(encode(datatype, self.operand(index)), unit)),
                 Piece::Results(bytes) => {
-                    let (bases, rises) = self.result_terms();
+                    let (bases, increments) = self.result_terms();
                     for index in bytes.start / unit..bytes.end / unit {
-                        emit(encode(datatype, bases * self.column(index).0 + rises), unit);
+                        emit(encode(datatype, bases * self.column(index).0 + increments), unit);
                     }
                 }
             }
         }
     }
 
-    /// At each index the ranks hold one base plus each of the rises, in some rotation. Returns the
+    /// At each index the ranks hold one base plus each of the increments, in some rotation. Returns the
     /// base and the rotation. No number is zero, so a missing one changes a sum.
     fn column(&self, index: usize) -> (i64, usize) {
         let random = mix(self.seed, index);
         let magnitude = (random >> 1 & 63) as i64 + 1;
-        let base = if random & 1 == 0 { magnitude } else { -magnitude - TOP_RISE };
+        let base = if random & 1 == 0 { magnitude } else { -magnitude - MAX_INCREMENT };
         (base, (((random >> 32) * self.call.ranks as u64) >> 32) as usize)
     }
 
     fn operand(&self, index: usize) -> i64 {
         let (base, rotation) = self.column(index);
-        base + self.rise((self.rank + rotation) % self.call.ranks)
+        base + self.increment((self.rank + rotation) % self.call.ranks)
     }
 
-    /// The least and the greatest rise occur once, so that one rank decides a minimum or maximum.
-    fn rise(&self, place: usize) -> i64 {
+    /// The least and the greatest increment occur once, so that one rank decides a minimum or maximum.
+    fn increment(&self, place: usize) -> i64 {
         match place {
             0 => 0,
-            1 => TOP_RISE,
-            _ => 1 + place as i64 % (TOP_RISE - 1),
+            1 => MAX_INCREMENT,
+            _ => 1 + place as i64 % (MAX_INCREMENT - 1),
         }
     }
 
     /// A result is the first number times its base, plus the second.
     fn result_terms(&self) -> (i64, i64) {
-        let rises = (0..self.call.ranks).map(|place| self.rise(place));
+        let increments = (0..self.call.ranks).map(|place| self.increment(place));
         match self.call.reduction.operator {
-            Operator::Sum => (self.call.ranks as i64, rises.sum()),
+            Operator::Sum => (self.call.ranks as i64, increments.sum()),
             Operator::Min => (1, 0),
-            Operator::Max => (1, rises.max().unwrap_or(0)),
+            Operator::Max => (1, increments.max().unwrap_or(0)),
         }
     }
 }
 
 /// Keeps numbers within 256, so that sums over the most ranks fit the 24 bits of an `f32`.
-const TOP_RISE: i64 = 128;
+const MAX_INCREMENT: i64 = 128;
 
 /// A number's bytes, at the start of a word. Wide types are scaled so that both halves matter.
 pub(super) fn encode(datatype: Datatype, number: i64) -> [u8; 8] {

@@ -11,8 +11,8 @@
 //! use std::time::{Duration, Instant};
 //!
 //! let call = Call::new(Collective::Allreduce, 3, 4096);
-//! let patience = Duration::from_secs(60);
-//! let verdicts = ThreadMailbox::run(call.ranks, patience, |mailbox| -> Result<()> {
+//! let timeout = Duration::from_secs(60);
+//! let results = ThreadMailbox::run(call.ranks, timeout, |mailbox| -> Result<()> {
 //!     let schedule = Schedule::new(&call, Algorithm::auto(&call), mailbox.rank())?;
 //!     let peers = Vec::from_iter(schedule.peers());
 //!     let mut shm = Shm::connect(&Config::default(), mailbox, &peers)?;
@@ -20,10 +20,10 @@
 //!
 //!     let check = Check::new(&schedule, 1);
 //!     check.prepare(buffer.borrow_back()?);
-//!     Program::new(&schedule, &peers)?.run_until(&mut shm, &mut buffer, Instant::now() + patience)?;
+//!     Program::new(&schedule, &peers)?.run_until(&mut shm, &mut buffer, Instant::now() + timeout)?;
 //!     check.verify(buffer.borrow_back()?)
 //! });
-//! assert!(verdicts.iter().all(Result::is_ok));
+//! assert!(results.iter().all(Result::is_ok));
 //! ```
 //!
 //! Two transports made of others serve jobs of many ranks: [`Routed`] reaches ranks on the same host

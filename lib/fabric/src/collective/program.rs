@@ -59,7 +59,7 @@ pub struct Program {
     /// Their peers are link numbers.
     steps: Box<[Step]>,
     /// For each step that posts, the count that the transport gave it.
-    tickets: Box<[u64]>,
+    counts: Box<[u64]>,
     kernel: Kernel,
     footprint: usize,
 }
@@ -75,7 +75,7 @@ impl Program {
             })?;
         }
         Ok(Self {
-            tickets: vec![0; steps.len()].into(),
+            counts: vec![0; steps.len()].into(),
             steps,
             kernel: schedule.call.reduction.kernel(),
             footprint: schedule.footprint(),
@@ -148,20 +148,20 @@ impl<T: Messaging> InProgress for Running<'_, T> {
             match *step {
                 Step::Send { peer, from, len } => {
                     let sent = transport.send(peer, buffer, Burst::of(len).at(from))?;
-                    program.tickets[*next] = sent.count;
+                    program.counts[*next] = sent.count;
                 }
                 Step::Receive { peer, into, len } => {
                     let received = transport.recv(peer, buffer, Burst::of(len).at(into))?;
-                    program.tickets[*next] = received.count;
+                    program.counts[*next] = received.count;
                 }
                 Step::AwaitSend { peer: link, post } => {
-                    let sent = Sent { link, count: program.tickets[post] };
+                    let sent = Sent { link, count: program.counts[post] };
                     if !transport.poll_sent(sent)? {
                         return Ok(false);
                     }
                 }
                 Step::AwaitReceive { peer: link, post } => {
-                    let received = Received { link, count: program.tickets[post] };
+                    let received = Received { link, count: program.counts[post] };
                     if !transport.poll_received(received)? {
                         return Ok(false);
                     }

@@ -1,25 +1,50 @@
 //! One rank's shared memory: its rings, then its buffers.
 
-use super::ring::Ring;
+use super::ring::{Ring, Slot};
 use crate::memory::Mapping;
-use crate::{Buffer, Error, ErrorKind, Result};
+use crate::{Buffer, Burst, Error, ErrorKind, Result};
 use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
 };
-use rustix::mm::ProtFlags;
+use rustix::mm::{MprotectFlags, ProtFlags, mprotect};
 use rustix::process::{Resource, getrlimit};
+use std::cell::Cell;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
+/// Up to this many links, each has a ring of [`MAX_SLOTS`] and the peer's whole arena is readable.
+const FEW_LINKS: usize = 16;
+const MAX_SLOTS: usize = 256;
+const MIN_SLOTS: usize = 16;
+
+/// The slots in each ring of a rank with this many links.
+fn slots_for(links: usize) -> usize {
+    (FEW_LINKS * MAX_SLOTS / links.next_power_of_two()).clamp(MIN_SLOTS, MAX_SLOTS)
+}
+
+/// Where the ring of one of `links` lies in their arena.
+fn ring_bytes(link: usize, links: usize) -> Range<usize> {
+    let len = size_of::<Ring<[Slot; 0]>>() + slots_for(links) * size_of::<Slot>();
+    link.saturating_mul(len)..link.saturating_add(1).saturating_mul(len)
+}
+
+fn ring_in(arena: &Mapping, link: usize, links: usize) -> *const Ring {
+    let start = arena.address().wrapping_add(ring_bytes(link, links).start);
+    std::ptr::slice_from_raw_parts(start.cast::<Slot>(), slots_for(links)) as *const Ring
+}
+
 pub(super) struct Arena {
     mapping: Rc<Mapping>,
+    links: usize,
     used: usize,
 }
 
 impl Arena {
     /// Returns the arena and the file for peers to map.
     pub(super) fn new(links: usize, capacity: usize) -> Result<(Self, OwnedFd)> {
-        let used = (links.max(1) * size_of::<Ring>()).next_multiple_of(rustix::param::page_size());
+        let used =
+            ring_bytes(links.max(1), links).start.next_multiple_of(rustix::param::page_size());
         let len = used.saturating_add(capacity);
         // Growing a file beyond this limit does not fail: it kills the process with SIGXFSZ.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64)
@@ -43,11 +68,20 @@ impl Arena {
             .advise("Check `ulimit -n`")
         })?;
         let mapping = Mapping::shared(file.as_fd(), len, ProtFlags::READ | ProtFlags::WRITE)?;
-        Ok((Self { mapping: Rc::new(mapping), used }, file))
+        Ok((Self { mapping: Rc::new(mapping), links, used }, file))
     }
 
     pub(super) fn mapping(&self) -> Rc<Mapping> {
         Rc::clone(&self.mapping)
+    }
+
+    pub(super) fn ring(&self, link: usize) -> *const Ring {
+        assert!(link < self.links);
+        ring_in(&self.mapping, link, self.links)
+    }
+
+    pub(super) fn has_few_links(&self) -> bool {
+        self.links <= FEW_LINKS
     }
 
     pub(super) fn allocate(&mut self, len: usize) -> Result<Buffer> {
@@ -64,17 +98,76 @@ impl Arena {
     }
 }
 
-/// Maps a peer's arena, read-only.
-pub(super) fn map_peer(file: &OwnedFd) -> Result<Mapping> {
-    let unreadable =
-        |errno| Error::os(ErrorKind::Connect, "cannot inspect a peer's shared memory", errno);
-    // A file that could shrink would turn a read into SIGBUS.
-    if !fcntl_get_seals(file).map_err(unreadable)?.contains(SealFlags::SHRINK) {
-        return Err(Error::new(ErrorKind::Connect, "a peer's shared memory is not sealed"));
+/// A peer's arena as one link sees it. It is never writable.
+///
+/// With a page that is read, Linux maps up to 15 readable neighbours, and counts them in the reader's
+/// resident size, which some schedulers sum and limit. So pages can be kept unreadable until needed.
+pub(super) struct PeerArena {
+    mapping: Mapping,
+    /// The peer's ring for this link, which is readable.
+    pub(super) ring: *const Ring,
+    /// The start and end of the other readable bytes.
+    readable: Cell<(usize, usize)>,
+}
+
+impl PeerArena {
+    /// `link` is the link's number among the peer's `links`. With `whole`, all is readable at once.
+    pub(super) fn map(file: &OwnedFd, link: usize, links: usize, whole: bool) -> Result<Self> {
+        let unreadable =
+            |errno| Error::os(ErrorKind::Connect, "cannot inspect a peer's shared memory", errno);
+        // A file that could shrink would turn a read into SIGBUS.
+        if !fcntl_get_seals(file).map_err(unreadable)?.contains(SealFlags::SHRINK) {
+            return Err(Error::new(ErrorKind::Connect, "a peer's shared memory is not sealed"));
+        }
+        let len = fstat(file).map_err(unreadable)?.st_size as usize;
+        if links > len || ring_bytes(link, links).end > len {
+            return Err(Error::new(
+                ErrorKind::Connect,
+                "a peer's ring lies outside its shared memory",
+            ));
+        }
+        let mapping = Mapping::shared(file.as_fd(), len, ProtFlags::empty())?;
+        let arena =
+            Self { ring: ring_in(&mapping, link, links), mapping, readable: Cell::default() };
+        arena.allow_reading(ring_bytes(link, links))?;
+        if whole {
+            arena.widen(0, len)?;
+        }
+        Ok(arena)
     }
-    Mapping::shared(
-        file.as_fd(),
-        fstat(file).map_err(unreadable)?.st_size as usize,
-        ProtFlags::READ,
-    )
+
+    /// The address of `len` readable bytes.
+    #[inline]
+    pub(super) fn source(&self, offset: usize, len: usize) -> Result<*const u8> {
+        let (start, end) = self.readable.get();
+        if offset < start || offset.saturating_add(len) > end {
+            self.widen(offset, len)?;
+        }
+        Ok(self.mapping.address().wrapping_add(offset))
+    }
+
+    /// Needed only where a page fault follows anyway, which in a benchmark is during the warm-up.
+    #[cold]
+    fn widen(&self, offset: usize, len: usize) -> Result<()> {
+        Burst::of(len).at(offset).check(self.mapping.len())?;
+        let wanted = match self.readable.get() {
+            (_, 0) => offset..offset + len,
+            (start, end) => start.min(offset)..end.max(offset + len),
+        };
+        self.allow_reading(wanted).map(|pages| self.readable.set((pages.start, pages.end)))
+    }
+
+    /// Takes bytes of the arena, and returns all those that share their pages.
+    fn allow_reading(&self, bytes: Range<usize>) -> Result<Range<usize>> {
+        let page = rustix::param::page_size();
+        let pages =
+            bytes.start / page * page..bytes.end.next_multiple_of(page).min(self.mapping.len());
+        let start = self.mapping.address().wrapping_add(pages.start);
+        // SAFETY: the pages belong to the mapping, and no access to them is taken away.
+        unsafe { mprotect(start.cast(), pages.len(), MprotectFlags::READ) }.map_err(|errno| {
+            Error::os(ErrorKind::Exhausted, "cannot map a peer's shared memory", errno)
+                .advise("Raise the sysctl vm.max_map_count, or use fewer ranks on this host")
+        })?;
+        Ok(pages)
+    }
 }

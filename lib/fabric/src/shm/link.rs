@@ -1,6 +1,6 @@
 //! Sending and receiving over one pair of rings.
 
-use super::parts::SLOTS;
+use super::arena::{Arena, PeerArena};
 use super::ring::{ELSEWHERE, Elsewhere, Filled, INLINE_BYTES, Ring};
 use crate::burst::Backlog;
 use crate::memory::Mapping;
@@ -19,15 +19,14 @@ pub(super) struct Link {
     /// Sends that found the ring full.
     sends: Backlog,
     /// Large sends that the peer has yet to copy, with their messages' numbers.
-    on_loan: VecDeque<(Range<u64>, Lent)>,
+    uncopied: VecDeque<(Range<u64>, Lent)>,
     receives: Backlog,
 }
 
 struct Rings {
     outgoing: *const Ring,
-    incoming: *const Ring,
     own_arena: Rc<Mapping>,
-    far_arena: Mapping,
+    far_arena: PeerArena,
     published: u64,
     /// How many of the published messages the peer is known to have taken.
     delivered: u64,
@@ -37,40 +36,23 @@ struct Rings {
 }
 
 impl Link {
-    pub(super) fn new(
-        own_arena: Rc<Mapping>,
-        link: usize,
-        far_arena: Mapping,
-        far_link: usize,
-    ) -> Result<Self> {
-        let ring = |arena: &Mapping, index: usize| {
-            (index < arena.len() / size_of::<Ring>())
-                .then(|| arena.address().cast_const().cast::<Ring>().wrapping_add(index))
-                .ok_or_else(|| {
-                    Error::new(ErrorKind::Connect, "a peer's ring lies outside its shared memory")
-                })
+    pub(super) fn new(own: &Arena, link: usize, far_arena: PeerArena) -> Self {
+        let rings = Rings {
+            outgoing: own.ring(link),
+            own_arena: own.mapping(),
+            far_arena,
+            published: 0,
+            delivered: 0,
+            taken: 0,
+            last_source: Cell::new(null()),
         };
-        let (outgoing, incoming) = (ring(&own_arena, link)?, ring(&far_arena, far_link)?);
-        Ok(Self {
-            rings: Rings {
-                outgoing,
-                incoming,
-                own_arena,
-                far_arena,
-                published: 0,
-                delivered: 0,
-                taken: 0,
-                last_source: Cell::new(null()),
-            },
-            sends: Backlog::new(),
-            on_loan: VecDeque::with_capacity(SLOTS as usize + 1),
-            receives: Backlog::new(),
-        })
+        let uncopied = VecDeque::with_capacity(rings.outgoing().capacity() as usize + 1);
+        Self { rings, sends: Backlog::new(), uncopied, receives: Backlog::new() }
     }
 
     #[inline]
     pub(super) fn sent(&self) -> u64 {
-        self.on_loan
+        self.uncopied
             .front()
             .map_or(self.rings.published, |(messages, _)| messages.start.max(self.rings.delivered))
     }
@@ -93,7 +75,7 @@ impl Link {
         if self.sends.bursts.is_empty() && burst.count <= self.rings.room() {
             burst.check(buffer.len())?;
             // SAFETY: the burst is in bounds and, if large, in the arena; the ring has room.
-            unsafe { Self::publish(&mut self.rings, &mut self.on_loan, buffer, burst) };
+            unsafe { Self::publish(&mut self.rings, &mut self.uncopied, buffer, burst) };
             self.sends.posted += burst.count;
         } else {
             self.sends.push(buffer, burst)?;
@@ -123,14 +105,17 @@ impl Link {
     #[inline]
     pub(super) fn learn_what_was_taken(&mut self) {
         self.rings.note_delivered(self.rings.incoming().taken());
-        self.end_loans();
+        self.release_copied();
     }
 
     #[inline]
-    fn end_loans(&mut self) {
-        while self.on_loan.front().is_some_and(|(messages, _)| messages.end <= self.rings.delivered)
+    fn release_copied(&mut self) {
+        while self
+            .uncopied
+            .front()
+            .is_some_and(|(messages, _)| messages.end <= self.rings.delivered)
         {
-            self.on_loan.pop_front();
+            self.uncopied.pop_front();
         }
     }
 
@@ -142,7 +127,7 @@ impl Link {
             unsafe {
                 Self::publish(
                     &mut self.rings,
-                    &mut self.on_loan,
+                    &mut self.uncopied,
                     &cursor.buffer,
                     cursor.rest.times(count),
                 )
@@ -161,7 +146,7 @@ impl Link {
     #[inline]
     unsafe fn publish(
         rings: &mut Rings,
-        on_loan: &mut VecDeque<(Range<u64>, Lent)>,
+        uncopied: &mut VecDeque<(Range<u64>, Lent)>,
         buffer: &Lent,
         burst: Burst,
     ) {
@@ -183,7 +168,7 @@ impl Link {
         }
         rings.published = messages.end;
         if len > INLINE_BYTES && burst.count > 0 {
-            on_loan.push_back((messages, buffer.hold()));
+            uncopied.push_back((messages, buffer.hold()));
         }
     }
 
@@ -193,9 +178,11 @@ impl Link {
         let Some(cursor) = self.receives.bursts.front_mut() else { return Ok(()) };
         let (first, rest) = (self.rings.taken, cursor.rest);
         let (mut count, mut delivered, mut to) = (0, 0, cursor.address());
+        let ring = self.rings.incoming();
         // A lap at most, so that a sender which waits for room hears of it.
-        while count < rest.count.min(SLOTS) {
-            let Some(slot) = self.rings.incoming().peek(first + count) else { break };
+        let most = rest.count.min(ring.capacity());
+        while count < most {
+            let Some(slot) = ring.peek(first + count) else { break };
             // SAFETY: `recv` checked the burst, and the cursor keeps its buffer from the caller.
             unsafe { self.rings.copy_out(&slot, to, rest.len) }?;
             (count, delivered, to) = (count + 1, slot.taken, to.wrapping_add(rest.stride));
@@ -208,7 +195,7 @@ impl Link {
                 self.receives.bursts.pop_front();
             }
             self.rings.note_delivered(delivered);
-            self.end_loans();
+            self.release_copied();
         } else if (INLINE_BYTES + 1..=PREFETCHED_BYTES).contains(&rest.len) {
             // Senders reuse buffers, so the bytes can cross together with the slot that names them.
             prefetch(self.rings.last_source.get(), rest.len);
@@ -221,26 +208,26 @@ impl Drop for Link {
     /// The peer has its own mapping, so it can still copy a message after this end has gone.
     fn drop(&mut self) {
         self.learn_what_was_taken();
-        self.on_loan.iter().for_each(|(_, buffer)| buffer.forbid_reclaiming());
+        self.uncopied.iter().for_each(|(_, buffer)| buffer.forbid_reclaiming());
     }
 }
 
 impl Rings {
     #[inline]
     fn outgoing(&self) -> &Ring {
-        // SAFETY: `Link::new` checked that the ring lies in the arena, which this value keeps mapped.
+        // SAFETY: the ring lies in the arena, which this value keeps mapped.
         unsafe { &*self.outgoing }
     }
 
     #[inline]
     fn incoming(&self) -> &Ring {
         // SAFETY: as for `outgoing`. All of a ring is in cells, so the peer may change it.
-        unsafe { &*self.incoming }
+        unsafe { &*self.far_arena.ring }
     }
 
     #[inline]
     fn room(&self) -> u64 {
-        SLOTS - (self.published - self.delivered)
+        self.outgoing().capacity() - (self.published - self.delivered)
     }
 
     #[inline]
@@ -270,8 +257,7 @@ impl Rings {
         if place.len != len {
             return Err(Error::length_mismatch(len, place.len));
         }
-        Burst::of(len).at(place.offset).check(self.far_arena.len())?;
-        let from = self.far_arena.address().wrapping_add(place.offset);
+        let from = self.far_arena.source(place.offset, len)?;
         // SAFETY: the source is in the peer's arena, as just checked, which is not one of our buffers.
         unsafe { copy_nonoverlapping(from, to, len) };
         self.last_source.set(from);

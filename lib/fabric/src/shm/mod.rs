@@ -4,9 +4,12 @@
 //! rank's outgoing rings and its buffers. A message of up to [`INLINE_BYTES`] travels inside one
 //! cache line of a ring. For a larger one the line says where the message lies, and the receiver
 //! copies it, once, straight from the sender's buffer.
+//!
+//! Where all ranks talk to each other, what a link costs is paid for every pair. So a rank with many
+//! links has shorter rings, and opens only those pages of a peer's arena that it reads.
 
 mod arena;
-mod handover;
+mod connect;
 mod link;
 mod ring;
 
@@ -14,8 +17,6 @@ mod ring;
 mod parts {
     pub(super) use std::cell::UnsafeCell;
     pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
-
-    pub(super) const SLOTS: u64 = 256;
 }
 
 pub use ring::INLINE_BYTES;
@@ -60,10 +61,9 @@ impl Transport for Shm {
 
     fn connect(config: &Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
         let (arena, file) = Arena::new(peers.len(), config.capacity)?;
-        let far_ends = handover::swap_arenas(mailbox, peers, &file)?;
-        let link =
-            |(link, (far_arena, far_link))| Link::new(arena.mapping(), link, far_arena, far_link);
-        let links = far_ends.into_iter().enumerate().map(link).collect::<Result<_>>()?;
+        let far_ends = connect::exchange_arenas(mailbox, peers, &arena, &file)?;
+        let link = |(link, far_arena)| Link::new(&arena, link, far_arena);
+        let links = far_ends.into_iter().enumerate().map(link).collect();
         Ok(Self { links, arena })
     }
 
@@ -124,12 +124,13 @@ unsafe impl Messaging for Shm {
 
 #[cfg(test)]
 mod tests {
-    use super::parts::SLOTS;
     use super::ring::Ring;
+
+    const SLOTS: u64 = 256;
 
     #[test]
     fn a_stale_slot_never_looks_new_when_stamps_wrap() {
-        let ring = Ring::zeroed();
+        let ring = Ring::zeroed::<{ SLOTS as usize }>();
         let first = (1 << 32) - 3 * SLOTS;
         for message in first..first + 6 * SLOTS {
             assert!(ring.peek(message).is_none());

@@ -7,7 +7,7 @@
 //!
 //! The peer's mapping is read-only, where Rust allows only relaxed loads: hence load, then fence.
 
-use super::parts::{AtomicU32, AtomicU64, SLOTS, UnsafeCell, fence};
+use super::parts::{AtomicU32, AtomicU64, UnsafeCell, fence};
 use std::sync::atomic::Ordering;
 
 /// The largest message that travels inside a ring.
@@ -15,10 +15,11 @@ pub const INLINE_BYTES: usize = 48;
 /// The `len` of a slot whose payload is an [`Elsewhere`].
 pub(super) const ELSEWHERE: u32 = u32::MAX;
 
+/// The number of slots is a power of two.
 #[repr(C)]
-pub(super) struct Ring {
-    slots: [Slot; SLOTS as usize],
+pub(super) struct Ring<Slots: ?Sized = [Slot]> {
     taken: Counter,
+    slots: Slots,
 }
 
 /// Kept two cache lines from its neighbours, as CPUs fetch lines in pairs.
@@ -26,7 +27,7 @@ pub(super) struct Ring {
 struct Counter(AtomicU64);
 
 #[repr(C, align(64))]
-struct Slot {
+pub(super) struct Slot {
     stamp: AtomicU32,
     len: UnsafeCell<u32>,
     /// A copy of the owner's `taken`, which saves the peer a cache miss in request-reply traffic.
@@ -56,8 +57,14 @@ fn stamp(message: u64) -> u32 {
 
 impl Ring {
     #[inline]
+    pub(super) fn capacity(&self) -> u64 {
+        self.slots.len() as u64
+    }
+
+    #[inline]
     fn slot(&self, message: u64) -> &Slot {
-        &self.slots[(message % SLOTS) as usize]
+        // SAFETY: a ring has at least one slot, so the mask leaves a valid index.
+        unsafe { self.slots.get_unchecked(message as usize & (self.slots.len() - 1)) }
     }
 
     /// Publishes a message whose payload `write` supplies.
@@ -114,13 +121,14 @@ impl Ring {
 #[cfg(test)]
 impl Ring {
     /// A ring as a new arena holds it.
-    pub(super) fn zeroed() -> Self {
+    pub(super) fn zeroed<const SLOTS: usize>() -> Box<Self> {
         let slot = |_| Slot {
             stamp: AtomicU32::new(0),
             len: UnsafeCell::new(0),
             taken: UnsafeCell::new(0),
             payload: UnsafeCell::new([0; INLINE_BYTES]),
         };
-        Self { slots: std::array::from_fn(slot), taken: Counter(AtomicU64::new(0)) }
+        let slots: [Slot; SLOTS] = std::array::from_fn(slot);
+        Box::new(Ring { taken: Counter(AtomicU64::new(0)), slots })
     }
 }

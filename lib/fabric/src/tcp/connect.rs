@@ -17,7 +17,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Unproven connections kept at once, beyond those expected. The oldest makes way.
-const STRANGERS: usize = 64;
+const SPARE_PENDING: usize = 64;
 const ROUTES: &str = "Check routes and firewalls between the hosts, or name the interface to use";
 
 struct Offer {
@@ -52,19 +52,20 @@ pub(super) fn connect(
     let offer = |((host_name, addresses), token)| Offer { host_name, addresses, token };
     let offers: Vec<_> = hosts.into_iter().zip(far_tokens).map(offer).collect();
 
-    let (rank, patience) = (mailbox.rank(), mailbox.patience());
+    let (rank, timeout) = (mailbox.rank(), mailbox.patience());
     let lower = peers.iter().zip(&offers).filter(|(peer, _)| **peer < rank);
     let names: BTreeSet<_> = lower.filter_map(|(_, offer)| offer.deciding_name()).collect();
-    let resolved = resolve(&names, patience / 4, look_up);
+    let resolved = resolve(&names, timeout / 4, look_up);
 
     let mut streams = Vec::new();
     for ((&peer, offer), token) in peers.iter().zip(&offers).zip(&tokens) {
         let named = offer.deciding_name().and_then(|name| resolved.get(name));
         let named = named.map_or(&[][..], Vec::as_slice);
-        let dialled = (peer < rank).then(|| dial(peer, offer, named, token, &interfaces, patience));
-        streams.push(dialled.transpose()?);
+        let connected =
+            (peer < rank).then(|| connect_to_peer(peer, offer, named, token, &interfaces, timeout));
+        streams.push(connected.transpose()?);
     }
-    answer(&listeners, &offers, &tokens, &mut streams, Instant::now() + patience)?;
+    accept_links(&listeners, &offers, &tokens, &mut streams, Instant::now() + timeout)?;
     let streams: Vec<_> = streams.into_iter().flatten().collect();
     let mut description = describe(streams.first(), &interfaces);
     if let Some(late) = names.iter().find(|name| !resolved.contains_key(**name)) {
@@ -101,24 +102,24 @@ fn listen(config: &Config, interfaces: &[Interface]) -> Result<Vec<TcpListener>>
 }
 
 /// `named` are the addresses that the peer's name resolves to.
-fn dial(
+fn connect_to_peer(
     peer: usize,
     offer: &Offer,
     named: &[IpAddr],
     own: &Token,
     interfaces: &[Interface],
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<TcpStream> {
     let mut addresses = offer.addresses.clone();
     addresses.sort_by_key(|address| {
         let also_ours = interfaces.iter().any(|interface| interface.ip() == address.ip());
         (also_ours, !named.contains(&address.ip()), address.is_ipv6())
     });
-    // Half the patience in all, so that this side's reasons come before the other side's time-out.
-    let each = patience / (2 * addresses.len().max(1) as u32);
+    // Half the timeout in all, so that this side's reasons come before the other side's time-out.
+    let each = timeout / (2 * addresses.len().max(1) as u32);
     let mut failures = Vec::new();
     for address in addresses {
-        match prove(address, offer, own, each, patience) {
+        match connect_to_address(address, offer, own, each, timeout) {
             Ok(stream) => return Ok(stream),
             Err(error) => failures.push(format!("{address}: {error}")),
         }
@@ -130,7 +131,7 @@ fn dial(
     .advise(ROUTES))
 }
 
-fn prove(
+fn connect_to_address(
     address: SocketAddr,
     offer: &Offer,
     own: &Token,
@@ -149,8 +150,8 @@ fn prove(
     }
 }
 
-/// Accepts connections until every link has its stream. Strangers are dropped and delay nothing.
-fn answer(
+/// Accepts connections until every link has its stream. Other connections are dropped and delay nothing.
+fn accept_links(
     listeners: &[TcpListener],
     offers: &[Offer],
     tokens: &[Token],
@@ -159,7 +160,7 @@ fn answer(
 ) -> Result<()> {
     let mut unproven = VecDeque::new();
     let mut out_of_files = false;
-    let answered = poll_until(deadline, "a peer's TCP connection", || {
+    let accepted_all = poll_until(deadline, "a peer's TCP connection", || {
         let mut note =
             |error: &io::Error| out_of_files |= error.raw_os_error() == Some(libc::EMFILE);
         let accepted =
@@ -183,10 +184,10 @@ fn answer(
                 streams[link].get_or_insert(stream);
             }
         }
-        unproven.drain(..unproven.len().saturating_sub(offers.len() + STRANGERS));
+        unproven.drain(..unproven.len().saturating_sub(offers.len() + SPARE_PENDING));
         Ok(streams.iter().all(Option::is_some))
     });
-    answered.map_err(|error| {
+    accepted_all.map_err(|error| {
         error.advise(if out_of_files { "Raise the open-file limit (ulimit -n)" } else { ROUTES })
     })
 }
@@ -210,34 +211,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn strangers_and_wrong_addresses_neither_join_nor_delay_a_link() {
+    fn unproven_connections_and_wrong_addresses_neither_join_nor_delay_a_link() {
         let interfaces = if_addrs::get_if_addrs().unwrap();
         let listeners = listen(&Config::loopback(), &interfaces).unwrap();
         let address = listeners[0].local_addr().unwrap();
         let _silent = TcpStream::connect(address).unwrap();
         let mut garbage = TcpStream::connect(address).unwrap();
         garbage.write_all(&[7; 16]).unwrap();
-        let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
+        let other_program = TcpListener::bind("127.0.0.1:0").unwrap();
 
-        let (low, high, patience) = ([1; 16], [2; 16], Duration::from_secs(30));
+        let (low, high, timeout) = ([1; 16], [2; 16], Duration::from_secs(30));
         let offer = |addresses, token| Offer { host_name: None, addresses, token };
-        let lower = offer(vec![impostor.local_addr().unwrap(), address], low);
+        let lower = offer(vec![other_program.local_addr().unwrap(), address], low);
         let mut streams = [None];
         std::thread::scope(|scope| {
-            scope.spawn(|| impostor.accept().unwrap().0.write_all(&[9; 16]));
-            let dialled =
-                scope.spawn(|| dial(0, &lower, &[], &high, &interfaces, patience).unwrap());
-            answer(
+            scope.spawn(|| other_program.accept().unwrap().0.write_all(&[9; 16]));
+            let connected = scope
+                .spawn(|| connect_to_peer(0, &lower, &[], &high, &interfaces, timeout).unwrap());
+            accept_links(
                 &listeners,
                 &[offer(vec![], high)],
                 &[low],
                 &mut streams,
-                Instant::now() + patience,
+                Instant::now() + timeout,
             )
             .unwrap();
             let accepted = streams[0].as_ref().unwrap().peer_addr().unwrap();
-            assert_eq!(accepted, dialled.join().unwrap().local_addr().unwrap());
+            assert_eq!(accepted, connected.join().unwrap().local_addr().unwrap());
         });
-        assert!(!matches!(garbage.read(&mut [0; 16]), Ok(1..)), "a stranger was shown a token");
+        assert!(
+            !matches!(garbage.read(&mut [0; 16]), Ok(1..)),
+            "an unproven connection was shown a token"
+        );
     }
 }

@@ -37,7 +37,7 @@ mod tests {
     use std::net::Ipv4Addr;
 
     #[test]
-    fn a_silent_resolver_is_left_behind() {
+    fn a_silent_resolver_is_not_waited_for() {
         let names = BTreeSet::from(["127.0.0.1"]);
         let prompt = resolve(&names, Duration::from_secs(60), look_up);
         assert_eq!(prompt["127.0.0.1"], [Ipv4Addr::LOCALHOST]);

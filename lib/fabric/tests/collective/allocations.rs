@@ -1,6 +1,6 @@
 //! A program that has run once runs again without allocating.
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Credited, Program, Schedule};
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::{Mailbox, ThreadMailbox, Transport};
@@ -10,7 +10,7 @@ use std::time::Instant;
 fn only_the_first_run_allocates() {
     for size in [8, 4096] {
         let call = Call::new(Collective::Allreduce, 2, size);
-        ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        ThreadMailbox::run(2, TIMEOUT, |mailbox| {
             let schedule = Schedule::new(&call, Algorithm::Rabenseifner, mailbox.rank()).unwrap();
             let peers = Vec::from_iter(schedule.peers());
             let config = shm::Config::default();
@@ -18,7 +18,7 @@ fn only_the_first_run_allocates() {
             let mut buffer = transport.allocate(schedule.footprint()).unwrap().lend();
             let mut program = Program::new(&schedule, &peers).unwrap();
             let mut run = |_| {
-                program.run_until(&mut transport, &mut buffer, Instant::now() + PATIENCE).unwrap();
+                program.run_until(&mut transport, &mut buffer, Instant::now() + TIMEOUT).unwrap();
             };
             let counts = [1, 49].map(|runs| {
                 allocation_counter::measure(|| (0..runs).for_each(&mut run)).count_total

@@ -1,7 +1,7 @@
 //! The credit layer, over a transport that fails any message that RC would have to send again.
 
 use crate::transports::verify_all;
-use crate::{PATIENCE, seeded};
+use crate::{TIMEOUT, seeded};
 use fabbench_fabric::collective::Credited;
 use fabbench_fabric::collective::credited::{EAGER_BYTES, SLOTS};
 use fabbench_fabric::shm::{self, Shm};
@@ -101,8 +101,8 @@ fn receive_late<T: Messaging<Config = Arc<Queues>>>(runs: &[(usize, u64)]) -> Re
     let lens: Vec<usize> = runs.iter().flat_map(|&(len, n)| vec![len; n as usize]).collect();
     let bytes = |at: usize, len| (at..at + len).map(|at| (at % 251) as u8);
     let both_posted = std::sync::Barrier::new(2);
-    let verdicts = ThreadMailbox::run(2, PATIENCE, |mailbox| {
-        let deadline = Instant::now() + PATIENCE;
+    let verdicts = ThreadMailbox::run(2, TIMEOUT, |mailbox| {
+        let deadline = Instant::now() + TIMEOUT;
         let peers = [1 - mailbox.rank()];
         let mut transport = T::connect(&queues, mailbox, &peers)?;
         let mut source = transport.allocate(lens.len() + 5000)?;
@@ -146,7 +146,7 @@ proptest! {
 #[test]
 fn credits_conform() {
     let queues = Arc::default();
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         conformance::messaging::<Credited<Strict>>(&queues, mailbox).unwrap()
     });
 }
@@ -160,8 +160,8 @@ fn no_collective_finds_a_receiver_not_ready() {
 #[test]
 fn small_messages_that_nobody_receives_do_not_hold_up_a_large_one_the_other_way() {
     let queues = Arc::default();
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
-        let (peer, deadline) = (1 - mailbox.rank(), Instant::now() + PATIENCE);
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
+        let (peer, deadline) = (1 - mailbox.rank(), Instant::now() + TIMEOUT);
         let mut transport = Credited::<Strict>::connect(&queues, mailbox, &[peer]).unwrap();
         let [small, large] = [8, 5000].map(|len| transport.allocate(len).unwrap().lend());
         if peer == 1 {
@@ -181,7 +181,7 @@ fn small_messages_that_nobody_receives_do_not_hold_up_a_large_one_the_other_way(
 #[test]
 fn the_count_of_posts_never_wraps() {
     let queues = Arc::default();
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let peer = [1 - mailbox.rank()];
         let mut transport = Credited::<Strict>::connect(&queues, mailbox, &peer).unwrap();
         let buffer = transport.allocate(5000).unwrap().lend();

@@ -10,7 +10,7 @@ use fabbench_fabric::collective::{Algorithm, Collective};
 use proptest::test_runner::{Config, RngSeed};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 fn every_algorithm() -> impl Iterator<Item = (Collective, Algorithm)> {
     let of = |collective| Algorithm::of(collective).map(move |algorithm| (collective, algorithm));

@@ -1,6 +1,6 @@
 //! The executor, with ranks as threads.
 
-use crate::{PATIENCE, every_algorithm};
+use crate::{TIMEOUT, every_algorithm};
 use fabbench_fabric::collective::{
     Algorithm, Call, Check, Collective, Datatype, Operator, Program, Reduction, Routed, Schedule,
     Spread, routed,
@@ -26,7 +26,7 @@ fn schedules(ranks: usize, rank: usize) -> Vec<Schedule> {
 }
 
 pub fn verify_all<T: Messaging>(ranks: usize, config: impl Fn(usize) -> T::Config + Sync) {
-    ThreadMailbox::run(ranks, PATIENCE, |mailbox| {
+    ThreadMailbox::run(ranks, TIMEOUT, |mailbox| {
         let schedules = schedules(ranks, mailbox.rank());
         let peers = Vec::from_iter(BTreeSet::from_iter(schedules.iter().flat_map(Schedule::peers)));
         let mut transport = T::connect(&config(mailbox.rank()), mailbox, &peers).unwrap();
@@ -36,7 +36,7 @@ pub fn verify_all<T: Messaging>(ranks: usize, config: impl Fn(usize) -> T::Confi
             let (check, mut program) =
                 (Check::new(schedule, seed), Program::new(schedule, &peers).unwrap());
             check.prepare(buffer.borrow_back().unwrap());
-            program.run_until(&mut transport, &mut buffer, Instant::now() + PATIENCE).unwrap();
+            program.run_until(&mut transport, &mut buffer, Instant::now() + TIMEOUT).unwrap();
             check.verify(buffer.borrow_back().unwrap()).unwrap();
         }
         exchange(mailbox, &peers, |_| ()).unwrap();
@@ -68,7 +68,7 @@ fn every_algorithm_is_right_when_only_some_peers_are_local() {
 #[test]
 fn routing_conforms_either_way() {
     for config in [routes(vec![0, 1]), routes(vec![])] {
-        ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        ThreadMailbox::run(2, TIMEOUT, |mailbox| {
             conformance::messaging::<Routed<Shm, Tcp>>(&config, mailbox).unwrap()
         });
     }
@@ -76,7 +76,7 @@ fn routing_conforms_either_way() {
 
 #[test]
 fn a_program_refuses_a_buffer_that_it_cannot_have_and_gives_up_on_a_silent_peer() {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let peers = [1 - mailbox.rank()];
         let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peers).unwrap();
         if mailbox.rank() == 1 {

@@ -3,15 +3,17 @@
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::tcp::{self, Tcp};
 use fabbench_fabric::{
-    Buffer, Burst, ErrorKind, Mailbox, Messaging, ThreadMailbox, Transport, conformance, exchange,
+    Buffer, Burst, ErrorKind, Mailbox, Messaging, ThreadMailbox, Transport, allgather, barrier,
+    conformance,
 };
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn conforms<T: Messaging<Config: Sync>>(config: T::Config) {
     for passed in
-        ThreadMailbox::run(2, PATIENCE, |mailbox| conformance::messaging::<T>(&config, mailbox))
+        ThreadMailbox::run(2, TIMEOUT, |mailbox| conformance::messaging::<T>(&config, mailbox))
     {
         assert!(!passed.unwrap().is_empty());
     }
@@ -31,14 +33,14 @@ fn tcp_conforms_with_and_without_batching() {
 #[test]
 fn shm_reports_a_receive_of_the_wrong_length() {
     for (sent, expected) in [(8, 9), (8, 100), (100, 8), (100, 101)] {
-        let errors = ThreadMailbox::run(2, PATIENCE, |mailbox| {
+        let errors = ThreadMailbox::run(2, TIMEOUT, |mailbox| {
             let peer = [1 - mailbox.rank()];
             let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peer).unwrap();
             let (source, sink) =
                 (shm.allocate(200).unwrap().lend(), shm.allocate(200).unwrap().lend());
             shm.send(0, &source, Burst::of(sent)).unwrap();
             let received = shm.recv(0, &sink, Burst::of(expected)).unwrap();
-            shm.wait_received(received, Instant::now() + PATIENCE).unwrap_err().to_string()
+            shm.wait_received(received, Instant::now() + TIMEOUT).unwrap_err().to_string()
         });
         assert_eq!(
             errors[0],
@@ -49,7 +51,7 @@ fn shm_reports_a_receive_of_the_wrong_length() {
 
 #[test]
 fn shm_refuses_memory_that_peers_cannot_map_and_more_than_its_capacity() {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let peer = [1 - mailbox.rank()];
         let mut shm = Shm::connect(&shm::Config { capacity: 1 << 16 }, mailbox, &peer).unwrap();
         let private = Buffer::new(100).unwrap().lend();
@@ -64,14 +66,14 @@ fn shm_refuses_memory_that_peers_cannot_map_and_more_than_its_capacity() {
 
 #[test]
 fn tcp_reports_a_peer_that_has_gone_and_keeps_a_forgotten_buffer() {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let peer = [1 - mailbox.rank()];
         let mut tcp = Tcp::connect(&tcp::Config::loopback(), mailbox, &peer).unwrap();
-        exchange(mailbox, &peer, |_| ()).unwrap();
+        barrier(mailbox, &peer).unwrap();
         if mailbox.rank() == 0 {
             let sink = tcp.allocate(8).unwrap().lend();
             let received = tcp.recv(0, &sink, Burst::of(8)).unwrap();
-            let error = tcp.wait_received(received, Instant::now() + PATIENCE).unwrap_err();
+            let error = tcp.wait_received(received, Instant::now() + TIMEOUT).unwrap_err();
             assert!(error.to_string().contains("connection to rank 1 broke"), "{error}");
             std::mem::forget(tcp);
             assert!(sink.reclaim().is_err());
@@ -83,7 +85,7 @@ fn tcp_reports_a_peer_that_has_gone_and_keeps_a_forgotten_buffer() {
 fn tcp_says_when_it_lowers_the_batch() {
     for (batch, notes) in [(64, 0), (65, 1)] {
         let config = tcp::Config { batch, ..tcp::Config::loopback() };
-        let described = ThreadMailbox::run(1, PATIENCE, |mailbox| {
+        let described = ThreadMailbox::run(1, TIMEOUT, |mailbox| {
             Tcp::connect(&config, mailbox, &[]).unwrap().describe()
         });
         assert_eq!((&*described[0].settings["batch"], described[0].notes.len()), ("64", notes));
@@ -92,30 +94,82 @@ fn tcp_says_when_it_lowers_the_batch() {
 
 #[test]
 fn dropping_shm_gives_back_only_the_buffers_that_the_peer_has_copied() {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
-        let (peer, deadline) = ([1 - mailbox.rank()], Instant::now() + PATIENCE);
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
+        let (peer, deadline) = ([1 - mailbox.rank()], Instant::now() + TIMEOUT);
         let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peer).unwrap();
         let [mut first, mut second] = [(); 2].map(|()| shm.allocate(100).unwrap().lend());
         if mailbox.rank() == 0 {
             second.borrow_back().unwrap().fill(7);
             shm.send(0, &first, Burst::of(100)).unwrap();
             shm.send(0, &second, Burst::of(100)).unwrap();
-            exchange(mailbox, &peer, |_| ()).unwrap();
+            barrier(mailbox, &peer).unwrap();
             drop(shm);
             assert!(first.borrow_back().is_ok() && second.borrow_back().is_err());
             drop((first, second));
-            exchange(mailbox, &peer, |_| ()).unwrap();
+            barrier(mailbox, &peer).unwrap();
         } else {
             for buffer in [&first, &second] {
                 let received = shm.recv(0, buffer, Burst::of(100)).unwrap();
                 shm.wait_received(received, deadline).unwrap();
                 if received.count == 1 {
                     // The sender drops its end between these two.
-                    exchange(mailbox, &peer, |_| ()).unwrap();
-                    exchange(mailbox, &peer, |_| ()).unwrap();
+                    barrier(mailbox, &peer).unwrap();
+                    barrier(mailbox, &peer).unwrap();
                 }
             }
             assert_eq!(second.borrow_back().unwrap(), [7; 100]);
         }
     });
+}
+
+/// The KiB that this process has mapped of the files in which `addresses` lie.
+fn resident_kib(addresses: &[usize]) -> usize {
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let (mut inode, mut wanted, mut sizes) = ("", HashSet::new(), Vec::new());
+    for words in smaps.lines().map(|line| Vec::from_iter(line.split_whitespace())) {
+        if let Some((start, end)) = words[0].split_once('-') {
+            let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).unwrap());
+            inode = words[4];
+            wanted.extend(addresses.iter().filter(|it| (start..end).contains(it)).map(|_| inode));
+        } else if words[0] == "Rss:" {
+            sizes.push((inode, words[1].parse::<usize>().unwrap()));
+        }
+    }
+    sizes.iter().filter(|(inode, _)| wanted.contains(inode)).map(|(_, kib)| kib).sum()
+}
+
+#[test]
+fn with_many_links_shm_maps_a_few_pages_of_each_peer_and_its_short_rings_wrap() {
+    const RANKS: usize = 40;
+    let block = rustix::param::page_size();
+    let resident = ThreadMailbox::run(RANKS, TIMEOUT, |mailbox| {
+        let (rank, deadline) = (mailbox.rank(), Instant::now() + TIMEOUT);
+        let peers = Vec::from_iter((0..RANKS).filter(|&peer| peer != rank));
+        let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peers).unwrap();
+        let [mut source, mut sink] = [(); 2].map(|()| shm.allocate(RANKS * block).unwrap().lend());
+        let blocks = source.borrow_back().unwrap().chunks_mut(block);
+        blocks.enumerate().for_each(|(to, bytes)| bytes.fill((rank + 3 * to) as u8));
+        let burst = |peer: usize| Burst::of(block).at(peer * block).times(100);
+        let post = |(link, &peer)| {
+            (
+                shm.send(link, &source, burst(peer)).unwrap(),
+                shm.recv(link, &sink, burst(peer)).unwrap(),
+            )
+        };
+        for (sent, received) in Vec::from_iter(peers.iter().enumerate().map(post)) {
+            shm.wait_received(received, deadline).unwrap();
+            shm.wait_sent(sent, deadline).unwrap();
+        }
+        let sink = sink.borrow_back().unwrap();
+        for &from in &peers {
+            assert_eq!(sink[from * block..][..block], vec![(from + 3 * rank) as u8; block]);
+        }
+        let addresses = allgather(mailbox, &peers, &sink.as_ptr().addr()).unwrap();
+        let resident = (rank == 0).then(|| resident_kib(&addresses));
+        barrier(mailbox, &peers).unwrap();
+        resident
+    });
+    // The owner has two blocks and a ring for each peer. The peer maps one block and the ring.
+    let pages_a_pair = resident[0].unwrap() as f64 * 1024.0 / (block * RANKS * RANKS) as f64;
+    assert!((3.0..7.0).contains(&pages_a_pair), "{pages_a_pair} pages for each pair");
 }

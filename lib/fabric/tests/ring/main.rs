@@ -8,17 +8,19 @@ mod parts;
 #[path = "../../src/shm/ring.rs"]
 mod ring;
 
-use parts::{Edge, SLOTS, UnsafeCell, WEAKENED, as_owner};
+use parts::{Edge, UnsafeCell, WEAKENED, as_owner};
 use ring::{ELSEWHERE, Elsewhere, Ring};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+/// Few, so that three messages reuse a slot.
+const SLOTS: u64 = 2;
 const MESSAGES: u64 = SLOTS + 1;
 
 /// What one rank owns.
 struct Arena {
-    ring: Ring,
+    ring: Box<Ring>,
     buffer: UnsafeCell<u64>,
 }
 
@@ -36,7 +38,7 @@ struct End {
 impl End {
     fn send(&mut self) -> Option<()> {
         let message = self.published;
-        if message - self.delivered == if self.large { 1 } else { SLOTS } {
+        if message - self.delivered == if self.large { 1 } else { self.own.ring.capacity() } {
             let delivered = self.far.ring.taken();
             self.delivered = (delivered > self.delivered).then_some(delivered)?;
         }
@@ -82,7 +84,12 @@ fn explore(large: bool, [first, second]: [Step; 2]) {
     let finished = Arc::new(AtomicBool::new(false));
     let ever_finished = Arc::clone(&finished);
     loom::model(move || {
-        let arena = || Rc::new(Arena { ring: Ring::zeroed(), buffer: UnsafeCell::new(0) });
+        let arena = || {
+            Rc::new(Arena {
+                ring: Ring::zeroed::<{ SLOTS as usize }>(),
+                buffer: UnsafeCell::new(0),
+            })
+        };
         let (one, other) = (arena(), arena());
         let side = |own: &Rc<Arena>, far: &Rc<Arena>, step: Step| {
             let (own, far) = (Rc::clone(own), Rc::clone(far));
@@ -117,9 +124,9 @@ fn weakening_any_ordering_is_caught() {
                 WEAKENED.set(Some(edge));
                 explore(large, STREAM);
             });
-            let complaint = weakened.join().expect_err("loom saw no race");
-            let complaint = complaint.downcast_ref::<String>().unwrap();
-            assert!(complaint.contains("Causality violation"), "{complaint}");
+            let message = weakened.join().expect_err("loom saw no race");
+            let message = message.downcast_ref::<String>().unwrap();
+            assert!(message.contains("Causality violation"), "{message}");
         }
     }
 }

@@ -3,9 +3,6 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
-/// Few, so that three messages reuse a slot.
-pub const SLOTS: u64 = 2;
-
 /// Each ordering that the ring relies on.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Edge {

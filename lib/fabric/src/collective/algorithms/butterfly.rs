@@ -1,7 +1,7 @@
 //! Algorithms in which partners' numbers differ in one bit: recursive doubling and halving.
 //!
-//! They need a power of two of *members*. Each rank beyond that is the *guest* of the rank before
-//! it: it hands its data over at the start, and is handed its result at the end.
+//! They need a power of two of *members*. Each *extra* rank beyond that sends its data to the member
+//! before it at the start, and gets its result from there at the end.
 
 use super::{Builder, Span, block, blocks, doublings, reduction_space, share};
 use std::ops::Range;
@@ -12,7 +12,7 @@ struct Butterfly {
     /// The rank that is member 0.
     origin: usize,
     members: usize,
-    /// This rank's number as a member, or its host's.
+    /// This rank's number as a member, or that of the member that stands in for it.
     me: usize,
 }
 
@@ -20,8 +20,8 @@ impl Butterfly {
     fn new(b: &Builder, origin: usize) -> Self {
         let (ranks, place) = (b.call.ranks, b.before(origin));
         let members = 1 << ranks.ilog2();
-        let guests = ranks - members;
-        let me = if place < 2 * guests { place / 2 } else { place - guests };
+        let extra_ranks = ranks - members;
+        let me = if place < 2 * extra_ranks { place / 2 } else { place - extra_ranks };
         Self { ranks, origin, members, me }
     }
 
@@ -34,11 +34,11 @@ impl Butterfly {
         (self.origin + self.place(member)) % self.ranks
     }
 
-    fn host_of(self, b: &Builder) -> Option<usize> {
-        Some(self.rank(self.me)).filter(|&host| host != b.rank)
+    fn stand_in(self, b: &Builder) -> Option<usize> {
+        Some(self.rank(self.me)).filter(|&member| member != b.rank)
     }
 
-    fn guest(self) -> Option<usize> {
+    fn extra_rank(self) -> Option<usize> {
         (self.me < self.ranks - self.members).then(|| (self.rank(self.me) + 1) % self.ranks)
     }
 
@@ -53,10 +53,10 @@ impl Butterfly {
         b.call.cut(members.start, self.members)..b.call.cut(members.end, self.members)
     }
 
-    /// Takes in the guest's vector, and returns where this member's numbers then are.
-    fn welcome(self, b: &mut Builder, space: Span) -> Span {
-        let Some(guest) = self.guest() else { return b.input };
-        b.combine(guest, b.input, space);
+    /// Takes in the extra rank's vector, and returns where this member's numbers then are.
+    fn fold_in_extra(self, b: &mut Builder, space: Span) -> Span {
+        let Some(extra_rank) = self.extra_rank() else { return b.input };
+        b.combine(extra_rank, b.input, space);
         space
     }
 
@@ -68,7 +68,7 @@ impl Butterfly {
         result: Span,
         bytes: impl Fn(&Builder, Range<usize>) -> Range<usize>,
     ) {
-        let mut partial = self.welcome(b, space);
+        let mut partial = self.fold_in_extra(b, space);
         for distance in doublings(self.members).rev() {
             let (partner, ours, theirs) = self.sides(distance);
             let kept = bytes(b, ours);
@@ -88,29 +88,29 @@ impl Butterfly {
         self.halve(b, space, result, |b, members| self.shares(b, members));
     }
 
-    /// Recursive doubling: spreads each member's part of the output to all, guests included.
+    /// Recursive doubling: spreads each member's part of the output to all, extra ranks included.
     fn double(self, b: &mut Builder, part: impl Fn(&Builder, Range<usize>) -> Span) {
         for distance in doublings(self.members) {
             let (partner, ours, theirs) = self.sides(distance);
             b.send(partner, part(b, ours));
             b.receive(partner, part(b, theirs));
         }
-        self.see_off(b, b.output);
+        self.send_to_extra(b, b.output);
     }
 
-    fn see_off(self, b: &mut Builder, result: Span) {
-        if let Some(guest) = self.guest() {
-            b.send(guest, result);
+    fn send_to_extra(self, b: &mut Builder, result: Span) {
+        if let Some(extra_rank) = self.extra_rank() {
+            b.send(extra_rank, result);
         }
     }
 }
 
-/// Returns the butterfly if this rank is a member. A guest's whole part is written here.
+/// Returns the butterfly if this rank is a member. An extra rank's whole part is written here.
 fn join(b: &mut Builder, origin: usize) -> Option<Butterfly> {
     let butterfly = Butterfly::new(b, origin);
-    let Some(host) = butterfly.host_of(b) else { return Some(butterfly) };
-    b.send(host, b.input);
-    b.receive(host, b.output);
+    let Some(member) = butterfly.stand_in(b) else { return Some(butterfly) };
+    b.send(member, b.input);
+    b.receive(member, b.output);
     None
 }
 
@@ -121,7 +121,7 @@ pub(super) fn allreduce(b: &mut Builder) {
     let spaces = [b.output, spare];
     let rounds = doublings(butterfly.members);
     let mut left = rounds.len();
-    let mut partial = butterfly.welcome(b, spaces[left % 2]);
+    let mut partial = butterfly.fold_in_extra(b, spaces[left % 2]);
     for distance in rounds {
         left -= 1;
         let (partner, ..) = butterfly.sides(distance);
@@ -130,7 +130,7 @@ pub(super) fn allreduce(b: &mut Builder) {
         partial = spaces[left % 2];
     }
     b.copy(partial, b.output);
-    butterfly.see_off(b, b.output);
+    butterfly.send_to_extra(b, b.output);
 }
 
 pub(super) fn rabenseifner_allreduce(b: &mut Builder) {
@@ -157,19 +157,19 @@ pub(super) fn reduce_scatter(b: &mut Builder) {
     let (call, space) = (b.call, b.scratch(b.call.size));
     let edge = |member| call.cut(butterfly.place(member), call.ranks);
     let bytes = |_: &Builder, members: Range<usize>| edge(members.start)..edge(members.end);
-    let Some(guest) = butterfly.guest() else {
+    let Some(extra_rank) = butterfly.extra_rank() else {
         return butterfly.halve(b, space, b.output, bytes);
     };
     butterfly.halve(b, space, space.part(edge(butterfly.me)..edge(butterfly.me + 1)), bytes);
-    b.send(guest, share(&call, space, guest));
+    b.send(extra_rank, share(&call, space, extra_rank));
     b.copy(share(&call, space, b.rank), b.output);
 }
 
 pub(super) fn allgather(b: &mut Builder) {
     let Some(butterfly) = join(b, 0) else { return };
     b.copy_meanwhile(b.input, block(&b.call, b.output, b.rank));
-    if let Some(guest) = butterfly.guest() {
-        b.receive(guest, block(&b.call, b.output, guest));
+    if let Some(extra_rank) = butterfly.extra_rank() {
+        b.receive(extra_rank, block(&b.call, b.output, extra_rank));
     }
     butterfly.double(b, |b, members| {
         blocks(&b.call, b.output, butterfly.place(members.start)..butterfly.place(members.end))

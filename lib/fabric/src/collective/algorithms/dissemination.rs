@@ -24,32 +24,32 @@ pub(super) fn allgather(b: &mut Builder) {
     }
 }
 
-/// Bruck's alltoall: a block makes one hop for each set bit in the length of its journey.
+/// Bruck's alltoall: a block makes one hop for each set bit in the length of its path.
 ///
-/// Between hops it rests where the block with a journey of the same length will end.
+/// Between hops it rests where the block with a path of the same length will end.
 pub(super) fn alltoall(b: &mut Builder) {
     let Builder { call, input, output, .. } = *b;
-    let start = |b: &Builder, journey| block(&call, input, b.after(journey));
-    let rest = |b: &Builder, journey| block(&call, output, b.before(journey));
+    let start = |b: &Builder, path| block(&call, input, b.after(path));
+    let rest = |b: &Builder, path| block(&call, output, b.before(path));
     let most = call.ranks / 2 * call.size;
     let (packed, arrived) = (b.scratch(most), b.scratch(most));
 
     b.copy_meanwhile(start(b, 0), rest(b, 0));
     for hop in doublings(call.ranks) {
-        let journeys: Vec<_> = (hop..call.ranks).filter(|journey| journey & hop != 0).collect();
-        if let [only] = journeys[..] {
+        let paths: Vec<_> = (hop..call.ranks).filter(|path| path & hop != 0).collect();
+        if let [only] = paths[..] {
             b.send(b.after(hop), start(b, only));
             b.receive(b.before(hop), rest(b, only));
             continue;
         }
-        for (place, &journey) in journeys.iter().enumerate() {
-            let from = if journey % hop == 0 { start(b, journey) } else { rest(b, journey) };
+        for (place, &path) in paths.iter().enumerate() {
+            let from = if path % hop == 0 { start(b, path) } else { rest(b, path) };
             b.copy(from, block(&call, packed, place));
         }
-        b.send(b.after(hop), blocks(&call, packed, 0..journeys.len()));
-        b.receive(b.before(hop), blocks(&call, arrived, 0..journeys.len()));
-        for (place, &journey) in journeys.iter().enumerate() {
-            b.copy(block(&call, arrived, place), rest(b, journey));
+        b.send(b.after(hop), blocks(&call, packed, 0..paths.len()));
+        b.receive(b.before(hop), blocks(&call, arrived, 0..paths.len()));
+        for (place, &path) in paths.iter().enumerate() {
+            b.copy(block(&call, arrived, place), rest(b, path));
         }
     }
 }

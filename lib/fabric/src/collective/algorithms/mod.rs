@@ -128,7 +128,7 @@ impl Algorithm {
             (Allgather | Allgatherv, Bruck) => dissemination::allgather,
             (Allgather | Allgatherv, Ring) => ring::allgather,
             (Alltoall, Bruck) => dissemination::alltoall,
-            (Alltoall | Alltoallv, Pairwise) => |b| direct::alltoall(b, Builder::settle),
+            (Alltoall | Alltoallv, Pairwise) => |b| direct::alltoall(b, Builder::wait_for_all),
             (Alltoall | Alltoallv, Linear) => |b| direct::alltoall(b, |_| ()),
             _ => return None,
         })

@@ -1,7 +1,7 @@
 //! The slots of a control link, and the credits that keep them from being overrun.
 //!
 //! Each frame uses one of the peer's slots, and says how many frames its sender has taken in. The
-//! last credit is kept for a frame that returns half the slots or more, so two ends cannot both run dry.
+//! last credit is kept for a frame that returns half the slots or more, so two ends cannot both run out of credits.
 
 use super::SLOTS;
 use crate::{Burst, Lent, Messaging, Received, Result, Sent};
@@ -106,7 +106,7 @@ impl Control {
 
     /// Sends the frame, or returns false if it must wait for credit.
     #[inline]
-    pub(super) fn offer(&mut self, inner: &mut impl Messaging, frame: Frame) -> Result<bool> {
+    pub(super) fn try_send(&mut self, inner: &mut impl Messaging, frame: Frame) -> Result<bool> {
         let allowed = self.acknowledged + SLOTS - u64::from(!self.owes_credit());
         let last_use = Sent { link: self.link, count: (self.sent + 1).saturating_sub(SLOTS) };
         if self.sent >= allowed || !inner.poll_sent(last_use)? {

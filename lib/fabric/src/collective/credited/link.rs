@@ -112,7 +112,7 @@ pub(super) struct Link {
     pieces_taken: u64,
     bulk_started: u64,
     /// What the peer has said, and what it has been told.
-    heard: Room,
+    peer_room: Room,
     told: Room,
 }
 
@@ -128,7 +128,7 @@ impl Link {
             pieces_sent: 0,
             pieces_taken: 0,
             bulk_started: 0,
-            heard: Room::default(),
+            peer_room: Room::default(),
             told: Room::default(),
         }
     }
@@ -177,8 +177,8 @@ impl Link {
 
     pub(super) fn progress(&mut self, inner: &mut impl Messaging) -> Result<()> {
         while let Some(frame) = self.control.take(inner)? {
-            catch_up(&mut self.heard.pieces_taken, frame.pieces_taken);
-            catch_up(&mut self.heard.bulk_ready, frame.bulk_ready);
+            catch_up(&mut self.peer_room.pieces_taken, frame.pieces_taken);
+            catch_up(&mut self.peer_room.bulk_ready, frame.bulk_ready);
             if frame.has_piece != 0 {
                 self.early_pieces.push_back(frame);
             }
@@ -215,14 +215,14 @@ impl Link {
         // Receives beyond the depth of the queue underneath may not have reached the device.
         let bulk_ready = self.receives.large_posted.min(self.receives.large_done + SLOTS);
         let room = Room { pieces_taken: self.pieces_taken, bulk_ready };
-        while self.pieces_sent < self.heard.pieces_taken + WINDOW
+        while self.pieces_sent < self.peer_room.pieces_taken + WINDOW
             && let Some((from, len, message_len)) = self.sends.next_piece()
         {
             let mut frame = Frame::EMPTY;
             (frame.has_piece, frame.message_len) = (1, (message_len as u32).to_le_bytes());
             // SAFETY: as in `deliver`.
             unsafe { copy_nonoverlapping(from, frame.piece.as_mut_ptr(), len) };
-            if !self.offer(inner, frame, room)? {
+            if !self.try_send(inner, frame, room)? {
                 break;
             }
             self.sends.finish_piece();
@@ -232,14 +232,19 @@ impl Link {
             || room.pieces_taken - self.told.pieces_taken >= WINDOW / 2
             || self.control.owes_credit()
         {
-            self.offer(inner, Frame::EMPTY, room)?;
+            self.try_send(inner, Frame::EMPTY, room)?;
         }
         self.release_held(inner)
     }
 
-    fn offer(&mut self, inner: &mut impl Messaging, mut frame: Frame, room: Room) -> Result<bool> {
+    fn try_send(
+        &mut self,
+        inner: &mut impl Messaging,
+        mut frame: Frame,
+        room: Room,
+    ) -> Result<bool> {
         (frame.pieces_taken, frame.bulk_ready) = (room.pieces_taken as u8, room.bulk_ready as u8);
-        let sent = self.control.offer(inner, frame)?;
+        let sent = self.control.try_send(inner, frame)?;
         if sent {
             self.told = room;
         }
@@ -247,10 +252,10 @@ impl Link {
     }
 
     fn release_held(&mut self, inner: &mut impl Messaging) -> Result<()> {
-        while self.bulk_started < self.heard.bulk_ready
+        while self.bulk_started < self.peer_room.bulk_ready
             && let Some(cursor) = self.held.front_mut()
         {
-            let count = cursor.rest.count.min(self.heard.bulk_ready - self.bulk_started);
+            let count = cursor.rest.count.min(self.peer_room.bulk_ready - self.bulk_started);
             inner.send(self.bulk, &cursor.buffer, cursor.rest.times(count))?;
             self.bulk_started += count;
             cursor.advance(count);

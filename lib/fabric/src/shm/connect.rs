@@ -3,17 +3,17 @@
 //! An abstract Unix socket works across PID, mount and user namespaces, where `/proc/PID/fd` does
 //! not, and it leaves no file. Descriptors are only ever pushed, to an address that came by mail.
 
-use super::arena::map_peer;
+use super::arena::{Arena, PeerArena};
 use crate::mailbox::{Token, new_token};
-use crate::memory::Mapping;
 use crate::transport::poll_until;
-use crate::{Error, ErrorKind, Mailbox, Result, exchange};
+use crate::{Error, ErrorKind, Mailbox, Result, allgather};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, recvmsg, sendmsg_addr,
 };
 use serde::{Deserialize, Serialize};
+use std::collections::{HashMap, VecDeque};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,55 +21,77 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Instant;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Offer {
     socket: Token,
     /// Proves the sender of a descriptor, since any local process can write to the socket.
     password: Token,
-    link: usize,
+    links: usize,
 }
 
-/// Returns, for each link, the peer's arena and the link's number there.
-pub(super) fn swap_arenas(
+/// What comes with a descriptor: the receiver's password, then the sender's rank and link number.
+type Header = [Token; 3];
+
+/// Returns the peer's arena for each link. `file` is that of `own`.
+pub(super) fn exchange_arenas(
     mailbox: &mut dyn Mailbox,
     peers: &[usize],
-    own: &OwnedFd,
-) -> Result<Vec<(Mapping, usize)>> {
+    own: &Arena,
+    file: &OwnedFd,
+) -> Result<Vec<PeerArena>> {
     let name = new_token()?;
     let socket = SocketAddr::from_abstract_name(name)
         .and_then(|address| UnixDatagram::bind_addr(&address))
         .map_err(|error| Error::os(ErrorKind::Connect, "cannot open a Unix socket", error))?;
-    let passwords = peers.iter().map(|_| new_token()).collect::<Result<Vec<_>>>()?;
-    let offers =
-        exchange(mailbox, peers, |link| Offer { socket: name, password: passwords[link], link })?;
+    let (rank, password) = (mailbox.rank(), new_token()?);
+    let offers = allgather(mailbox, peers, &Offer { socket: name, password, links: peers.len() })?;
 
-    let mut arenas: Vec<Option<Mapping>> = peers.iter().map(|_| None).collect();
-    let mut given = 0;
+    // Several links to one peer are paired in order, which the socket keeps.
+    let mut awaited = HashMap::<usize, VecDeque<usize>>::new();
+    (0..).zip(peers).for_each(|(link, &peer)| awaited.entry(peer).or_default().push_back(link));
+    // Each rank starts above itself, so that no rank's queue fills first for everyone.
+    let mut unsent = Vec::from_iter(0..peers.len());
+    unsent.sort_by_key(|&link| peers[link].wrapping_sub(rank));
+    let mut unsent = unsent.into_iter().peekable();
+    let mut arenas: Vec<Option<PeerArena>> = peers.iter().map(|_| None).collect();
     poll_until(Instant::now() + mailbox.patience(), "sharing memory with local peers", || {
-        while given < offers.len() && give(&socket, &offers[given], own, peers[given])? {
-            given += 1;
+        while let Some(&link) = unsent.peek() {
+            let [from, from_link] = [rank, link].map(|number| (number as u128).to_ne_bytes());
+            let header = [offers[link].password, from, from_link];
+            if !send_file(&socket, &offers[link], &header, file, peers[link])? {
+                break;
+            }
+            unsent.next();
         }
-        while let Some((password, file)) = accept(&socket)? {
-            if let (Some(link), Some(file)) =
-                (passwords.iter().position(|own| *own == password), file)
+        while let Some(([shown, from, from_link], file)) = receive_file(&socket)? {
+            let [peer, far_link] = [from, from_link].map(|it| u128::from_ne_bytes(it) as usize);
+            if let Some(file) = file.filter(|_| shown == password)
+                && let Some(link) = awaited.get_mut(&peer).and_then(VecDeque::pop_front)
             {
-                arenas[link] = Some(map_peer(&file)?);
+                let links = offers[link].links;
+                arenas[link] = Some(PeerArena::map(&file, far_link, links, own.has_few_links())?);
             }
         }
-        Ok(given == offers.len() && arenas.iter().all(Option::is_some))
+        Ok(unsent.peek().is_none() && arenas.iter().all(Option::is_some))
     })?;
-    Ok(arenas.into_iter().flatten().zip(offers.iter().map(|offer| offer.link)).collect())
+    Ok(arenas.into_iter().flatten().collect())
 }
 
 /// Returns false if the peer's queue is full for now.
-fn give(socket: &UnixDatagram, offer: &Offer, file: &OwnedFd, peer: usize) -> Result<bool> {
+fn send_file(
+    socket: &UnixDatagram,
+    offer: &Offer,
+    header: &Header,
+    file: &OwnedFd,
+    peer: usize,
+) -> Result<bool> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let files = [file.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let password = [IoSlice::new(&offer.password)];
+    let header = [IoSlice::new(header.as_flattened())];
     match SocketAddrUnix::new_abstract_name(&offer.socket).and_then(|address| {
-        sendmsg_addr(socket, &address, &password, &mut control, SendFlags::DONTWAIT)
+        sendmsg_addr(socket, &address, &header, &mut control, SendFlags::DONTWAIT)
     }) {
         Ok(_) => Ok(true),
         Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
@@ -82,12 +104,12 @@ fn give(socket: &UnixDatagram, offer: &Offer, file: &OwnedFd, peer: usize) -> Re
     }
 }
 
-fn accept(socket: &UnixDatagram) -> Result<Option<(Token, Option<OwnedFd>)>> {
+fn receive_file(socket: &UnixDatagram) -> Result<Option<(Header, Option<OwnedFd>)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut password = Token::default();
+    let mut header = Header::default();
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    match recvmsg(socket, &mut [IoSliceMut::new(&mut password)], &mut control, flags) {
+    match recvmsg(socket, &mut [IoSliceMut::new(header.as_flattened_mut())], &mut control, flags) {
         Ok(_) => {}
         Err(Errno::AGAIN) => return Ok(None),
         Err(errno) => {
@@ -102,5 +124,5 @@ fn accept(socket: &UnixDatagram) -> Result<Option<(Token, Option<OwnedFd>)>> {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok(Some((password, file)))
+    Ok(Some((header, file)))
 }
