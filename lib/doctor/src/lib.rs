@@ -22,6 +22,7 @@ mod explain;
 mod host;
 mod probe;
 mod reach;
+mod recognise;
 mod report;
 
 use std::collections::BTreeMap;
@@ -31,10 +32,11 @@ use fabbench_inventory::{Counters, Interface, Inventory, PortFilter, UsablePort}
 use serde::{Deserialize, Serialize};
 
 pub use check::{Check, Status};
-pub use explain::{KnownMessage, Recognised, explain, known_messages, recognise};
+pub use explain::explain;
 pub use host::contexts_fault;
 pub use probe::{Probe, ProbeError, ProbeOutput, ProbePort, ProbeResult, ProbeStatus};
 pub use reach::{PairProbe, check_reach, plan_reach};
+pub use recognise::{KnownMessage, Recognised, known_messages, recognise};
 pub use report::{Report, Verdict};
 
 /// What is known of one host.
