@@ -108,7 +108,10 @@ fn histograms(cases: usize) {
 fn specs_and_messages(cases: usize) {
     let spec = [include_str!("../../../docs/specs/infiniband.toml")];
     fuzz_file("spec", &spec, cases / 2, |path| fabbench_accept::Spec::open(path).is_ok());
-    let outputs = known_messages().iter().map(|known| format!("\x1b[1mé 7\n{}.", known.texts[0]));
+    // Some texts count only beside one of these words.
+    let context = "NCCL WARN event not found:";
+    let outputs =
+        known_messages().iter().map(|known| format!("\x1b[1mé 7\n{context} {}.", known.texts[0]));
     fuzz(&Vec::from_iter(outputs), cases / 2, |output| {
         let found = recognise(output.to_vec());
         assert!(!explain(&found, Vec::new()).is_empty());

@@ -8,6 +8,12 @@ pub(crate) struct Notation {
     pub decimal: char,
 }
 
+impl Default for Notation {
+    fn default() -> Self {
+        Self { decimal: '.' }
+    }
+}
+
 /// What a comma in a number means.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Comma {

@@ -98,6 +98,10 @@ conditions! {
         PostList = "post-list", "post list";
         /// perftest sent to a multicast group.
         Multicast = "multicast", "multicast";
+        /// perftest slept until each completion, and did not poll.
+        Events = "events", "waiting for events";
+        /// perftest used both ports of its adapter.
+        DualPort = "dual-port", "two ports";
         /// IMB completed many one-sided transfers together.
         Aggregate = "aggregate", "aggregate";
         /// IMB completed each one-sided transfer by itself.
@@ -116,7 +120,7 @@ conditions! {
         Root(u64) = "root", "root {}";
         /// perftest's queue pairs, if there are several.
         QueuePairs(u64) = "queue-pairs", "{} queue pairs";
-        /// IMB ran the test in groups of this many ranks at the same time.
+        /// The test ran in groups of this many ranks at the same time.
         GroupsOf(u64) = "groups-of", "groups of {}";
         /// The datatype in a log, if it is not the test's default.
         Datatype(String) = "datatype", "datatype {}";
@@ -141,6 +145,11 @@ impl Conditions {
     /// Adds a condition if it `holds`.
     pub fn insert_if(&mut self, holds: bool, condition: Condition) {
         self.0.extend(holds.then_some(condition));
+    }
+
+    /// Removes the conditions that `keep` refuses.
+    pub fn retain(&mut self, keep: impl FnMut(&Condition) -> bool) {
+        self.0.retain(keep);
     }
 
     /// Whether the condition is one of these.

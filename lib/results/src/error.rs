@@ -16,11 +16,8 @@ pub enum Error {
     #[error("cannot read {0}: {1}")]
     Read(PathBuf, io::Error),
     /// The file is nothing that fabbench reads.
-    #[error("{0}: not a run, a results.csv, or the output of OSU, IMB or perftest")]
+    #[error("{0}: not a run, a results.csv, or the output of OSU, IMB, perftest or nccl-tests")]
     Unrecognised(PathBuf),
-    /// The log holds only tests that have no counterpart in fabbench.
-    #[error("{0}: holds only OSU's non-blocking collectives, which fabbench does not read")]
-    NonBlocking(PathBuf),
     /// The file is past the limit.
     #[error("{0}: larger than the limit of {1} MiB; split it")]
     TooLarge(PathBuf, u64),

@@ -143,6 +143,11 @@ fn spread_pct(kind: SampleKind, rounds: &[Round]) -> Option<f64> {
     let figures: Vec<f64> = (rounds.iter().map(RoundFigures::of))
         .filter_map(|of| if kind == SampleKind::Window { of.bandwidth_mb_s } else { of.p50_us })
         .collect();
+    range_pct(&figures)
+}
+
+/// The range of several figures, over their mean.
+pub(crate) fn range_pct(figures: &[f64]) -> Option<f64> {
     if figures.len() < 2 {
         return None;
     }

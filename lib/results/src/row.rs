@@ -119,6 +119,8 @@ columns! {
     memory: Memory,
     /// Messages kept in flight. Rows are never matched by it.
     in_flight: Option<u64>,
+    /// How much of a non-blocking collective was hidden behind computation.
+    overlap_pct: Option<f64>,
 }
 
 impl Row {

@@ -228,9 +228,7 @@ pub fn visit(root: &Path, mut each: impl FnMut(Run)) -> Result<Vec<String>, Erro
                 found = true;
                 each(run);
             }
-            Err(Error::Unrecognised(_) | Error::NonBlocking(_) | Error::TooLarge(..))
-                if path.is_file() =>
-            {
+            Err(Error::Unrecognised(_) | Error::TooLarge(..)) if path.is_file() => {
                 skipped.push(path.display().to_string());
             }
             Err(error) => return Err(error),

@@ -99,6 +99,7 @@ impl SeriesId {
             ("perftest", Metric::Bandwidth) if value % HUNDREDTH_GBIT_IN_MB == 0.0 => {
                 HUNDREDTH_GBIT_IN_MB
             }
+            ("nccl-tests", Metric::Bandwidth) => 10.0,
             _ => 0.01,
         }
     }

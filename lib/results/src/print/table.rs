@@ -92,6 +92,7 @@ fn cells(row: &Row) -> Vec<Cell> {
         cell("messages/s", 11, rate.map(figure)),
         percent("of line", row.line_rate_pct),
         cell("lost", 7, row.lost.map(|lost| lost.to_string())),
+        percent("overlap", row.overlap_pct),
         percent("CPU", row.cpu_pct),
         percent("spread", row.spread_pct),
     ]

@@ -24,21 +24,28 @@ pub(super) fn parse(text: &str, interrupted: bool) -> Result<Table, String> {
     let (offset, separator) = find_header(text)
         .ok_or("no header with the columns test and size_bytes: this is not a results.csv")?;
     let lines_above = text[..offset].matches('\n').count() as u64;
-    let mut records = records(&text[offset..], separator);
-    let header = records.next().unwrap_or_default();
+    let all_records = || records(&text[offset..], separator);
+    let header = all_records().next().unwrap_or_default();
     let setters = setters(&header)?;
-    let mut records: Vec<_> = records.filter(|record| holds_data(record, &header)).collect();
+    let data = || all_records().filter(|record| holds_data(record, &header));
+    // Between commas, a decimal comma needs quotes.
+    let may_have_commas = separator != b',' || text.contains('"');
+    let notation =
+        if may_have_commas { notation(data(), &header, separator) } else { Notation::default() };
 
-    let short = |record: &StringRecord| record.len() < header.len();
     let open_ended = !text.ends_with(['\n', '\r']);
-    let cut_off = records.pop_if(|last| open_ended && (interrupted || short(last))).is_some();
-    let notation = notation(&records, &header, separator);
-    let rows = records.iter().map(|record| {
+    let (mut records, mut rows, mut cut_off) = (data().peekable(), Vec::new(), false);
+    while let Some(record) = records.next() {
+        if open_ended && records.peek().is_none() && (interrupted || record.len() < header.len()) {
+            cut_off = true;
+            break;
+        }
         let line = lines_above + record.position().map_or(0, csv::Position::line);
-        read_row(record, &header, &setters, notation).map_err(|why| format!("line {line}: {why}"))
-    });
+        let row = read_row(&record, &header, &setters, notation);
+        rows.push(row.map_err(|why| format!("line {line}: {why}"))?);
+    }
     let has_conditions = header.iter().any(|heading| column_name(heading) == "conditions");
-    Ok(Table { rows: rows.collect::<Result<_, _>>()?, cut_off, has_conditions })
+    Ok(Table { rows, cut_off, has_conditions })
 }
 
 /// The header's offset and separator.
@@ -91,7 +98,11 @@ fn holds_data(record: &StringRecord, header: &StringRecord) -> bool {
 }
 
 /// A file has decimal commas if its figures hold commas, unless those could group thousands.
-fn notation(records: &[StringRecord], header: &StringRecord, separator: u8) -> Notation {
+fn notation(
+    mut records: impl Iterator<Item = StringRecord>,
+    header: &StringRecord,
+    separator: u8,
+) -> Notation {
     let is_figure = |name: String| ["_us", "_s", "_pct"].iter().any(|unit| name.ends_with(unit));
     let columns: Vec<bool> = header.iter().map(column_name).map(is_figure).collect();
     let decimal_comma = |cell: &str| match Notation::comma_in(cell) {
@@ -99,8 +110,9 @@ fn notation(records: &[StringRecord], header: &StringRecord, separator: u8) -> N
         Comma::Ambiguous => separator == b';',
         Comma::Absent => false,
     };
-    let commas = (records.iter().flat_map(|record| record.iter().zip(&columns)))
-        .any(|(cell, is_figure)| *is_figure && decimal_comma(cell));
+    let commas = records.any(|record| {
+        record.iter().zip(&columns).any(|(cell, is_figure)| *is_figure && decimal_comma(cell))
+    });
     Notation { decimal: if commas { ',' } else { '.' } }
 }
 
@@ -111,8 +123,8 @@ fn read_row(
     notation: Notation,
 ) -> Result<Row, String> {
     let surplus = record.iter().skip(header.len()).any(|cell| !cell.trim().is_empty());
-    let named = header.iter().filter(|name| !name.trim().is_empty()).count();
-    if surplus || record.len() < named {
+    let named = || header.iter().filter(|name| !name.trim().is_empty()).count();
+    if surplus || (record.len() < header.len() && record.len() < named()) {
         let (found, wanted) = (count(record.len(), "cell"), header.len());
         return Err(format!("{found} under {wanted} headings; mend or remove the line"));
     }

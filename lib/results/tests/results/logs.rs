@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::world::open;
 
-const OSU: &str = "\
+pub const OSU: &str = "\
 srun: job 77 has been allocated resources
 # OSU MPI Latency Test v7.2
 # Size       Avg Latency(us)  P50 Tail Lat(us)  P90 Tail Lat(us)  P99 Tail Lat(us)
@@ -20,7 +20,7 @@ srun: job 77 has been allocated resources
 2000                 3000.50        1500250.00
 ";
 
-const IMB: &str = "\
+pub const IMB: &str = "\
 #    Intel (R) MPI Benchmarks 2017, MPI-1 part
 # Date                  : Mon Mar  6 01:02:03 2017
 # Release               : 3.10.0
@@ -37,8 +37,8 @@ const IMB: &str = "\
 # All processes entering MPI_Finalize
 ";
 
-const PERFTEST: &str = "\
-                    RDMA_Read Latency Test
+pub const PERFTEST: &str = "\
+\x20                   RDMA_Read Latency Test
  Dual-port       : OFF\t\tDevice         : mlx4_0
  Connection type : RC\t\tUsing SRQ      : OFF
  #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]
@@ -66,12 +66,6 @@ fn osu() {
     assert_eq!([latency.mean_us, latency.p50_us, latency.p99_us], [1.75, 1.45, 2.75].map(Some));
     assert_eq!([stream.bandwidth_mb_s, stream.messages_per_s], [3000.5, 1_500_250.0].map(Some));
     assert_eq!((stream.ranks, stream.window), (Some(8), Some(32)));
-}
-
-#[test]
-fn a_gpu_ping_pong_is_half_a_round_trip_under_its_own_name() {
-    let row = open(OSU.replace("MPI Latency", "MPI-CUDA Latency")).unwrap().rows.remove(0);
-    assert_eq!((&*row.test, row.sample), ("osu_mpi_cuda_latency", Some(SampleKind::HalfRoundTrip)));
 }
 
 #[test]
@@ -153,21 +147,6 @@ fn doubtful_rows_are_named_and_never_guessed() {
     let checked = log(" Validation\n8 1.00 Pass\n16 2.00 Fail").unwrap();
     assert!(checked.rows.len() == 1 && checked.info.warnings[0].contains("failed its data check"));
     assert!(matches!(open("1 2.00\n2 4.00\n"), Err(Error::Unrecognised(_))));
-}
-
-#[test]
-fn non_blocking_collectives_give_no_figure() {
-    let overlap = "\
-# OSU MPI Non-blocking Allreduce Latency Test v7.4
-# Size  Overall(us)  Compute(us)  Pure Comm.(us)  Overlap(%)  P50 Tail Lat(us)
-4              9.00         5.00            4.50       11.11              8.90
-";
-    assert!(open(overlap).unwrap_err().to_string().contains("non-blocking collectives"));
-    for log in [format!("{overlap}{OSU}"), format!("{OSU}{overlap}")] {
-        let run = open(log).unwrap();
-        assert_eq!((run.info.outcome(), run.rows), (Ok(()), open(OSU).unwrap().rows));
-        assert!(run.info.warnings[0].contains("not read: Non-blocking Allreduce"));
-    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod comparing;
 mod formulas;
 mod identity;
+mod log_modes;
 mod logs;
 mod printing;
 mod saving;

@@ -1,6 +1,6 @@
 //! Column headers, and the rows of numbers below them.
 
-use super::MEBIBYTE_IN_MB;
+use super::{MEBIBYTE_IN_MB, nccl, perftest};
 use crate::cell::{Cell, Comma, Notation};
 use crate::formulas::{MB_S_PER_GBIT_S, tidy};
 use crate::{Row, SampleKind};
@@ -18,10 +18,19 @@ pub(super) enum Column {
     Max,
     /// With the factor that gives 10^6 bytes per second.
     Bandwidth(f64),
+    /// With the factor that gives 10^6 bytes per second.
+    BusBandwidth(f64),
+    Overlap,
     /// With the factor that gives messages per second.
     Rate(f64),
     Validation,
     Other,
+}
+
+impl Column {
+    pub fn is_main_figure(&self) -> bool {
+        matches!(self, Self::Mean | Self::Median | Self::Bandwidth(_))
+    }
 }
 
 /// What a line that starts with a digit turned out to be.
@@ -29,23 +38,31 @@ pub(super) enum Reading {
     Row(Box<Row>),
     Failed(&'static str),
     Damaged,
-    Chatter,
+    /// Not a row of the table.
+    Other,
 }
 
 /// The columns, if the line is a header.
 pub(super) fn header(line: &str, megabyte: f64) -> Option<Vec<Column>> {
     let line = line.to_lowercase();
     let line = line.strip_prefix("# ").unwrap_or(&line);
-    let starts = ["size ", "avg latency", "#bytes ", "#repetitions ", "group #"];
+    let starts = ["size ", "avg latency", "overall(us)", "#bytes ", "#repetitions ", "group #"];
     if !starts.iter().any(|start| line.starts_with(start)) {
         return None;
+    } else if line.starts_with("size count type ") {
+        return Some(nccl::columns(line));
     }
     // Names may hold spaces: a name is a known word, or runs to the end of its unit.
     let name = pattern!(
-        r"#\w+|size|group|iterations|validation|defects|mb/s|messages/s|mbytes/sec|msg/sec|tps average|[^ ][^(\[]*[(\[][^)\]]*[)\]]"
+        r"#\w+|transmit size|size|group|iterations|validation|defects|mb/s|messages/s|mbytes/sec|msg/sec|tps average|[^ ][^(\[]*[(\[][^)\]]*[)\]]"
     );
-    let columns: Vec<_> =
+    let mut columns: Vec<_> =
         name.find_iter(line).map(|name| column(name.as_str(), megabyte)).collect();
+    if columns.contains(&Column::Overlap) {
+        // A non-blocking collective is judged without computation. OSU's percentiles include it.
+        let percentiles = columns.iter_mut().filter(|c| matches!(c, Column::Median | Column::P99));
+        percentiles.for_each(|column| *column = Column::Other);
+    }
     Some(columns).filter(|columns| columns.iter().any(|column| *column != Column::Size))
 }
 
@@ -54,12 +71,14 @@ fn column(name: &str, megabyte: f64) -> Column {
         "size" | "#bytes" => Column::Size,
         "iterations" | "#iterations" | "#repetitions" => Column::Samples,
         "group" => Column::Group,
-        "minlatency(us)" | "t_min[usec]" => Column::Min,
+        "minlatency(us)" | "mincomm.(us)" | "t_min[usec]" => Column::Min,
         "p50taillat(us)" | "t_typical[usec]" => Column::Median,
         "latency(us)" | "avglatency(us)" | "t[usec]" | "t_avg[usec]" => Column::Mean,
+        "purecomm.(us)" | "t_pure[usec]" => Column::Mean,
+        "overlap(%)" | "overlap[%]" => Column::Overlap,
         "p99taillat(us)" | "99%percentile[usec]" => Column::P99,
         "99.9%percentile[usec]" => Column::P999,
-        "maxlatency(us)" | "t_max[usec]" => Column::Max,
+        "maxlatency(us)" | "maxcomm.(us)" | "t_max[usec]" => Column::Max,
         "bandwidth(mb/s)" | "bi-bandwidth(mb/s)" | "mb/s" | "mbytes/sec" => {
             Column::Bandwidth(megabyte)
         }
@@ -84,22 +103,22 @@ pub(super) fn row(
     notation: Notation,
 ) -> Result<Reading, String> {
     let cells: Vec<&str> = line.split(' ').collect();
-    let numeric = |cell: &&str| cell.chars().all(|c| c.is_ascii_digit() || matches!(c, '.' | ','));
-    if !numeric(&cells[0]) {
-        return Ok(Reading::Chatter);
+    // With -H or -U, perftest lists each sample as "1, 2.05".
+    if !is_number(cells[0]) || (cells.len() == 2 && cells[0].ends_with(',')) {
+        return Ok(Reading::Other);
     } else if line.contains("time-out") {
         return Ok(Reading::Failed("timed out"));
     } else if line.contains("out-of-mem") || line.contains("int-overflow") {
         return Ok(Reading::Failed("ran out of memory"));
     } else if cells.get(1).is_some_and(|cell| !is_figure(cell)) {
-        return Ok(Reading::Chatter);
+        return Ok(Reading::Other);
     } else if cells.len() != columns.len() {
         return Ok(Reading::Damaged);
     }
     let mut row = template.clone();
     for (cell, column) in cells.into_iter().zip(columns) {
         if *column == Column::Validation {
-            if cell != "Pass" && f64::from_cell(cell, notation) != Ok(0.0) {
+            if !matches!(cell, "Pass" | "N/A") && f64::from_cell(cell, notation) != Ok(0.0) {
                 return Ok(Reading::Failed("failed its data check"));
             }
         } else if notation.decimal == '.' && Notation::comma_in(cell) == Comma::Ambiguous {
@@ -109,9 +128,14 @@ pub(super) fn row(
         }
     }
     Ok(match row.mean_us.or(row.p50_us).or(row.bandwidth_mb_s) {
+        _ if perftest::is_in_cycles(&row) => Reading::Failed("is in CPU cycles (-C), not in time"),
         Some(_) => Reading::Row(Box::new(row)),
         None => Reading::Failed("has no column that fabbench reads"),
     })
+}
+
+pub(super) fn is_number(cell: &str) -> bool {
+    cell.chars().all(|c| c.is_ascii_digit() || matches!(c, '.' | ','))
 }
 
 fn is_figure(cell: &str) -> bool {
@@ -121,7 +145,7 @@ fn is_figure(cell: &str) -> bool {
 fn set(row: &mut Row, column: Column, cell: &str, notation: Notation) -> Result<(), &'static str> {
     let figure = || f64::from_cell(cell, notation);
     // Only perftest's extremes are samples. OSU's and IMB's are the extremes of ranks' means.
-    let of_samples = row.tool == super::perftest::TOOL;
+    let of_samples = row.tool == perftest::TOOL;
     match column {
         Column::Size => row.size_bytes = u64::from_cell(cell, notation)?,
         Column::Samples => row.samples = Some(u64::from_cell(cell, notation)?),
@@ -138,6 +162,8 @@ fn set(row: &mut Row, column: Column, cell: &str, notation: Notation) -> Result<
         Column::P99 => row.p99_us = Some(figure()?),
         Column::P999 => row.p999_us = Some(figure()?),
         Column::Bandwidth(factor) => row.bandwidth_mb_s = Some(scaled(figure()?, factor)),
+        Column::BusBandwidth(factor) => row.bus_bandwidth_mb_s = Some(scaled(figure()?, factor)),
+        Column::Overlap => row.overlap_pct = Some(figure()?),
         Column::Rate(factor) => row.messages_per_s = Some(scaled(figure()?, factor)),
         Column::Validation | Column::Other => {}
     }

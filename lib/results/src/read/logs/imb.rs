@@ -1,7 +1,7 @@
 //! The Intel MPI Benchmarks' banner and block titles.
 
 use super::{Log, MEBIBYTE_IN_MB};
-use crate::{Condition, Row, catalog};
+use crate::{Condition, MemoryKind, Row, catalog};
 
 const TOOL: &str = "imb";
 const MONTHS: [&str; 12] =
@@ -13,6 +13,9 @@ pub(super) struct Banner {
     /// A year and an update, or an early release such as 3.2.
     version: Option<(u32, u32)>,
     touches_buffers: bool,
+    memory: MemoryKind,
+    /// Whether IMB has yet to print the line that it ends with.
+    pub awaiting_end: bool,
 }
 
 pub(super) fn read(log: &mut Log, line: &str) {
@@ -21,21 +24,29 @@ pub(super) fn read(log: &mut Log, line: &str) {
     if let Some(found) = banner.captures(line) {
         let update = found.get(3).and_then(|update| update.as_str().parse().ok()).unwrap_or(0);
         let version = found[2].parse().ok().map(|year| (year, update));
-        log.imb = Banner { version, touches_buffers: line.contains("IMB-P2P") };
-        log.info.tool_version = found[1].into();
-        if std::mem::replace(&mut log.awaiting_end, true) {
+        if log.imb.awaiting_end {
             log.info.conclude(Err(super::CUT_OFF));
         }
+        let touches_buffers = line.contains("IMB-P2P");
+        let memory = if line.contains("(GPU)") { MemoryKind::Gpu } else { MemoryKind::Host };
+        log.imb = Banner { version, touches_buffers, memory, awaiting_end: true };
+        log.info.tool_version = found[1].into();
+    } else if let Some(found) = pattern!(r"-mem_alloc_type (\w+)").captures(line) {
+        log.imb.memory = match &found[1] {
+            "device" => MemoryKind::Gpu,
+            "shared" => MemoryKind::Managed,
+            _ => MemoryKind::Host,
+        };
     } else if let Some(name) = line.strip_prefix("Benchmarking ") {
         begin(log, name);
     } else if line.starts_with("All processes entering MPI_Finalize") {
-        log.awaiting_end = false;
+        log.imb.awaiting_end = false;
     } else if let Some(release) = line.strip_prefix("Release : ") {
         log.host.kernel = release.into();
     } else if let Some(started) = line.strip_prefix("Date : ").and_then(date) {
         log.info.started = started;
-    } else if let Some(row) = log.template(TOOL) {
-        read_fact(row, line);
+    } else if let Some(block) = log.block_of(TOOL) {
+        read_fact(&mut block.template, line);
     }
 }
 
@@ -53,6 +64,7 @@ fn begin(log: &mut Log, name: &str) {
             .then_some(Condition::BuffersTouched)
             .into_iter()
             .collect(),
+        memory: log.imb.memory.into(),
         kernel: log.host.kernel.clone(),
         ..Row::default()
     };
@@ -68,7 +80,7 @@ fn read_fact(row: &mut Row, line: &str) {
         row.ranks = number(&found[1]).zip(number(&found[2])).and_then(|(a, b)| a.checked_mul(b));
         row.conditions.extend(number(&found[2]).map(Condition::GroupsOf));
     } else if let Some(mode) = line.strip_prefix("MODE: ") {
-        row.conditions = mode.to_owned().into();
+        row.conditions.insert(Condition::from_token(mode));
     }
 }
 

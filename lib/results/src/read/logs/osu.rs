@@ -1,59 +1,56 @@
 //! The OSU micro-benchmarks' titles and facts.
 
-use super::{Log, pair_ranks};
+use super::Log;
 use crate::text::join;
-use crate::{Condition, Memory, MemoryKind, Row, catalog};
+use crate::{Condition, Memory, MemoryKind, Row, SampleKind, catalog};
 
 const TOOL: &str = "osu";
 
+/// The one-sided tests: the words of the title in lower case, the program, and the operation.
+const ONE_SIDED: &[(&str, &str, &str)] = &[
+    ("mpi_put latency", "osu_put_latency", "write"),
+    ("mpi_put bandwidth", "osu_put_bw", "write"),
+    ("mpi_put bi-directional bandwidth", "osu_put_bibw", "write"),
+    ("mpi_get latency", "osu_get_latency", "read"),
+    ("mpi_get bandwidth", "osu_get_bw", "read"),
+    ("mpi_accumulate latency", "osu_acc_latency", "accumulate"),
+    ("mpi_get_accumulate latency", "osu_get_acc_latency", "get-accumulate"),
+    ("mpi_fetch_and_op latency", "osu_fop_latency", "fetch-add"),
+    ("mpi_compare_and_swap latency", "osu_cas_latency", "cmp-swap"),
+];
+
 pub(super) fn read(log: &mut Log, line: &str) {
-    if !line.starts_with('#') {
-        return;
-    }
-    if let Some(title) = pattern!(r"^# OSU(?: MPI |-style | )(.+) Test(?: v(\S+))?").captures(line)
-    {
-        end_test(log);
-        if title[1].to_lowercase().contains("non-blocking") {
-            return log.non_blocking.push(title[1].into());
-        }
+    let Some(line) = line.strip_prefix("# ") else { return };
+    if let Some(title) = pattern!(r"^OSU(?:-style)? (.+) Test(?: v(\S+))?").captures(line) {
         log.begin(template(&title[1]), 1.0);
-        log.datatypes_seen = 0;
+        log.osu_datatypes_seen = 0;
         if let Some(version) = title.get(2).filter(|_| log.info.tool == TOOL) {
             log.info.tool_version = version.as_str().into();
         }
-    } else if let Some(datatype) = line.strip_prefix("# Datatype: ") {
+    } else if let Some(datatype) = line.strip_prefix("Datatype: ") {
         // The first is the default; later ones repeat the sizes and must not be mixed with it.
-        log.datatypes_seen += 1;
-        let is_later = log.datatypes_seen > 1;
-        if let Some(row) = log.template(TOOL).filter(|_| is_later) {
-            let datatype = datatype.trim_end_matches('.').to_lowercase();
-            row.conditions = [Condition::Datatype(datatype)].into_iter().collect();
+        log.osu_datatypes_seen += 1;
+        let is_later = log.osu_datatypes_seen > 1;
+        if let Some(block) = log.block_of(TOOL).filter(|_| is_later) {
+            let conditions = &mut block.template.conditions;
+            conditions.retain(|condition| !matches!(condition, Condition::Datatype(_)));
+            conditions.insert(Condition::Datatype(datatype.trim_end_matches('.').to_lowercase()));
         }
-    } else if let Some(row) = log.template(TOOL) {
-        read_fact(row, line);
-    }
-}
-
-/// A test that crashed leaves its header, and a script goes on to the next.
-fn end_test(log: &mut Log) {
-    if let Some(block) = log.block.take()
-        && block.template.tool == TOOL
-        && !block.columns.is_empty()
-        && block.last_line.is_none()
-    {
-        log.info.conclude(Err(&format!("{} gave no figures", block.template.test)));
+    } else if let Some(block) = log.block_of(TOOL) {
+        read_fact(&mut block.template, line);
     }
 }
 
 fn read_fact(row: &mut Row, line: &str) {
+    let buffers = pattern!(r"(?:Buffer|Memory) on (\w+) .*(?:Buffer|Memory) on (\w+)");
     if let Some(facts) = pattern!(r"\[ pairs: (\d+) \] \[ window size: (\d+) \]").captures(line) {
         row.ranks = facts[1].parse::<u64>().ok().and_then(|pairs| pairs.checked_mul(2));
         row.window = facts[2].parse().ok();
-    } else if let Some(call) = line.strip_prefix("# Window creation: ") {
+    } else if let Some(call) = line.strip_prefix("Window creation: ") {
         row.conditions.insert(Condition::WindowCreation(call.to_lowercase()));
-    } else if let Some(call) = line.strip_prefix("# Synchronization: ") {
+    } else if let Some(call) = line.strip_prefix("Synchronization: ") {
         row.conditions.insert(Condition::Synchronization(call.to_lowercase()));
-    } else if let Some(ends) = pattern!(r" on (\w+) \(\w+\) and .* on (\w+) ").captures(line) {
+    } else if let Some(ends) = buffers.captures(line) {
         row.memory = Memory { src: memory_kind(&ends[1]), dst: memory_kind(&ends[2]) };
     }
 }
@@ -67,16 +64,30 @@ fn memory_kind(name: &str) -> MemoryKind {
 }
 
 fn template(title: &str) -> Row {
-    // On a GPU's buffers, as in "MPI-CUDA Latency", a test samples alike but keeps a name of its own.
-    let plain = pattern!(r"^MPI-\S+ ").replace(title, "");
-    let known = catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(&plain));
-    let words = title.split(|c: char| !c.is_ascii_alphanumeric());
-    let own_name = || format!("osu_{}", join(words, "_").to_lowercase());
-    Row {
-        test: known.filter(|_| plain == title).map_or_else(own_name, |test| test.osu.into()),
-        sample: known.map(|test| test.sample),
-        ranks: known.and_then(|test| pair_ranks(test.sample, test.name)),
-        tool: TOOL.into(),
-        ..Row::default()
+    // As in "MPI-CUDA Latency". A later line may say that the buffers are on the host after all.
+    let accelerator = pattern!(r"-(CUDA|ROCM|OPENACC|SYCL|MANAGED)\b");
+    let kind = accelerator.captures(title).map(|found| memory_kind(&found[1]));
+    let title = accelerator.replace(title, "").to_lowercase();
+    let title = title.trim_start_matches("mpi ").trim_start_matches("one sided ");
+    let row = Row { tool: TOOL.into(), memory: kind.unwrap_or_default().into(), ..Row::default() };
+
+    if let Some((_, program, op)) = ONE_SIDED.iter().find(|(words, ..)| *words == title) {
+        return Row { test: (*program).into(), op: (*op).into(), ranks: Some(2), ..row };
+    }
+    let (start, blocking_title) = match title.strip_prefix("non-blocking ") {
+        Some("all-to-all latency") => ("osu_i", "all-to-all personalized exchange latency"),
+        Some(rest) => ("osu_i", rest),
+        None => ("osu_", title),
+    };
+    match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(blocking_title)) {
+        Some(test) => {
+            let is_pair = test.sample != SampleKind::Operation && !test.name.starts_with("multi");
+            let program = test.osu.replacen("osu_", start, 1);
+            Row { test: program, sample: Some(test.sample), ranks: is_pair.then_some(2), ..row }
+        }
+        None => {
+            let words = title.split(|c: char| !c.is_ascii_alphanumeric());
+            Row { test: format!("osu_{}", join(words, "_")), ..row }
+        }
     }
 }
