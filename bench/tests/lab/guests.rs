@@ -1,8 +1,9 @@
 use crate::support::{DEADLINE, FABBENCH, assert_failed};
 use crate::{alone, assert_within_2_percent};
-use fabbench_lab::{Guests, Kernel, Output};
+use fabbench_lab::{Driver, Guests, Kernel, Output};
 use fabbench_results::{Row, Run};
 use fabbench_testkit::require;
+use std::collections::BTreeSet;
 use std::sync::{LazyLock, MutexGuard};
 
 static GUESTS: LazyLock<Guests> =
@@ -79,6 +80,73 @@ fn every_operation_verifies_on_soft_roce() {
     ] {
         assert!(lab.rows(&format!("--iters 2 --rounds 1 --verify all {options}")).len() >= 3);
     }
+}
+
+/// Runs the conformance suites and every collective between the guests, checking all data.
+fn selftest_and_coll_pass(guests: &Guests, selftest_total: &str) {
+    let fabbench = |arguments: &str| {
+        let command = format!("rm -rf run; {FABBENCH} {arguments} --hosts a,b --timeout 60s");
+        guests.run("a", &command, DEADLINE).unwrap().checked().unwrap()
+    };
+    let report = fabbench("selftest");
+    assert!(report.contains(selftest_total), "{report}");
+    fabbench("coll --test all --sizes 12,5000 --iters 2 --rounds 1 --verify all --out run");
+    let rows = Run::open(&guests.out().join("run")).unwrap().rows;
+    let tests = BTreeSet::from_iter(rows.iter().map(|row| &row.test));
+    assert!(tests.len() >= 13, "{tests:?}");
+    assert!(rows.iter().all(|row| row.transport == "rc" && row.verify == "all"), "{rows:?}");
+}
+
+#[test]
+fn selftest_and_coll_pass_on_soft_roce() {
+    require!(Guests::available(), Guests::NEEDS);
+    let _lab = Lab::take();
+    selftest_and_coll_pass(&GUESTS, "13 passed, 0 skipped");
+}
+
+#[test]
+fn p2p_selftest_and_coll_pass_on_soft_iwarp() {
+    require!(Guests::available(), Guests::NEEDS);
+    let _turn = alone();
+    let guests = Guests::builder(&[Kernel::V6_1; 2]).driver(Driver::Siw).boot().unwrap();
+    for options in [
+        "--sizes 0,1,9000,1M",
+        "--op write --sizes 1,9000",
+        "--op write-imm --sizes 9000",
+        "--op read --sizes 9000",
+    ] {
+        let command = format!(
+            "rm -rf run; {FABBENCH} p2p --hosts a,b --out run --timeout 60s \
+             --window 4 --iters 2 --rounds 1 --verify all {options}"
+        );
+        let report = guests.run("a", &command, DEADLINE).unwrap().checked().unwrap();
+        assert!(report.contains("chose rc") || options.contains("--op"), "{report}");
+        assert!(report.contains("siw0"), "{report}");
+        let rows = Run::open(&guests.out().join("run")).unwrap().rows;
+        assert!(rows.len() >= 3 && rows.iter().all(|row| row.verify == "all"), "{rows:?}");
+    }
+    // iWARP has no atomics.
+    selftest_and_coll_pass(&guests, "11 passed, 2 skipped");
+}
+
+/// The kernel asks for a neighbour's address only a few times, and a stalled host can miss them all.
+#[test]
+fn rdma_cm_connects_after_arp_has_failed_once() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    lab.on("b", "tc qdisc add dev eth0 root netem loss 100%; ip neigh flush dev eth0");
+    let repair = "ip monitor neigh dev eth0 | { grep -qm1 FAILED; tc qdisc del dev eth0 root; }";
+    let _repair = GUESTS.spawn("b", repair).unwrap();
+    lab.rows("--rdma-cm --test latency --sizes 8 --iters 2 --rounds 1 --timeout 30s");
+}
+
+/// With perftest's 67 ms timeout, rxe sends these again, loses count, and ends the connection.
+#[test]
+fn late_acknowledgements_do_not_break_soft_roce() {
+    require!(Guests::available(), Guests::NEEDS);
+    let lab = Lab::take();
+    lab.on("a", "tc qdisc add dev eth0 root netem slot 60ms 160ms packets 40 limit 100000");
+    lab.rows("--test bw --sizes 32K --window 64 --iters 1 --rounds 1 --verify all");
 }
 
 #[test]

@@ -118,15 +118,16 @@ fn no_early_reclaim<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
 }
 
 fn reuse_after_completion<T: Messaging>(context: &mut Context<'_, T>) -> Result<()> {
+    // Two messages a round, since a device may treat the one that is not signalled differently.
     let (len, rounds) = (20_000, 16);
     let mut source = context.transport.allocate(len)?.lend();
-    let mut sink = context.transport.allocate(len * rounds)?.lend();
+    let mut sink = context.transport.allocate(2 * len * rounds)?.lend();
     let received =
-        context.transport.recv(0, &sink, Burst::of(len).times(rounds as u64).spaced(len))?;
+        context.transport.recv(0, &sink, Burst::of(len).times(2 * rounds as u64).spaced(len))?;
     context.barrier()?;
     for round in 0..rounds {
         source.borrow_back()?.copy_from_slice(&pattern(round, len));
-        let sent = context.transport.send(0, &source, Burst::of(len))?;
+        let sent = context.transport.send(0, &source, Burst::of(len).times(2))?;
         context.transport.wait_sent(sent, context.deadline())?;
     }
     context.transport.wait_received(received, context.deadline())?;
@@ -134,7 +135,7 @@ fn reuse_after_completion<T: Messaging>(context: &mut Context<'_, T>) -> Result<
         .borrow_back()?
         .chunks(len)
         .enumerate()
-        .all(|(round, bytes)| bytes == pattern(round, len));
+        .all(|(message, bytes)| bytes == pattern(message / 2, len));
     ensure(intact, "a send completed while its buffer was still being read")
 }
 

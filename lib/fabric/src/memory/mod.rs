@@ -15,7 +15,7 @@ pub use kind::MemoryKind;
 pub(crate) use mapping::Mapping;
 
 use crate::{Error, ErrorKind, Result};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -29,10 +29,12 @@ pub(crate) trait Registration {
 }
 
 /// What transports need to name a region in a post.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Keys {
     /// The verbs local key. The adapter itself refuses a key from another protection domain.
     pub(crate) verbs: Option<u32>,
+    /// On iWARP, the key for reads into the region, once there has been one.
+    pub(crate) verbs_read_target: Cell<Option<u32>>,
     /// The libfabric descriptor, after the domain that it belongs to.
     pub(crate) ofi: Option<(NonNull<c_void>, *mut c_void)>,
 }
@@ -41,7 +43,7 @@ struct Region {
     start: *mut u8,
     len: usize,
     keys: Keys,
-    registrations: Vec<Box<dyn Registration>>,
+    registrations: RefCell<Vec<Box<dyn Registration>>>,
     mapping: Rc<Mapping>,
     /// Set when a peer may read the region at any later time.
     never_reclaimed: Cell<bool>,
@@ -55,7 +57,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        for registration in mem::take(&mut self.registrations) {
+        for registration in self.registrations.take() {
             if registration.release().is_err() {
                 self.leak();
             }
@@ -96,7 +98,7 @@ impl Buffer {
             start,
             len,
             keys: Keys::default(),
-            registrations: Vec::new(),
+            registrations: RefCell::default(),
             mapping,
             never_reclaimed: Cell::new(false),
         }))
@@ -130,7 +132,7 @@ impl Buffer {
     ) {
         let region = Rc::get_mut(&mut self.0).expect("a Buffer is its region's only owner");
         set(&mut region.keys);
-        region.registrations.push(registration);
+        region.registrations.get_mut().push(registration);
     }
 }
 
@@ -208,6 +210,11 @@ impl Lent {
     /// it still unmaps it.
     pub(crate) fn forbid_reclaiming(&self) {
         self.0.never_reclaimed.set(true);
+    }
+
+    /// Ties one more registration to the region, which releases it before unmapping.
+    pub(crate) fn attach(&self, registration: Box<dyn Registration>) {
+        self.0.registrations.borrow_mut().push(registration);
     }
 
     /// The reference that a transport keeps until a post completes or the device is torn down.

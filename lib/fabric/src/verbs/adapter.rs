@@ -122,6 +122,7 @@ impl Adapter {
         // Later queue pairs need not search for the inline size again.
         self.options.inline = Some(pair.inline());
         self.record("inline", pair.inline());
+        self.record("signal_every", pair.signal_every());
         self.record("posting", if pair.posts_extended() { "ibv_wr" } else { "ibv_post_send" });
         Ok(pair)
     }

@@ -63,6 +63,13 @@ fn placed(entry: &ibv_wc) -> usize {
     if elsewhere { 0 } else { entry.byte_len as usize }
 }
 
+/// An empty message may travel as one byte: see [`QueueOptions::exact_lengths`].
+#[inline]
+fn fills_its_receive(entry: &ibv_wc) -> bool {
+    let (arrived, expected) = (placed(entry) as u64, entry.wr_id >> 32);
+    arrived == expected || (arrived, expected) == (1, 0)
+}
+
 /// What a sleeping poll needs.
 struct Alarm {
     channel: Rc<Handle<ibv_comp_channel>>,
@@ -205,7 +212,7 @@ impl CompletionQueue {
     fn accept(&self, entry: &ibv_wc) -> Option<&Tally> {
         self.queue_of(entry).filter(|queue| {
             entry.status == ibv_wc_status::IBV_WC_SUCCESS
-                && (!queue.exact || placed(entry) as u64 == entry.wr_id >> 32)
+                && (!queue.exact || fills_its_receive(entry))
         })
     }
 
@@ -274,14 +281,14 @@ impl CompletionQueue {
             Some(queue) => ("a receive", &*queue.label),
             None => ("a request", "an unknown queue"),
         };
-        let failure = if entry.status == effects[0] {
+        let (cause, remedy) = if entry.status == effects[0] {
             let mismatch = Error::length_mismatch((entry.wr_id >> 32) as usize, placed(&entry));
             (format!("{mismatch} on {label}"), "Give each receive its message's length")
         } else {
             let ((status, remedy), vendor) = (explain(entry.status), entry.vendor_err);
             (format!("{what} on {label} failed with {status}, vendor error {vendor:#x}"), remedy)
         };
-        self.fail(failure)
+        self.fail((cause, self.device.provider().known_fault(entry.status).unwrap_or(remedy)))
     }
 
     /// An event that explains a failure comes before it.

@@ -26,7 +26,8 @@ pub struct Config {
     pub traffic_class: Option<u8>,
     /// The most requests in one call of the provider. By default 32.
     pub batch: Option<usize>,
-    /// Messages up to this size are copied into the request. By default 220, or what the device grants.
+    /// Messages up to this size are copied into the request. By default 220, or less
+    /// where the device or its vendor has a lower limit.
     pub inline: Option<u32>,
     /// A burst asks for a completion this often, and at its end. By default about 64.
     pub signal_every: Option<usize>,

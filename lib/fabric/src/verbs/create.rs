@@ -11,10 +11,6 @@ use fabbench_sys::verbs::{ibv_qp_create_send_ops_flags as Operations, *};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-/// No attribute tells a device's inline limit, so these are tried in turn. The first fills four
-/// 64-byte blocks of a ConnectX's queue with a write, and fits a send.
-const INLINE_SIZES: [u32; 6] = [220, 188, 96, 64, 32, 0];
-
 /// The shape of a queue pair.
 #[derive(Clone, Debug)]
 pub struct QueueOptions {
@@ -26,11 +22,13 @@ pub struct QueueOptions {
     pub batch: usize,
     /// A burst asks for a completion this often, and at its end.
     pub signal_every: usize,
-    /// Messages up to this size are copied into the request. By default 220, or what the device grants.
+    /// Messages up to this size are copied into the request. By default 220, or less
+    /// where the device or its vendor has a lower limit.
     pub inline: Option<u32>,
     /// Posts through `ibv_post_send` even on ConnectX and soft-RoCE, where `ibv_wr_*` is used.
     pub classic_posting: bool,
-    /// Fails a receive that a shorter message completes.
+    /// Fails a receive that a shorter message completes. Both ends need it: under `ibv_post_send`
+    /// it also sends an empty message as one byte, which an empty receive then accepts.
     pub exact_lengths: bool,
     /// Comes back in each [`Completion`](super::Completion).
     pub tag: usize,
@@ -111,9 +109,9 @@ impl Parts<'_> {
     }
 
     fn with_most_inline(&self) -> Result<(Handle<ibv_qp>, Poster)> {
-        let [first, rest @ ..] = INLINE_SIZES;
-        rest.iter()
-            .fold(self.with_inline(first), |made, &less| made.or_else(|_| self.with_inline(less)))
+        let mut sizes = self.domain.device.provider().inline_sizes();
+        let first = self.with_inline(sizes.next().unwrap_or(0));
+        sizes.fold(first, |made, less| made.or_else(|_| self.with_inline(less)))
     }
 
     fn with_inline(&self, inline: u32) -> Result<(Handle<ibv_qp>, Poster)> {
@@ -133,9 +131,13 @@ impl Parts<'_> {
             qp_type: self.kind,
             ..Default::default()
         };
+        let signal_every = match device.provider().must_signal_every_request() {
+            true => 1,
+            false => options.signal_every.min(options.send_depth) as u64,
+        };
         let pace = |granted: ibv_qp_cap| Pace {
             batch: options.batch.min(options.send_depth) as u64,
-            signal_every: options.signal_every.min(options.send_depth) as u64,
+            signal_every,
             inline: inline.min(granted.max_inline_data),
         };
         if let Some((handle, extended, granted)) = self.extended(&wanted) {
@@ -159,7 +161,7 @@ impl Parts<'_> {
         plain: &ibv_qp_init_attr,
     ) -> Option<(Handle<ibv_qp>, *mut ibv_qp_ex, ibv_qp_cap)> {
         let device = &self.domain.device;
-        let wanted = !self.options.classic_posting && device.builds_lists_of_requests();
+        let wanted = !self.options.classic_posting && device.provider().builds_lists_of_requests();
         let create = extended_verb!(device, create_qp_ex).filter(|_| wanted)?;
         let extend = device.verbs().ibv_qp_to_qp_ex?;
         let mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD

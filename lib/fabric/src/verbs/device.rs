@@ -3,6 +3,7 @@
 use super::handle::{Handle, readable, status, unsupported};
 use super::path::mtu_bytes;
 use super::port::{PARTITION, line_rate};
+use super::provider::Provider;
 use super::{Event, Gid, Network, Port, PortState, pcie};
 use crate::error::listed;
 use crate::{Error, ErrorKind, Result, interface};
@@ -13,10 +14,6 @@ use std::mem::offset_of;
 use std::net::Ipv6Addr;
 use std::rc::Rc;
 use std::time::Duration;
-
-const SOFT_ROCE: u32 = 0xff_ffff;
-const SOFT_IWARP: u32 = 0x62_6d74;
-const MELLANOX: u32 = 0x02c9;
 
 /// An open adapter. Clones share it, and everything made from it keeps it open.
 #[derive(Clone)]
@@ -164,7 +161,7 @@ impl Device {
             _ if port.phys_state == 3 => PortState::Disabled,
             _ => PortState::Down,
         };
-        let software = [SOFT_ROCE, SOFT_IWARP].contains(&self.0.attributes.vendor_id);
+        let software = self.provider().is_software();
         let of_interface = (network != Network::InfiniBand)
             .then(|| interface::line_rate_of_port(self.0.sysfs.as_ref(), number));
         let rate = of_interface.flatten().or(line_rate(network, port.active_width, speed));
@@ -268,10 +265,8 @@ impl Device {
         }
     }
 
-    /// Whether `ibv_wr_*` is known to work with several requests in one call. bnxt_re offers it, but
-    /// builds only the first request correctly, and perftest avoids it on most other providers.
-    pub(super) fn builds_lists_of_requests(&self) -> bool {
-        [MELLANOX, SOFT_ROCE].contains(&self.0.attributes.vendor_id)
+    pub(super) fn provider(&self) -> Provider {
+        Provider::of_vendor(self.0.attributes.vendor_id)
     }
 
     /// Whether relaxed ordering can be asked for, and does no harm on this host.

@@ -1,9 +1,10 @@
 //! Protection domains, and the memory regions and address handles made in them.
 
 use super::handle::{Handle, unsupported};
+use super::request::Span;
 use super::{Device, Path};
 use crate::memory::Registration;
-use crate::{Buffer, Error, ErrorKind, Exposed, Result};
+use crate::{Buffer, Error, ErrorKind, Exposed, Lent, Result};
 use fabbench_sys::verbs::{ibv_access_flags as Flags, *};
 use rustix::process::{Resource, getrlimit};
 use std::rc::Rc;
@@ -28,7 +29,12 @@ pub struct MemoryOptions {
 pub struct ProtectionDomain {
     pub(super) device: Device,
     handle: Rc<Handle<ibv_pd>>,
+    /// Memory for the requests of empty messages to name, and its key.
+    spare: Rc<(Lent, u32)>,
 }
+
+/// Two cache lines: one that is sent from, and one that is received into.
+const SPARE_BYTES: usize = 128;
 
 impl ProtectionDomain {
     /// Allocates a domain.
@@ -38,27 +44,25 @@ impl ProtectionDomain {
         let handle = unsafe {
             Handle::new((verbs.ibv_alloc_pd)(device.raw()), verbs.ibv_dealloc_pd, device.clone())
         };
-        let handle = handle.map_err(|error| refused(device, "ibv_alloc_pd", error))?;
-        Ok(Self { device: device.clone(), handle: Rc::new(handle) })
+        let handle = Rc::new(handle.map_err(|error| refused(device, "ibv_alloc_pd", error))?);
+        let mut spare = Buffer::new(SPARE_BYTES)?;
+        let key = Region::attach(device, &handle, &mut spare, MemoryOptions::default())?;
+        Ok(Self { device: device.clone(), handle, spare: Rc::new((spare.lend(), key)) })
     }
 
     /// Makes `buffer` fit for posting on this domain's queue pairs, for as long as it lives.
     ///
     /// A buffer has one key, so the adapter refuses it on any domain that registered it earlier.
-    /// On iWARP reads need the key to be valid for remote writes, so connect only to trusted peers.
+    /// On iWARP, the first read into it opens it to remote writes: read only from trusted peers.
     pub fn register(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<()> {
-        // On iWARP a read's response is a remote write. Its key goes only to the peer's adapter.
-        let access = if self.device.is_iwarp() { Flags::IBV_ACCESS_REMOTE_WRITE } else { Flags(0) };
-        let region = self.region(buffer, access, options)?;
-        // SAFETY: the region is live.
-        let key = unsafe { (*region.handle.raw()).lkey };
-        buffer.attach(Box::new(region), |keys| keys.verbs = Some(key));
-        Ok(())
+        Region::attach(&self.device, &self.handle, buffer, options).map(drop)
     }
 
     /// Opens `buffer` to the peers of this domain's queue pairs.
     pub fn expose(&self, mut buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
-        let region = self.region(&mut buffer, self.remote_access(), options)?;
+        let (memory, access) = ((buffer.as_mut_ptr(), buffer.len()), self.remote_access());
+        // SAFETY: `Exposed` releases the region before it gives up the buffer.
+        let region = unsafe { Region::new(&self.device, &self.handle, memory, access, options) }?;
         // SAFETY: the region is live.
         let key = unsafe { (*region.handle.raw()).rkey };
         Ok(Exposed::new(buffer, Box::new(region), key.into()))
@@ -70,38 +74,33 @@ impl ProtectionDomain {
         if self.device.has_atomics() { plain | Flags::IBV_ACCESS_REMOTE_ATOMIC } else { plain }
     }
 
-    fn region(&self, buffer: &mut Buffer, access: Flags, options: MemoryOptions) -> Result<Region> {
-        let verbs = self.device.verbs();
-        let mut access = access | Flags::IBV_ACCESS_LOCAL_WRITE;
-        if options.on_demand_paging {
-            access |= Flags::IBV_ACCESS_ON_DEMAND;
+    /// The key under which `buffer` takes the response to a read on iWARP, which is a remote write.
+    ///
+    /// The first call for a buffer registers it a second time. The key goes only to the peer's adapter.
+    #[inline(never)]
+    pub(super) fn read_target_key(&self, buffer: &Lent) -> Result<u32> {
+        if let Some(key) = buffer.keys().verbs_read_target.get() {
+            return Ok(key);
         }
-        // Adapters refuse an empty region, and an empty buffer is never read or written.
-        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len().max(1));
-        // SAFETY: the memory is mapped, and the caller ties it to the region.
-        let handle = unsafe {
-            let raw = if options.relaxed_ordering {
-                let register = verbs
-                    .ibv_reg_mr_iova2
-                    .ok_or_else(|| unsupported("relaxed ordering needs rdma-core 28 or later"))?;
-                access |= Flags::IBV_ACCESS_RELAXED_ORDERING;
-                register(self.raw(), start, len, start as u64, access.0)
-            } else {
-                (verbs.ibv_reg_mr)(self.raw(), start, len, access.0 as i32)
-            };
-            Handle::new(raw, verbs.ibv_dereg_mr, self.clone())
-        };
-        let locked = if options.on_demand_paging {
-            0
-        } else {
-            len.next_multiple_of(rustix::param::page_size())
-        };
-        let handle = handle.map_err(|error| {
-            let action = format_args!("ibv_reg_mr of {len} bytes with access {:#x}", access.0);
-            short_of_memory(&self.device, action, error, locked)
-        })?;
-        LOCKED.fetch_add(locked, Ordering::Relaxed);
-        Ok(Region { handle, locked })
+        let (memory, access) = ((buffer.address(), buffer.len()), Flags::IBV_ACCESS_REMOTE_WRITE);
+        // SAFETY: the buffer releases the region before it is unmapped.
+        let region = unsafe {
+            Region::new(&self.device, &self.handle, memory, access, MemoryOptions::default())
+        }?;
+        let key = region.local_key();
+        buffer.attach(Box::new(region));
+        buffer.keys().verbs_read_target.set(Some(key));
+        Ok(key)
+    }
+
+    /// A registered byte that is always 0.
+    pub(super) fn spare_source(&self) -> Span {
+        Span::byte(self.spare.0.address(), self.spare.1)
+    }
+
+    /// A registered byte that is never read.
+    pub(super) fn spare_sink(&self) -> Span {
+        Span::byte(self.spare.0.address().wrapping_add(SPARE_BYTES - 1), self.spare.1)
     }
 
     pub(super) fn raw(&self) -> *mut ibv_pd {
@@ -113,6 +112,72 @@ impl ProtectionDomain {
 struct Region {
     handle: Handle<ibv_mr>,
     locked: usize,
+}
+
+impl Region {
+    /// # Safety
+    /// The memory must stay mapped until the region is released, and allow this access.
+    unsafe fn new(
+        device: &Device,
+        domain: &Rc<Handle<ibv_pd>>,
+        (start, len): (*mut u8, usize),
+        access: Flags,
+        options: MemoryOptions,
+    ) -> Result<Self> {
+        let verbs = device.verbs();
+        let mut access = access | Flags::IBV_ACCESS_LOCAL_WRITE;
+        if options.on_demand_paging {
+            access |= Flags::IBV_ACCESS_ON_DEMAND;
+        }
+        // Adapters refuse an empty region, and an empty buffer is never read or written.
+        let (start, len) = (start.cast(), len.max(1));
+        // SAFETY: the caller's promise.
+        let handle = unsafe {
+            let raw = if options.relaxed_ordering {
+                let register = verbs
+                    .ibv_reg_mr_iova2
+                    .ok_or_else(|| unsupported("relaxed ordering needs rdma-core 28 or later"))?;
+                access |= Flags::IBV_ACCESS_RELAXED_ORDERING;
+                register(domain.raw(), start, len, start as u64, access.0)
+            } else {
+                (verbs.ibv_reg_mr)(domain.raw(), start, len, access.0 as i32)
+            };
+            Handle::new(raw, verbs.ibv_dereg_mr, Rc::clone(domain))
+        };
+        let locked = if options.on_demand_paging {
+            0
+        } else {
+            len.next_multiple_of(rustix::param::page_size())
+        };
+        let handle = handle.map_err(|error| {
+            let action = format_args!("ibv_reg_mr of {len} bytes with access {:#x}", access.0);
+            short_of_memory(device, action, error, locked)
+        })?;
+        LOCKED.fetch_add(locked, Ordering::Relaxed);
+        Ok(Self { handle, locked })
+    }
+
+    /// Ties a new region to `buffer`, for local access, and returns its key.
+    fn attach(
+        device: &Device,
+        domain: &Rc<Handle<ibv_pd>>,
+        buffer: &mut Buffer,
+        options: MemoryOptions,
+    ) -> Result<u32> {
+        let memory = (buffer.as_mut_ptr(), buffer.len());
+        // SAFETY: the buffer releases the region before it is unmapped.
+        let region = unsafe { Self::new(device, domain, memory, Flags(0), options) }?;
+        let key = region.local_key();
+        buffer.attach(Box::new(region), |keys| {
+            (keys.verbs, keys.verbs_read_target) = (Some(key), None.into());
+        });
+        Ok(key)
+    }
+
+    fn local_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.handle.raw()).lkey }
+    }
 }
 
 impl Registration for Region {

@@ -30,6 +30,7 @@ mod path;
 mod pcie;
 mod port;
 mod post;
+mod provider;
 mod queue_pair;
 mod rc;
 mod receive;

@@ -79,7 +79,8 @@ impl fmt::Display for Event {
 
 const LINK: &str = "Check the cable, the switch port and the port's error counters";
 const KERNEL_LOG: &str = "Look for the driver's messages in `dmesg`";
-const PEER: &str = "See what the peer reports, and check that both ends use the same settings";
+const PEER: &str =
+    "The cause is at the other end: look at the peer's error, and at `dmesg` on its host";
 const KEYS: &str = "Check that the memory is still registered or exposed, with this transport";
 const PATH: &str =
     "Check that the peer is alive, and the path to it: links, MTU on switches, GID and partition";
@@ -95,9 +96,9 @@ const STATUSES: [(&str, &str, &str); 22] = [
     ("MW_BIND_ERR", "memory window error", KERNEL_LOG),
     ("BAD_RESP_ERR", "bad response", PEER),
     ("LOC_ACCESS_ERR", "local access error", KEYS),
-    ("REM_INV_REQ_ERR", "the peer found the request invalid", PEER),
+    ("REM_INV_REQ_ERR", "the adapter that received the request found it invalid", PEER),
     ("REM_ACCESS_ERR", "the peer refused access", KEYS),
-    ("REM_OP_ERR", "the peer could not complete it", PEER),
+    ("REM_OP_ERR", "the peer's adapter could not complete it", PEER),
     ("RETRY_EXC_ERR", "transport retry counter exceeded", PATH),
     ("RNR_RETRY_EXC_ERR", "the peer posted no receive", PEER),
     ("LOC_RDD_VIOL_ERR", "local domain violation", KERNEL_LOG),

@@ -109,7 +109,7 @@ impl Outbox {
         let credit = self.credit.filter(|_| matches);
         let credit = credit.map_or(u64::MAX, |credit| credit.saturating_sub(self.matched));
         // iWARP has no immediate data, so links with credits follow writes with empty messages.
-        let halves = self.credit.and_then(|_| request.split_notice());
+        let halves = self.credit.and_then(|_| request.split_notice(lanes[0].limits()));
         let room = if halves.is_some() { room / 2 } else { room };
         let (mut request, notice) =
             halves.map_or((*request, None), |(write, notice)| (write, Some(notice)));

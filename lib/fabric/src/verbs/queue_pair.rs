@@ -20,8 +20,6 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
 
-/// About 67 ms until a packet is sent again.
-const ACK_TIMEOUT: u8 = 14;
 /// The most there can be. For a missing receive it means without end.
 pub(super) const RETRIES: u8 = 7;
 /// 0.64 ms until a sender that found no receive tries again.
@@ -100,7 +98,8 @@ impl<K: Kind> QueuePair<K, Reset> {
             Parts { kind: K::TYPE, domain, completions, shared, options }.create()?;
         let handle = Rc::new(handle);
         let sends = completions.attach(handle.clone(), Role::Send, options)?;
-        let receives = shared.is_none().then(|| ReceiveQueue::own(&handle, completions, options));
+        let receives =
+            shared.is_none().then(|| ReceiveQueue::own(&handle, domain, completions, options));
         let (device, [a, b, c, ..]) = (&domain.device, new_token()?);
         let endpoint = Endpoint {
             // SAFETY: the queue pair is live.
@@ -109,13 +108,20 @@ impl<K: Kind> QueuePair<K, Reset> {
             reads: device.attributes().max_qp_rd_atom.clamp(0, 255) as u8,
             atomics: device.has_atomics(),
         };
+        // Providers that have never been run get no request without a scatter entry.
+        let padded = options.exact_lengths && !poster.is_extended();
+        let limits = Limits {
+            empty_send: padded.then(|| domain.spare_source()),
+            reads_are_remote_writes: device.is_iwarp(),
+            ..Limits::default()
+        };
         let core = Core {
             handle,
             domain: domain.clone(),
             sends,
             poster,
             receives: receives.transpose()?,
-            limits: Limits::default(),
+            limits,
             endpoint,
             reads: device.attributes().max_qp_init_rd_atom.clamp(0, 255) as u8,
             destinations: Vec::new(),
@@ -182,11 +188,12 @@ impl QueuePair<Unreliable, Init> {
 impl<K: Kind> QueuePair<K, ReadyToReceive> {
     /// Allows sends. Post none until the peer is ready to receive.
     pub fn ready_to_send(self) -> Result<QueuePair<K, ReadyToSend>> {
+        let timeout = self.core.domain.device.provider().ack_timeout();
         let attributes = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTS,
             sq_psn: self.core.endpoint.secret,
             max_rd_atomic: self.core.reads,
-            timeout: ACK_TIMEOUT,
+            timeout,
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
             ..Default::default()
@@ -199,7 +206,7 @@ impl<K: Kind> QueuePair<K, ReadyToReceive> {
                 | Mask::IBV_QP_RNR_RETRY;
             let reads = self.core.reads;
             let details =
-                format_args!("{reads} outstanding reads, timeout {ACK_TIMEOUT}, {RETRIES} retries");
+                format_args!("{reads} outstanding reads, timeout {timeout}, {RETRIES} retries");
             self.modify(attributes, mask, details)?;
         } else {
             self.modify(attributes, Mask::IBV_QP_SQ_PSN, "UD")?;
@@ -217,6 +224,10 @@ impl<K, S> QueuePair<K, S> {
     /// The size up to which messages are copied into their requests.
     pub fn inline(&self) -> u32 {
         self.core.poster.pace.inline
+    }
+
+    pub(super) fn signal_every(&self) -> u64 {
+        self.core.poster.pace.signal_every
     }
 
     /// Whether it posts through `ibv_wr_*`.
@@ -237,6 +248,7 @@ impl<K, S> QueuePair<K, S> {
             max_message: path.max_message,
             reads: core.reads > 0,
             atomics: core.reads > 0 && core.endpoint.atomics && peer.atomics,
+            ..core.limits
         };
     }
 
@@ -340,9 +352,25 @@ impl QueuePair<Reliable, ReadyToSend> {
         burst: Burst,
         remote: &Remote,
     ) -> Result<u64> {
-        let request = self.core.limits.access(access, buffer, burst, remote)?;
+        let request = self.access_request(access, buffer, burst, remote)?;
         // SAFETY: the request was just checked.
         unsafe { self.post(buffer, &request, burst.count) }
+    }
+
+    #[inline]
+    pub(super) fn access_request(
+        &self,
+        access: Access,
+        buffer: &Lent,
+        burst: Burst,
+        remote: &Remote,
+    ) -> Result<Request> {
+        let Core { limits, domain, .. } = &self.core;
+        let mut request = limits.access(access, buffer, burst, remote)?;
+        if access == Access::Read && limits.reads_are_remote_writes {
+            request.span.key = domain.read_target_key(buffer)?;
+        }
+        Ok(request)
     }
 
     /// Whether the provider promises that each incoming write's bytes appear in order.

@@ -5,7 +5,7 @@ use super::domain::refused;
 use super::handle::{Handle, invalid, unsupported};
 use super::request::Span;
 use super::slots::{MAX_DEPTH, Role, Slots};
-use super::{CompletionQueue, Device, ProtectionDomain, QueueOptions};
+use super::{CompletionQueue, ProtectionDomain, QueueOptions};
 use crate::{Burst, Lent, Result};
 use fabbench_sys::verbs::*;
 use libc::c_int;
@@ -27,26 +27,28 @@ pub struct ReceiveQueue {
     slots: Slots,
     target: Target,
     chain: Chain<ibv_recv_wr>,
-    /// siw refuses a receive with no scatter entry, even an empty one.
-    always_scatters: bool,
+    /// The scatter entry of an empty receive. siw and bnxt_re's shared queues need one, and mlx4
+    /// reads a length of 0 as 2 GiB.
+    spare: Span,
 }
 
 impl ReceiveQueue {
     pub(super) fn own(
         queue_pair: &Rc<Handle<ibv_qp>>,
+        domain: &ProtectionDomain,
         completions: &mut CompletionQueue,
         options: &QueueOptions,
     ) -> Result<Self> {
         let post = completions.device.operation("ibv_post_recv", |ops| ops.post_recv)?;
         let slots = completions.attach(queue_pair.clone(), Role::Receive, options)?;
-        Ok(Self::new(slots, Target::Own(queue_pair.raw(), post), &completions.device))
+        Ok(Self::new(slots, Target::Own(queue_pair.raw(), post), domain))
     }
 
-    fn new(slots: Slots, target: Target, device: &Device) -> Self {
+    fn new(slots: Slots, target: Target, domain: &ProtectionDomain) -> Self {
         let chain = Chain::new(BATCH as usize, |request: &mut ibv_recv_wr, next, scatter| {
-            (request.next, request.sg_list) = (next, scatter);
+            (request.next, request.sg_list, request.num_sge) = (next, scatter, 1);
         });
-        Self { slots, target, chain, always_scatters: device.is_iwarp() }
+        Self { slots, target, chain, spare: domain.spare_sink() }
     }
 
     /// Posts receives, if there is [`room`](Self::room), and returns how many were ever posted.
@@ -69,6 +71,9 @@ impl ReceiveQueue {
     ) -> Result<()> {
         let mut number = self.slots.claim(buffer, count)?;
         let (end, id) = (number + count, self.slots.id | u64::from(span.len) << 32);
+        if span.len == 0 {
+            span = self.spare;
+        }
         while number < end {
             let batch = (end - number).min(BATCH);
             let (list, bad) = (self.chain.last(batch), &mut null_mut());
@@ -77,7 +82,6 @@ impl ReceiveQueue {
                 for place in 0..batch as usize {
                     let entry = &mut *list.add(place);
                     entry.scatter = span.entry();
-                    entry.request.num_sge = span.entries().max(self.always_scatters.into());
                     entry.request.wr_id = id | u64::from(number as u16);
                     number += 1;
                     span.advance();
@@ -149,7 +153,7 @@ impl SharedReceiveQueue {
             )
         })?);
         let slots = completions.attach(handle.clone(), Role::SharedReceive, options)?;
-        let queue = ReceiveQueue::new(slots, Target::Shared(handle.raw(), post), device);
+        let queue = ReceiveQueue::new(slots, Target::Shared(handle.raw(), post), domain);
         Ok(Self { handle, completions: completions.handle.clone(), domain: domain.clone(), queue })
     }
 

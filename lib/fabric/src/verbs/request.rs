@@ -37,6 +37,11 @@ impl Span {
         }
     }
 
+    /// One byte of a registered buffer, for every message.
+    pub(super) fn byte(address: *mut u8, key: u32) -> Self {
+        Self { start: address as u64, offset: 0, stride: 0, period: u64::MAX, len: 1, key }
+    }
+
     /// Moves to the next message.
     #[inline]
     pub(super) fn advance(&mut self) {
@@ -137,16 +142,20 @@ pub(super) struct Limits {
     pub(super) max_message: usize,
     pub(super) reads: bool,
     pub(super) atomics: bool,
+    /// As on iWARP, where a read's target needs a key for remote writes.
+    pub(super) reads_are_remote_writes: bool,
+    /// What is sent in place of an empty message.
+    pub(super) empty_send: Option<Span>,
 }
 
 impl Limits {
     #[inline]
     pub(super) fn request(&self, verb: Verb, buffer: &Lent, burst: Burst) -> Result<Request> {
-        Ok(Request {
-            verb,
-            span: Span::new(buffer, burst, self.max_message)?,
-            unsignalled: burst.unsignalled,
-        })
+        let mut span = Span::new(buffer, burst, self.max_message)?;
+        if span.len == 0 && matches!(verb, Verb::Send) {
+            span = self.empty_send.unwrap_or(span);
+        }
+        Ok(Request { verb, span, unsignalled: burst.unsignalled })
     }
 
     #[inline]
@@ -226,10 +235,10 @@ impl Request {
     }
 
     /// A write that notifies, as a plain write and an empty message.
-    pub(super) fn split_notice(&self) -> Option<(Self, Self)> {
+    pub(super) fn split_notice(&self, limits: &Limits) -> Option<(Self, Self)> {
         let Verb::Access { access: Access::WriteNotify, target } = self.verb else { return None };
         let write = Self { verb: Verb::Access { access: Access::Write, target }, ..*self };
-        let span = Span { len: 0, stride: 0, ..self.span };
+        let span = limits.empty_send.unwrap_or(Span { len: 0, stride: 0, ..self.span });
         Some((write, Self { verb: Verb::Send, span, ..*self }))
     }
 

@@ -89,7 +89,8 @@ impl Link {
                 self.ring.address().wrapping_add(self.oldest * (PAYLOAD + self.mtu) + PAYLOAD);
             self.oldest = if self.oldest + 1 == self.slots { 0 } else { self.oldest + 1 };
             self.spent += 1;
-            if let Some(number) = immediate.filter(|_| source == self.peer) {
+            // bnxt_re reports only the low 16 bits of the sender's number rightly.
+            if let Some(number) = immediate.filter(|_| source as u16 == self.peer as u16) {
                 let len = len.saturating_sub(GRH_LEN).min(self.mtu);
                 // SAFETY: the slot's receive is complete, and it is not posted again until `sink` returns.
                 let payload = unsafe { std::slice::from_raw_parts(start, len) };

@@ -1,7 +1,7 @@
-//! The same suites on soft-RoCE. Each test boots a guest and runs itself there.
+//! The same suites on soft-RoCE and soft-iWARP. Each test boots a guest and runs itself there.
 
 use crate::*;
-use fabbench_lab::{Guests, Kernel};
+use fabbench_lab::{Driver, Guests, Kernel};
 use fabbench_testkit::require;
 
 const STEP: &str = "FABBENCH_GUEST_STEP";
@@ -41,7 +41,8 @@ fn suites() {
 
 fn little_locked_memory() {
     on_both_ends(&Config::default(), |rc: &mut RcTransport, _| {
-        let parts = ["needs 2097152 bytes", "allows 1048576", "limits.conf"];
+        // The buffer, and the page that empty messages use.
+        let parts = ["needs 2101248 bytes", "allows 1048576", "limits.conf"];
         assert_says(rc.allocate(2 << 20).unwrap_err(), &parts);
     });
 }
@@ -56,4 +57,20 @@ fn linux_6_1() {
 #[ignore = "long: boots a guest"]
 fn linux_6_12() {
     on_soft_roce("linux_6_12", Kernel::V6_12);
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn soft_iwarp() {
+    if std::env::var_os(STEP).is_some() {
+        let options = [r#""queue_pairs": 2, "send_depth": 3"#, r#""shared_receive_queue": true"#];
+        [""].iter().chain(&options).for_each(|json| rc_conforms(&config(json)));
+        return assert_says(refusal::<UdTransport>(""), &["iWARP, which has no UD"]);
+    }
+    require!(Guests::available(), Guests::NEEDS);
+    let guest = Guests::builder(&[Kernel::V6_1]).driver(Driver::Siw).boot().unwrap();
+    let program = std::env::current_exe().unwrap();
+    let command = format!("{STEP}=suites {program:?} --ignored --exact lab::soft_iwarp");
+    let output = guest.run("a", &command, Duration::from_secs(900)).unwrap();
+    assert_says(output.checked().unwrap(), &["1 passed"]);
 }

@@ -25,6 +25,10 @@ use std::time::{Duration, Instant};
 
 type Id = Handle<rdma_cm_id>;
 
+/// How long one attempt to resolve an address or a route may take. If ARP fails once, the kernel
+/// does not ask again within an attempt, so several short ones do better than a long one.
+const RESOLVE_MS: c_int = 2000;
+
 /// The connections, which end when this is dropped.
 pub(super) struct Connections {
     _ids: Vec<Option<Id>>,
@@ -39,6 +43,8 @@ fn greeting(token: &Token, queue_pair: u32) -> Greeting {
     greeting[16..].copy_from_slice(&queue_pair.to_le_bytes());
     greeting
 }
+
+const CHECK_PING: &str = "Check that the hosts' RDMA interfaces can ping each other";
 
 fn failed(action: &str, error: std::io::Error) -> Error {
     Error::os(ErrorKind::Connect, action, error).advise(
@@ -138,13 +144,13 @@ impl Channel {
         .advise("Give its network interface (IPoIB on InfiniBand) an address"))
     }
 
-    fn next(&self, deadline: Instant) -> Result<Event> {
+    /// The next event, unless the deadline comes first.
+    fn next(&self, deadline: Instant) -> Result<Option<Event>> {
         // SAFETY: the channel is live, and the event and its data are until acknowledged.
         unsafe {
             while !readable((*self.raw).fd, deadline.saturating_duration_since(Instant::now())) {
                 if Instant::now() >= deadline {
-                    return Err(Error::new(ErrorKind::TimedOut, "rdma_cm did not connect in time")
-                        .advise("Check that the hosts' RDMA interfaces can ping each other"));
+                    return Ok(None);
                 }
             }
             let mut raw = null_mut();
@@ -154,7 +160,7 @@ impl Channel {
                 && usize::from(param.conn.private_data_len) >= size_of::<Greeting>();
             let greeting = greeted.then(|| param.conn.private_data.cast::<Greeting>().read());
             (self.cm.rdma_ack_cm_event)(raw);
-            Ok(Event { kind, status, id, greeting })
+            Ok(Some(Event { kind, status, id, greeting }))
         }
     }
 }
@@ -184,7 +190,9 @@ struct Session<'a> {
     listeners: Vec<(SocketAddr, Token)>,
     pairs: Vec<Unconnected>,
     ids: Vec<Option<Id>>,
-    patience: c_int,
+    address: IpAddr,
+    /// For each queue pair, the step that it waits for. A connected one has none.
+    waiting_for: Vec<Option<&'static str>>,
 }
 
 pub(super) fn connect(
@@ -203,31 +211,44 @@ pub(super) fn connect(
     for one in &mut pairs {
         one.pair.meet(&adapter.paths[&one.rank], one.peer);
     }
-    let patience = mailbox.patience().min(Duration::from_secs(3600));
-    let (deadline, patience) = (Instant::now() + patience, patience.as_millis() as c_int);
+    let deadline = Instant::now() + mailbox.patience().min(Duration::from_secs(3600));
+    let (address, waiting_for) = (address.ip(), vec![Some("its request to connect"); pairs.len()]);
     let ids = pairs.iter().map(|_| None).collect();
-    let mut session = Session { adapter, channel, token, listeners, pairs, ids, patience };
+    let mut session =
+        Session { adapter, channel, token, listeners, pairs, ids, address, waiting_for };
     for index in (0..ranks.len()).filter(|&index| ranks[index] < rank) {
-        session.dial(index, address.ip())?;
+        session.dial(index)?;
     }
     let mut left = ranks.len();
     while left > 0 {
-        left -= usize::from(session.handle(session.channel.next(deadline)?)?);
+        let event = session.channel.next(deadline)?.ok_or_else(|| session.timed_out())?;
+        left -= usize::from(session.handle(event)?);
     }
     let lanes = session.pairs.into_iter().map(|one| one.pair.into_state()).collect();
     Ok((lanes, Connections { _ids: session.ids }))
 }
 
 impl Session<'_> {
-    fn dial(&mut self, index: usize, from: IpAddr) -> Result<()> {
+    fn dial(&mut self, index: usize) -> Result<()> {
         let id = self.channel.id(self.adapter.config.traffic_class)?;
-        let ends = [SocketAddr::new(from, 0), self.listeners[index].0].map(SockAddr::from);
+        let ends = [SocketAddr::new(self.address, 0), self.listeners[index].0].map(SockAddr::from);
         let [from, to] = ends.each_ref().map(|end| end.as_ptr().cast_mut().cast());
         // SAFETY: the id and both addresses are live.
-        let code =
-            unsafe { (self.channel.cm.rdma_resolve_addr)(id.raw(), from, to, self.patience) };
+        let code = unsafe { (self.channel.cm.rdma_resolve_addr)(id.raw(), from, to, RESOLVE_MS) };
         self.ids[index] = Some(id);
+        self.waiting_for[index] = Some("its address to resolve");
         check(&format!("rdma_resolve_addr of {}", self.listeners[index].0.ip()), code)
+    }
+
+    fn timed_out(&self) -> Error {
+        let waiting = self.waiting_for.iter().zip(&self.pairs).zip(&self.listeners);
+        let mut steps = waiting.filter_map(|((step, pair), (address, _))| {
+            step.map(|step| {
+                format!(" to rank {} at {}: it waited for {step}", pair.rank, address.ip())
+            })
+        });
+        let cause = format!("rdma_cm did not connect in time{}", steps.next().unwrap_or_default());
+        Error::new(ErrorKind::TimedOut, cause).advise(CHECK_PING)
     }
 
     /// Takes a connection one step on, and says whether that completed it.
@@ -242,7 +263,8 @@ impl Session<'_> {
         unsafe {
             match event.kind {
                 Kind::RDMA_CM_EVENT_ADDR_RESOLVED => {
-                    check("rdma_resolve_route", (cm.rdma_resolve_route)(id, self.patience))?;
+                    check("rdma_resolve_route", (cm.rdma_resolve_route)(id, RESOLVE_MS))?;
+                    self.waiting_for[index] = Some("a route to it");
                 }
                 Kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                     self.enter(index, id, &[State::IBV_QPS_INIT])?;
@@ -252,13 +274,21 @@ impl Session<'_> {
                         "rdma_connect",
                         (cm.rdma_connect)(id, &mut self.parameters(index, &greeting)),
                     )?;
+                    self.waiting_for[index] = Some("its reply");
+                }
+                Kind::RDMA_CM_EVENT_ADDR_ERROR | Kind::RDMA_CM_EVENT_ROUTE_ERROR
+                    if event.status == -libc::ETIMEDOUT =>
+                {
+                    self.dial(index)?;
                 }
                 Kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
                     self.enter(index, id, &[State::IBV_QPS_RTR, State::IBV_QPS_RTS])?;
                     check("rdma_establish", cm.rdma_establish.ok_or_else(too_old)?(id))?;
-                    return Ok(true);
+                    return Ok(self.waiting_for[index].take().is_some());
                 }
-                Kind::RDMA_CM_EVENT_ESTABLISHED => return Ok(true),
+                Kind::RDMA_CM_EVENT_ESTABLISHED => {
+                    return Ok(self.waiting_for[index].take().is_some());
+                }
                 kind => {
                     let name = CStr::from_ptr((cm.rdma_event_str)(kind)).to_string_lossy();
                     let (rank, address) = (self.pairs[index].rank, self.listeners[index].0);
@@ -266,8 +296,7 @@ impl Session<'_> {
                         "{name} (status {}) on the way to rank {rank} at {address}",
                         event.status
                     );
-                    return Err(Error::new(ErrorKind::Connect, cause)
-                        .advise("Check that the hosts' RDMA interfaces can ping each other"));
+                    return Err(Error::new(ErrorKind::Connect, cause).advise(CHECK_PING));
                 }
             }
         }
@@ -289,6 +318,7 @@ impl Session<'_> {
                 return Ok(());
             };
             self.ids[index] = Some(id);
+            self.waiting_for[index] = Some("its confirmation");
             self.enter(
                 index,
                 event.id,

@@ -97,6 +97,9 @@ fn record(adapter: &mut Adapter, lanes: &[Lane<Reliable>]) {
     adapter.record("shared_receive_queue", shared_receive_queue);
     adapter.record("rdma_cm", rdma_cm);
     adapter.record("credits", credits);
+    if !rdma_cm {
+        adapter.record("ack_timeout", adapter.domain.device.provider().ack_timeout());
+    }
     adapter
         .record("outstanding_reads", lanes.iter().map(Lane::outstanding_reads).min().unwrap_or(0));
     if shared_receive_queue && queue_pairs > Some(1) {

@@ -218,7 +218,7 @@ impl Rma for RcTransport {
                     "a chain of compare-and-swaps cannot use several queue pairs",
                 ));
             }
-            lanes[0].limits().access(access, buffer, burst, remote)
+            lanes[0].access_request(access, buffer, burst, remote)
         })
     }
 
