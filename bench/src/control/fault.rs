@@ -2,7 +2,7 @@
 
 use crate::exit::{Failure, FailureKind};
 use crate::protocol::RankError;
-use fabbench_fabric::ofi::explain_last_words;
+use fabbench_fabric::ofi::explain_output;
 use fabbench_launch::Cause;
 use fabbench_results::text;
 use std::fmt;
@@ -113,7 +113,7 @@ impl From<Fault> for Failure {
 }
 
 fn explained(output: &str) -> String {
-    text::join([output, explain_last_words(output).unwrap_or_default()], "\n")
+    text::join([output, explain_output(output).unwrap_or_default()], "\n")
 }
 
 fn rounded(time: Duration) -> impl fmt::Display {

@@ -26,9 +26,9 @@ pub(super) fn meaning(errno: c_int) -> (ErrorKind, &'static str) {
 
 /// What it means if a rank that died or stalled wrote `stderr`, where libfabric or the libpsm2
 /// beneath it had a part in that.
-pub fn explain_last_words(stderr: &str) -> Option<&'static str> {
+pub fn explain_output(stderr: &str) -> Option<&'static str> {
     let forked = stderr.contains("fork()") && stderr.contains("EFA");
     forked
         .then_some("libfabric's EFA provider aborts a process that forks: set FI_EFA_FORK_SAFE=1")
-        .or_else(|| crate::psm2::explain_last_words(stderr))
+        .or_else(|| crate::psm2::explain_output(stderr))
 }

@@ -19,7 +19,7 @@ pub use crate::tagged::{
 };
 pub use choose::{Providers, Usable, providers};
 pub use endpoint::{Address, Endpoint};
-pub use explain::explain_last_words;
+pub use explain::explain_output;
 pub(crate) use quirks::adapter_of_domain;
 
 use crate::Result;

@@ -70,7 +70,7 @@ const KNOWN_MESSAGES: [(&str, &str); 11] = [
 ];
 
 /// What it means if a rank that died or stalled wrote `stderr`, where libpsm2 had a part in that.
-pub fn explain_last_words(stderr: &str) -> Option<&'static str> {
+pub fn explain_output(stderr: &str) -> Option<&'static str> {
     KNOWN_MESSAGES.iter().find(|(sign, _)| stderr.contains(sign)).map(|(_, meaning)| *meaning)
 }
 
@@ -82,14 +82,14 @@ mod tests {
     fn the_cause_is_preferred_to_the_assertion_that_follows_it() {
         let assertion = "n1.42Assertion failure at ptl.c:152: nbytes == req->recv_msglen\n";
         let both = format!("n1.42Reading from remote process' memory failed.\n{assertion}");
-        assert!(explain_last_words(&both).unwrap().contains("PSM2_KASSIST_MODE=none"));
-        assert!(explain_last_words(assertion).unwrap().contains("its own checks"));
-        assert_eq!(explain_last_words("Killed\n"), None);
+        assert!(explain_output(&both).unwrap().contains("PSM2_KASSIST_MODE=none"));
+        assert!(explain_output(assertion).unwrap().contains("its own checks"));
+        assert_eq!(explain_output("Killed\n"), None);
     }
 
     #[test]
     fn a_verbs_partition_is_not_blamed_on_psm2() {
-        assert_eq!(explain_last_words("ibv_modify_qp (port 1, pkey 0xffff at index 0)"), None);
-        assert_eq!(explain_last_words("Couldn't set device pkey 0x8001"), Some(PARTITION));
+        assert_eq!(explain_output("ibv_modify_qp (port 1, pkey 0xffff at index 0)"), None);
+        assert_eq!(explain_output("Couldn't set device pkey 0x8001"), Some(PARTITION));
     }
 }

@@ -13,7 +13,7 @@ pub use crate::tagged::{
     Environment, MatchedQueue, Message, Peer, Posted, Tagged, set_environment,
 };
 pub use endpoint::{Endpoint, Statistics};
-pub use explain::explain_last_words;
+pub use explain::explain_output;
 pub(crate) use hardware::{hardware_fault, has_device_node};
 pub use library::Library;
 

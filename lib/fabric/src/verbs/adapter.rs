@@ -127,7 +127,7 @@ impl Adapter {
         Ok(pair)
     }
 
-    /// A device may refuse a depth within its reported limit, so a deepened queue settles for less.
+    /// A device may refuse a depth within its reported limit, so a deepened queue accepts less.
     fn halve_send_depth(&mut self) -> bool {
         let QueueOptions { send_depth, batch, signal_every, .. } = self.options;
         let (half, usual) = (send_depth / 2, QueueOptions::default().send_depth);

@@ -91,11 +91,11 @@ pub(super) struct Parts<'a> {
 impl Parts<'_> {
     pub(super) fn create(&self) -> Result<(Handle<ibv_qp>, Poster)> {
         let (device, options) = (&self.domain.device, self.options);
-        let strangers = self.shared.is_some_and(|shared| {
+        let mismatched = self.shared.is_some_and(|shared| {
             !Rc::ptr_eq(&shared.completions, &self.completions.handle)
                 || shared.domain.raw() != self.domain.raw()
         });
-        if strangers || !device.is(&self.completions.device) {
+        if mismatched || !device.is(&self.completions.device) {
             return Err(invalid("a queue pair's domain and queues must be made for each other"));
         }
         options.check(device)?;

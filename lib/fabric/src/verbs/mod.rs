@@ -25,7 +25,6 @@ mod device;
 mod domain;
 mod handle;
 mod names;
-mod outbox;
 mod path;
 mod pcie;
 mod port;
@@ -35,6 +34,7 @@ mod queue_pair;
 mod rc;
 mod receive;
 mod request;
+mod send_backlog;
 mod slots;
 mod ud;
 

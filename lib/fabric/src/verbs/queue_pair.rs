@@ -154,7 +154,7 @@ impl QueuePair<Reliable, Init> {
         path: &Path,
         peer: Endpoint,
     ) -> Result<QueuePair<Reliable, ReadyToReceive>> {
-        self.meet(path, peer);
+        self.set_peer(path, peer);
         let attributes = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTR,
             ah_attr: path.address_vector(),
@@ -240,8 +240,8 @@ impl<K, S> QueuePair<K, S> {
         self.core.reads
     }
 
-    /// Settles what may be asked of `peer`.
-    pub(super) fn meet(&mut self, path: &Path, peer: Endpoint) {
+    /// Decides what may be asked of `peer`.
+    pub(super) fn set_peer(&mut self, path: &Path, peer: Endpoint) {
         let core = &mut self.core;
         core.reads = core.reads.min(peer.reads);
         core.limits = Limits {

@@ -33,7 +33,7 @@ impl Span {
                 len: burst.len as u32,
                 key,
             }),
-            key => Err(unfit(key.is_some(), burst.len, max_message)),
+            key => Err(unusable_buffer_or_size(key.is_some(), burst.len, max_message)),
         }
     }
 
@@ -85,7 +85,7 @@ impl Span {
 }
 
 #[cold]
-fn unfit(registered: bool, len: usize, max_message: usize) -> Error {
+fn unusable_buffer_or_size(registered: bool, len: usize, max_message: usize) -> Error {
     if registered {
         invalid(format_args!("a message of {len} bytes is above the path's limit of {max_message}"))
             .advise("Use smaller messages")
@@ -235,7 +235,7 @@ impl Request {
     }
 
     /// A write that notifies, as a plain write and an empty message.
-    pub(super) fn split_notice(&self, limits: &Limits) -> Option<(Self, Self)> {
+    pub(super) fn split_notification(&self, limits: &Limits) -> Option<(Self, Self)> {
         let Verb::Access { access: Access::WriteNotify, target } = self.verb else { return None };
         let write = Self { verb: Verb::Access { access: Access::Write, target }, ..*self };
         let span = limits.empty_send.unwrap_or(Span { len: 0, stride: 0, ..self.span });

@@ -2,7 +2,7 @@
 
 use super::adapter::Adapter;
 use super::handle::unsupported;
-use super::outbox::{Lane, Outbox};
+use super::send_backlog::{ReadyPair, SendBacklog};
 use super::state::Unreliable;
 use super::{AddressHandle, Config, MemoryOptions, Network, Receipt};
 use crate::{
@@ -26,18 +26,18 @@ pub struct UdTransport {
 }
 
 struct Link {
-    lane: [Lane<Unreliable>; 1],
-    outbox: Outbox,
+    pair: [ReadyPair<Unreliable>; 1],
+    sends: SendBacklog,
     ring: Lent,
     mtu: usize,
     slots: usize,
-    /// The slot of the oldest arrival, which the `spent` slots precede.
+    /// The slot of the oldest arrival, which the `unposted` slots precede.
     oldest: usize,
-    spent: usize,
+    unposted: usize,
     arrivals: VecDeque<Receipt>,
     /// The peer's queue pair. What others send is dropped.
     peer: u32,
-    listed: bool,
+    is_busy: bool,
 }
 
 impl Link {
@@ -51,33 +51,33 @@ impl Link {
             .domain
             .register(&mut ring, MemoryOptions { on_demand_paging: false, ..adapter.memory })?;
         let mut link = Self {
-            lane: [pair.init(&path)?.ready_to_receive()?.ready_to_send()?],
-            outbox: Outbox::new(1, options.send_depth, false, false),
+            pair: [pair.init(&path)?.ready_to_receive()?.ready_to_send()?],
+            sends: SendBacklog::new(1, options.send_depth, false, false),
             ring: ring.lend(),
             mtu,
             slots,
             oldest: 0,
-            spent: slots,
+            unposted: slots,
             arrivals: VecDeque::with_capacity(slots),
             peer: 0,
-            listed: false,
+            is_busy: false,
         };
         link.repost()?;
         Ok(link)
     }
 
     fn repost(&mut self) -> Result<()> {
-        let Some(queue) = self.lane[0].receives() else { return Ok(()) };
+        let Some(queue) = self.pair[0].receives() else { return Ok(()) };
         let stride = PAYLOAD + self.mtu;
-        while self.spent > 0 {
+        while self.unposted > 0 {
             let first = self
                 .oldest
-                .checked_sub(self.spent)
-                .unwrap_or(self.oldest + self.slots - self.spent);
-            let count = self.spent.min(self.slots - first);
+                .checked_sub(self.unposted)
+                .unwrap_or(self.oldest + self.slots - self.unposted);
+            let count = self.unposted.min(self.slots - first);
             let slot = Burst::of(GRH_LEN + self.mtu).at(first * stride + PAYLOAD - GRH_LEN);
             queue.post(&self.ring, slot.times(count as u64).spaced(stride))?;
-            self.spent -= count;
+            self.unposted -= count;
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Link {
             let start =
                 self.ring.address().wrapping_add(self.oldest * (PAYLOAD + self.mtu) + PAYLOAD);
             self.oldest = if self.oldest + 1 == self.slots { 0 } else { self.oldest + 1 };
-            self.spent += 1;
+            self.unposted += 1;
             // bnxt_re reports only the low 16 bits of the sender's number rightly.
             if let Some(number) = immediate.filter(|_| source as u16 == self.peer as u16) {
                 let len = len.saturating_sub(GRH_LEN).min(self.mtu);
@@ -108,7 +108,7 @@ impl UdTransport {
 
     #[inline]
     fn is_sent(&mut self, sent: Sent) -> Result<bool> {
-        Ok(self.link(sent.link)?.lane[0].sends_done() >= sent.count)
+        Ok(self.link(sent.link)?.pair[0].sends_done() >= sent.count)
     }
 
     /// Reposts the slots that the last poll showed. Doing so only now keeps it out of a reply's way.
@@ -116,8 +116,8 @@ impl UdTransport {
         let links = &mut self.links;
         self.busy.iter().try_for_each(|&index| links[index].repost())?;
         self.busy.retain(|&index| {
-            links[index].listed = !links[index].arrivals.is_empty();
-            links[index].listed
+            links[index].is_busy = !links[index].arrivals.is_empty();
+            links[index].is_busy
         });
         Ok(())
     }
@@ -140,10 +140,10 @@ impl Transport for UdTransport {
         let links =
             peers.iter().enumerate().map(|(index, &peer)| Link::new(&mut adapter, index, peer));
         let mut links = links.collect::<Result<Vec<_>>>()?;
-        let endpoints = exchange(mailbox, peers, |index| links[index].lane[0].endpoint())?;
+        let endpoints = exchange(mailbox, peers, |index| links[index].pair[0].endpoint())?;
         for ((link, endpoint), peer) in links.iter_mut().zip(endpoints).zip(peers) {
             let address = AddressHandle::new(&adapter.domain, &adapter.paths[peer])?;
-            link.lane[0].add_destination(address, endpoint)?;
+            link.pair[0].add_destination(address, endpoint)?;
             link.peer = endpoint.number;
         }
         Ok(Self { links, busy: Vec::with_capacity(peers.len()), adapter })
@@ -170,13 +170,13 @@ impl Transport for UdTransport {
         adapter.completions.poll(|completion| {
             let link = &mut links[completion.tag()];
             link.arrivals.extend(completion.receipt());
-            if !std::mem::replace(&mut link.listed, true) {
+            if !std::mem::replace(&mut link.is_busy, true) {
                 busy.push(completion.tag());
             }
         })?;
         busy.iter().try_for_each(|&index| {
-            let Link { outbox, lane, .. } = &mut links[index];
-            if outbox.is_waiting() { outbox.resume(lane) } else { Ok(()) }
+            let Link { sends, pair, .. } = &mut links[index];
+            if sends.is_waiting() { sends.resume(pair) } else { Ok(()) }
         })
     }
 
@@ -196,9 +196,9 @@ impl Datagram for UdTransport {
         first: u32,
     ) -> Result<Sent> {
         let link = self.link(index)?;
-        let request = link.lane[0].datagrams(0, buffer, burst, first)?;
-        // SAFETY: the link's only lane has just checked the request.
-        let count = unsafe { link.outbox.submit(&mut link.lane, buffer, &request, burst.count) }?;
+        let request = link.pair[0].datagrams(0, buffer, burst, first)?;
+        // SAFETY: the link's only queue pair has just checked the request.
+        let count = unsafe { link.sends.submit(&mut link.pair, buffer, &request, burst.count) }?;
         Ok(Sent { link: index, count })
     }
 
@@ -212,7 +212,7 @@ impl Datagram for UdTransport {
         for &index in &self.busy {
             let link = &mut self.links[index];
             link.deliver(&mut sink);
-            if link.slots - link.spent < self.adapter.receive_depth {
+            if link.slots - link.unposted < self.adapter.receive_depth {
                 link.repost()?;
             }
         }

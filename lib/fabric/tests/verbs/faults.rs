@@ -9,7 +9,7 @@ fn failure(sent: usize, expected: usize, rank: usize) -> String {
     let mut errors = on_both_ends(&Config::default(), |rc: &mut RcTransport, mailbox| {
         let mut buffer = rc.allocate(64).unwrap().lend();
         let received = rc.recv(0, &buffer, Burst::of(expected).times(3)).unwrap();
-        meet(mailbox);
+        barrier(mailbox);
         let outcome = match mailbox.rank() {
             0 => rc
                 .send(0, &buffer, Burst::of(sent).times(3))

@@ -10,10 +10,10 @@ use fabbench_fabric::verbs::{Config, RcTransport, UdTransport};
 use fabbench_fabric::{Mailbox, Result, ThreadMailbox, Transport, conformance, exchange};
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn deadline() -> Instant {
-    Instant::now() + PATIENCE
+    Instant::now() + TIMEOUT
 }
 
 fn config(json: &str) -> Config {
@@ -36,7 +36,7 @@ const UD_OPTIONS: [&str; 2] = [
 ];
 
 fn rc_conforms(config: &Config) {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         conformance::messaging::<RcTransport>(config, mailbox)
             .and_then(|_| conformance::rma::<RcTransport>(config, mailbox))
             .unwrap_or_else(|error| panic!("{error}, with {config:?}"))
@@ -44,7 +44,7 @@ fn rc_conforms(config: &Config) {
 }
 
 fn ud_conforms(config: &Config) {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         conformance::datagram::<UdTransport>(config, mailbox)
             .unwrap_or_else(|error| panic!("{error}, with {config:?}"))
     });
@@ -60,15 +60,15 @@ fn on_both_ends<T: Transport<Config = Config>, R: Send>(
     config: &Config,
     work: impl Fn(&mut T, &mut ThreadMailbox) -> R + Sync,
 ) -> Vec<R> {
-    ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let mut transport: T = connect(config, mailbox).unwrap();
         let result = work(&mut transport, mailbox);
-        meet(mailbox);
+        barrier(mailbox);
         result
     })
 }
 
-fn meet(mailbox: &mut ThreadMailbox) {
+fn barrier(mailbox: &mut ThreadMailbox) {
     let peer = [1 - mailbox.rank()];
     exchange(mailbox, &peer, |_| ()).unwrap();
 }
@@ -76,7 +76,7 @@ fn meet(mailbox: &mut ThreadMailbox) {
 /// Why connecting fails.
 fn refusal<T: Transport<Config = Config>>(json: &str) -> String {
     let config = config(json);
-    let errors = ThreadMailbox::run(2, PATIENCE, |mailbox| {
+    let errors = ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         connect::<T>(&config, mailbox).err().expect(json).to_string()
     });
     errors.into_iter().find(|error| !error.contains("has ended")).unwrap()

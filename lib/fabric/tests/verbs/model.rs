@@ -64,7 +64,7 @@ fn a_long_stream_finds_its_receives_and_allocates_nothing() {
         let remote = exchange(mailbox, &peer, |_| exposed.remote()).unwrap()[0];
         let sink = rc.allocate(8).unwrap().lend();
         rc.recv(0, &sink, Burst::of(8).times(WINDOW * ROUNDS)).unwrap();
-        meet(mailbox);
+        barrier(mailbox);
         let count = allocation_counter::measure(|| {
             for round in 1..=ROUNDS {
                 let buffer = &buffers[round as usize % 2];
@@ -74,7 +74,7 @@ fn a_long_stream_finds_its_receives_and_allocates_nothing() {
                 rc.wait_sent(sent, deadline()).unwrap();
             }
         });
-        meet(mailbox);
+        barrier(mailbox);
         assert_eq!(count.count_total, 0);
     };
     isolated(Host::new("a"), || {
@@ -121,7 +121,7 @@ fn the_choices_are_recorded() {
         for (name, value) in [("inline", "220"), ("outstanding_reads", "16"), ("pkey", "0xffff")] {
             assert_eq!(chosen.settings[name], value);
         }
-        ThreadMailbox::run(1, PATIENCE, |mailbox| {
+        ThreadMailbox::run(1, TIMEOUT, |mailbox| {
             RcTransport::connect(&Config::default(), mailbox, &[]).unwrap().progress().unwrap();
         });
     })

@@ -1,16 +1,16 @@
 //! Connects queue pairs through librdmacm.
 //!
 //! The queue pairs stay this library's own, so they are the same however they are connected. The
-//! connection manager only supplies the attributes of each state. The higher rank of a link dials.
+//! connection manager only supplies the attributes of each state. The higher rank of a link is the active side.
 
 use super::connect::Unconnected;
 use crate::mailbox::{Token, new_token};
 use crate::verbs::adapter::Adapter;
 use crate::verbs::device::text;
 use crate::verbs::handle::{Handle, invalid, readable, status, unsupported};
-use crate::verbs::outbox::Lane;
 use crate::verbs::path::mtu_bytes;
 use crate::verbs::queue_pair::{RETRIES, RNR_TIMER};
+use crate::verbs::send_backlog::ReadyPair;
 use crate::verbs::state::Reliable;
 use crate::{Error, ErrorKind, Mailbox, Result, allgather};
 use fabbench_sys::rdmacm::{rdma_cm_event_type as Kind, *};
@@ -34,14 +34,14 @@ pub(super) struct Connections {
     _ids: Vec<Option<Id>>,
 }
 
-/// What a caller shows: the listener's token, and the number of the queue pair that it wants.
-type Greeting = [u8; 20];
+/// The private data of a request to connect: the listener's token, and the number of the queue pair that it wants.
+type PrivateData = [u8; 20];
 
-fn greeting(token: &Token, queue_pair: u32) -> Greeting {
-    let mut greeting = Greeting::default();
-    greeting[..16].copy_from_slice(token);
-    greeting[16..].copy_from_slice(&queue_pair.to_le_bytes());
-    greeting
+fn request_data(token: &Token, queue_pair: u32) -> PrivateData {
+    let mut request_data = PrivateData::default();
+    request_data[..16].copy_from_slice(token);
+    request_data[16..].copy_from_slice(&queue_pair.to_le_bytes());
+    request_data
 }
 
 const CHECK_PING: &str = "Check that the hosts' RDMA interfaces can ping each other";
@@ -66,7 +66,7 @@ struct Event {
     kind: Kind,
     status: c_int,
     id: *mut rdma_cm_id,
-    greeting: Option<Greeting>,
+    request_data: Option<PrivateData>,
 }
 
 impl Channel {
@@ -156,11 +156,12 @@ impl Channel {
             let mut raw = null_mut();
             check("rdma_get_cm_event", (self.cm.rdma_get_cm_event)(self.raw, &mut raw))?;
             let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
-            let greeted = kind == Kind::RDMA_CM_EVENT_CONNECT_REQUEST
-                && usize::from(param.conn.private_data_len) >= size_of::<Greeting>();
-            let greeting = greeted.then(|| param.conn.private_data.cast::<Greeting>().read());
+            let has_data = kind == Kind::RDMA_CM_EVENT_CONNECT_REQUEST
+                && usize::from(param.conn.private_data_len) >= size_of::<PrivateData>();
+            let request_data =
+                has_data.then(|| param.conn.private_data.cast::<PrivateData>().read());
             (self.cm.rdma_ack_cm_event)(raw);
-            Ok(Some(Event { kind, status, id, greeting }))
+            Ok(Some(Event { kind, status, id, request_data }))
         }
     }
 }
@@ -199,7 +200,7 @@ pub(super) fn connect(
     adapter: &mut Adapter,
     mailbox: &mut dyn Mailbox,
     mut pairs: Vec<Unconnected>,
-) -> Result<(Vec<Lane<Reliable>>, Connections)> {
+) -> Result<(Vec<ReadyPair<Reliable>>, Connections)> {
     let (rank, channel, token) = (mailbox.rank(), Channel::open()?, new_token()?);
     let ranks: Vec<_> = pairs.iter().map(|one| one.rank).collect();
     if ranks.contains(&rank) {
@@ -209,7 +210,7 @@ pub(super) fn connect(
     adapter.record("address", address.ip());
     let listeners = allgather(mailbox, &ranks, &(address, token))?;
     for one in &mut pairs {
-        one.pair.meet(&adapter.paths[&one.rank], one.peer);
+        one.pair.set_peer(&adapter.paths[&one.rank], one.peer);
     }
     let deadline = Instant::now() + mailbox.patience().min(Duration::from_secs(3600));
     let (address, waiting_for) = (address.ip(), vec![Some("its request to connect"); pairs.len()]);
@@ -217,19 +218,19 @@ pub(super) fn connect(
     let mut session =
         Session { adapter, channel, token, listeners, pairs, ids, address, waiting_for };
     for index in (0..ranks.len()).filter(|&index| ranks[index] < rank) {
-        session.dial(index)?;
+        session.resolve_address(index)?;
     }
     let mut left = ranks.len();
     while left > 0 {
         let event = session.channel.next(deadline)?.ok_or_else(|| session.timed_out())?;
         left -= usize::from(session.handle(event)?);
     }
-    let lanes = session.pairs.into_iter().map(|one| one.pair.into_state()).collect();
-    Ok((lanes, Connections { _ids: session.ids }))
+    let pairs = session.pairs.into_iter().map(|one| one.pair.into_state()).collect();
+    Ok((pairs, Connections { _ids: session.ids }))
 }
 
 impl Session<'_> {
-    fn dial(&mut self, index: usize) -> Result<()> {
+    fn resolve_address(&mut self, index: usize) -> Result<()> {
         let id = self.channel.id(self.adapter.config.traffic_class)?;
         let ends = [SocketAddr::new(self.address, 0), self.listeners[index].0].map(SockAddr::from);
         let [from, to] = ends.each_ref().map(|end| end.as_ptr().cast_mut().cast());
@@ -254,7 +255,7 @@ impl Session<'_> {
     /// Takes a connection one step on, and says whether that completed it.
     fn handle(&mut self, event: Event) -> Result<bool> {
         if event.kind == Kind::RDMA_CM_EVENT_CONNECT_REQUEST {
-            return self.answer(&event).map(|()| false);
+            return self.accept_or_reject(&event).map(|()| false);
         }
         let (cm, id) = (self.channel.cm, event.id);
         let is_its = |own: &Option<Id>| own.as_ref().is_some_and(|own| own.raw() == id);
@@ -268,18 +269,18 @@ impl Session<'_> {
                 }
                 Kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                     self.enter(index, id, &[State::IBV_QPS_INIT])?;
-                    let greeting =
-                        greeting(&self.listeners[index].1, self.pairs[index].peer.number);
+                    let request_data =
+                        request_data(&self.listeners[index].1, self.pairs[index].peer.number);
                     check(
                         "rdma_connect",
-                        (cm.rdma_connect)(id, &mut self.parameters(index, &greeting)),
+                        (cm.rdma_connect)(id, &mut self.parameters(index, &request_data)),
                     )?;
                     self.waiting_for[index] = Some("its reply");
                 }
                 Kind::RDMA_CM_EVENT_ADDR_ERROR | Kind::RDMA_CM_EVENT_ROUTE_ERROR
                     if event.status == -libc::ETIMEDOUT =>
                 {
-                    self.dial(index)?;
+                    self.resolve_address(index)?;
                 }
                 Kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
                     self.enter(index, id, &[State::IBV_QPS_RTR, State::IBV_QPS_RTS])?;
@@ -303,12 +304,13 @@ impl Session<'_> {
         Ok(false)
     }
 
-    /// Accepts a caller that knows the token and a free queue pair, and turns any other away.
-    fn answer(&mut self, event: &Event) -> Result<()> {
+    /// Accepts a request that has the token and names a free queue pair, and rejects any other.
+    fn accept_or_reject(&mut self, event: &Event) -> Result<()> {
         let cm = self.channel.cm;
         let wanted = (0..self.pairs.len()).find(|&index| {
             let number = self.pairs[index].pair.endpoint().number;
-            self.ids[index].is_none() && event.greeting == Some(greeting(&self.token, number))
+            self.ids[index].is_none()
+                && event.request_data == Some(request_data(&self.token, number))
         });
         // SAFETY: a request comes with a new id, which is the receiver's to destroy.
         unsafe {
@@ -355,7 +357,7 @@ impl Session<'_> {
             // SAFETY: the caller's promise, and both results are written through valid pointers.
             check("rdma_init_qp_attr", unsafe { fetch(id, &mut attributes, &mut mask) })?;
             let mask = Mask(mask as u32);
-            let Some(mut attributes) = adopt(attributes, mask) else { continue };
+            let Some(mut attributes) = attributes_for_step(attributes, mask) else { continue };
             attributes.qp_state = qp_state;
             attributes.qp_access_flags = self.adapter.domain.remote_access().0;
             attributes.max_dest_rd_atomic = pair.endpoint().reads;
@@ -376,7 +378,7 @@ impl Session<'_> {
 ///
 /// On iWARP the driver enters RTS itself once it has a socket, and refuses to before; the kernel
 /// then names the port but no state. Elsewhere it offers the longest RNR wait, 655 ms.
-fn adopt(offered: ibv_qp_attr, mask: Mask) -> Option<ibv_qp_attr> {
+fn attributes_for_step(offered: ibv_qp_attr, mask: Mask) -> Option<ibv_qp_attr> {
     (mask & Mask::IBV_QP_STATE != Mask(0))
         .then_some(ibv_qp_attr { min_rnr_timer: RNR_TIMER, ..offered })
 }
@@ -392,8 +394,9 @@ mod tests {
     #[test]
     fn iwarp_is_left_its_last_step_and_a_missing_receive_costs_the_usual_wait() {
         let offered = ibv_qp_attr { port_num: 1, min_rnr_timer: 0, ..Default::default() };
-        assert!(adopt(offered, Mask::IBV_QP_PORT).is_none());
-        let taken = adopt(offered, Mask::IBV_QP_STATE | Mask::IBV_QP_MIN_RNR_TIMER).unwrap();
+        assert!(attributes_for_step(offered, Mask::IBV_QP_PORT).is_none());
+        let taken =
+            attributes_for_step(offered, Mask::IBV_QP_STATE | Mask::IBV_QP_MIN_RNR_TIMER).unwrap();
         assert_eq!((taken.port_num, taken.min_rnr_timer), (1, RNR_TIMER));
     }
 }

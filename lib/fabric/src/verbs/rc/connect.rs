@@ -1,27 +1,27 @@
 //! Brings RC links up.
 
 use super::credits::{self, Credits};
-use super::{Inbox, Link, RcTransport, cm};
+use super::{Link, RcTransport, ReceiveBacklog, cm};
 use crate::verbs::adapter::Adapter;
 use crate::verbs::config::refuse_any;
 use crate::verbs::handle::unsupported;
-use crate::verbs::outbox::{Lane, Outbox};
+use crate::verbs::send_backlog::{ReadyPair, SendBacklog};
 use crate::verbs::state::{Reliable, Reset};
 use crate::verbs::{Config, Endpoint, Network, QueueOptions, QueuePair, SharedReceiveQueue};
 use crate::{Error, ErrorKind, Exposed, Mailbox, Remote, Result, barrier, exchange};
 use serde::{Deserialize, Serialize};
 
-/// A link's queue pairs, the last being for credits if there is a letterbox.
+/// A link's queue pairs, the last being for credits if the link has them.
 struct Parts {
     pairs: Vec<QueuePair<Reliable, Reset>>,
     shared: Option<SharedReceiveQueue>,
-    letterbox: Option<Exposed>,
+    credit_counter: Option<Exposed>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
     endpoints: Vec<Endpoint>,
-    letterbox: Option<Remote>,
+    credit_counter: Option<Remote>,
     shared: bool,
     rdma_cm: bool,
 }
@@ -51,7 +51,7 @@ pub(super) fn connect(
         unconnected.extend(parts.pair_with(offer, rank, &adapter.config)?);
     }
     let (connected, connections) = if adapter.config.rdma_cm {
-        cm::connect(&mut adapter, mailbox, unconnected).map(|(lanes, ids)| (lanes, Some(ids)))?
+        cm::connect(&mut adapter, mailbox, unconnected).map(|(pairs, ids)| (pairs, Some(ids)))?
     } else {
         (unconnected.into_iter().map(|one| one.connect(&adapter)).collect::<Result<_>>()?, None)
     };
@@ -91,7 +91,7 @@ fn check(adapter: &Adapter) -> Result<()> {
     Ok(())
 }
 
-fn record(adapter: &mut Adapter, lanes: &[Lane<Reliable>]) {
+fn record(adapter: &mut Adapter, pairs: &[ReadyPair<Reliable>]) {
     let Config { queue_pairs, shared_receive_queue, rdma_cm, credits, .. } = adapter.config;
     adapter.record("queue_pairs", queue_pairs.unwrap_or(1));
     adapter.record("shared_receive_queue", shared_receive_queue);
@@ -100,8 +100,10 @@ fn record(adapter: &mut Adapter, lanes: &[Lane<Reliable>]) {
     if !rdma_cm {
         adapter.record("ack_timeout", adapter.domain.device.provider().ack_timeout());
     }
-    adapter
-        .record("outstanding_reads", lanes.iter().map(Lane::outstanding_reads).min().unwrap_or(0));
+    adapter.record(
+        "outstanding_reads",
+        pairs.iter().map(ReadyPair::outstanding_reads).min().unwrap_or(0),
+    );
     if shared_receive_queue && queue_pairs > Some(1) {
         let note = "To keep their order in a shared receive queue, only identical messages use several queue pairs at once.";
         adapter.description.notes.push(note.into());
@@ -115,23 +117,23 @@ impl Parts {
         let shared = shared
             .then(|| SharedReceiveQueue::new(&adapter.domain, &mut adapter.completions, &options))
             .transpose()?;
-        let lanes = 0..adapter.config.queue_pairs.unwrap_or(1);
-        let mut pairs = lanes
+        let numbers = 0..adapter.config.queue_pairs.unwrap_or(1);
+        let mut pairs = numbers
             .map(|_| adapter.queue_pair(&options, shared.as_ref()))
             .collect::<Result<Vec<_>>>()?;
-        let letterbox =
-            adapter.config.credits.then(|| credits::letterbox(&adapter.domain)).transpose()?;
-        if letterbox.is_some() {
+        let credit_counter =
+            adapter.config.credits.then(|| credits::credit_counter(&adapter.domain)).transpose()?;
+        if credit_counter.is_some() {
             let least = QueueOptions { send_depth: 1, receive_depth: 1, ..options };
             pairs.push(adapter.queue_pair(&least, None)?);
         }
-        Ok(Self { pairs, shared, letterbox })
+        Ok(Self { pairs, shared, credit_counter })
     }
 
     fn offer(&self, config: &Config) -> Offer {
         Offer {
             endpoints: self.pairs.iter().map(QueuePair::endpoint).collect(),
-            letterbox: self.letterbox.as_ref().map(Exposed::remote),
+            credit_counter: self.credit_counter.as_ref().map(Exposed::remote),
             shared: self.shared.is_some(),
             rdma_cm: config.rdma_cm,
         }
@@ -144,7 +146,7 @@ impl Parts {
         config: &Config,
     ) -> Result<Vec<Unconnected>> {
         let shape =
-            |offer: &Offer| (offer.endpoints.len(), offer.letterbox.is_some(), offer.rdma_cm);
+            |offer: &Offer| (offer.endpoints.len(), offer.credit_counter.is_some(), offer.rdma_cm);
         if shape(offer) != shape(&self.offer(config)) {
             let cause =
                 format!("rank {rank} differs in its queue pairs, credits or use of rdma_cm");
@@ -168,23 +170,28 @@ impl Parts {
 
     fn into_link(
         self,
-        mut lanes: Vec<Lane<Reliable>>,
+        mut pairs: Vec<ReadyPair<Reliable>>,
         offer: &Offer,
         adapter: &Adapter,
     ) -> Result<Link> {
-        let credits = self.letterbox.zip(offer.letterbox).and_then(|(incoming, remote)| {
-            Some(Credits::new(&adapter.domain, lanes.pop()?, incoming, remote).map(Box::new))
-        });
+        let credits =
+            self.credit_counter.zip(offer.credit_counter).and_then(|(incoming, remote)| {
+                Some(Credits::new(&adapter.domain, pairs.pop()?, incoming, remote).map(Box::new))
+            });
         let credits = credits.transpose()?;
-        let outbox =
-            Outbox::new(lanes.len(), adapter.options.send_depth, offer.shared, credits.is_some());
-        let inbox = Inbox::new(self.shared, adapter.receive_depth);
-        Ok(Link { lanes, outbox, inbox, credits, listed: false })
+        let sends = SendBacklog::new(
+            pairs.len(),
+            adapter.options.send_depth,
+            offer.shared,
+            credits.is_some(),
+        );
+        let receives = ReceiveBacklog::new(self.shared, adapter.receive_depth);
+        Ok(Link { pairs, sends, receives, credits, is_busy: false })
     }
 }
 
 impl Unconnected {
-    fn connect(self, adapter: &Adapter) -> Result<Lane<Reliable>> {
+    fn connect(self, adapter: &Adapter) -> Result<ReadyPair<Reliable>> {
         let path = &adapter.paths[&self.rank];
         self.pair.init(path)?.ready_to_receive(path, self.peer)?.ready_to_send()
     }

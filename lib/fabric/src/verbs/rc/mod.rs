@@ -3,12 +3,12 @@
 mod cm;
 mod connect;
 mod credits;
-mod inbox;
+mod receive_backlog;
 
 use super::adapter::Adapter;
 use super::handle::unsupported;
-use super::outbox::{Lane, Outbox};
 use super::request::{Request, Verb};
+use super::send_backlog::{ReadyPair, SendBacklog};
 use super::state::Reliable;
 use super::{Config, MemoryOptions, Network};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     Result, Rma, Sent, Transport,
 };
 use credits::Credits;
-use inbox::Inbox;
+use receive_backlog::ReceiveBacklog;
 
 /// Messages and one-sided operations over RC queue pairs. See the [module](super) for an example.
 pub struct RcTransport {
@@ -28,11 +28,11 @@ pub struct RcTransport {
 }
 
 struct Link {
-    lanes: Vec<Lane<Reliable>>,
-    outbox: Outbox,
-    inbox: Inbox,
+    pairs: Vec<ReadyPair<Reliable>>,
+    sends: SendBacklog,
+    receives: ReceiveBacklog,
     credits: Option<Box<Credits>>,
-    listed: bool,
+    is_busy: bool,
 }
 
 impl Link {
@@ -41,29 +41,29 @@ impl Link {
     /// Just after an arrival the caller may have a reply to send, so receives that the promised
     /// depth can do without are left for the next poll.
     fn resume(&mut self, after_arrival: bool) -> Result<bool> {
-        let Self { lanes, outbox, inbox, credits, .. } = self;
+        let Self { pairs, sends, receives, credits, .. } = self;
         let mut again = false;
-        if inbox.is_waiting() {
-            again = after_arrival && inbox.started - inbox.done(lanes) >= inbox.depth;
+        if receives.is_waiting() {
+            again = after_arrival && receives.started - receives.done(pairs) >= receives.depth;
             if !again {
-                inbox.refill(lanes)?;
+                receives.refill(pairs)?;
             }
         }
         if let Some(credits) = credits {
-            outbox.grant(credits.granted()?);
-            let step = if inbox.is_waiting() { inbox.depth.div_ceil(4) } else { 1 };
-            again |= credits.tell(inbox.started, step)?;
+            sends.grant(credits.granted()?);
+            let step = if receives.is_waiting() { receives.depth.div_ceil(4) } else { 1 };
+            again |= credits.report(receives.started, step)?;
         }
-        if outbox.is_waiting() {
-            outbox.resume(lanes)?;
+        if sends.is_waiting() {
+            sends.resume(pairs)?;
         }
         // A new credit raises no completion.
-        Ok(again || credits.is_some() && outbox.is_waiting())
+        Ok(again || credits.is_some() && sends.is_waiting())
     }
 
     #[inline]
-    fn enlist(&mut self, index: usize, busy: &mut Vec<usize>) {
-        if !std::mem::replace(&mut self.listed, true) {
+    fn mark_busy(&mut self, index: usize, busy: &mut Vec<usize>) {
+        if !std::mem::replace(&mut self.is_busy, true) {
             busy.push(index);
         }
     }
@@ -80,8 +80,8 @@ impl RcTransport {
         let mut place = 0;
         while let Some(&index) = self.busy.get(place) {
             let link = &mut self.links[index];
-            link.listed = link.resume(after_arrival)?;
-            if link.listed {
+            link.is_busy = link.resume(after_arrival)?;
+            if link.is_busy {
                 place += 1;
             } else {
                 self.busy.swap_remove(place);
@@ -92,10 +92,10 @@ impl RcTransport {
 
     /// Reads and writes credits after a post, on a link that has them.
     #[inline(never)]
-    fn settle(&mut self, index: usize) -> Result<()> {
+    fn update_credits(&mut self, index: usize) -> Result<()> {
         let link = &mut self.links[index];
         if link.resume(false)? {
-            link.enlist(index, &mut self.busy);
+            link.mark_busy(index, &mut self.busy);
         }
         Ok(())
     }
@@ -107,14 +107,14 @@ impl RcTransport {
         index: usize,
         buffer: &Lent,
         count: u64,
-        check: impl FnOnce(&[Lane<Reliable>]) -> Result<Request>,
+        check: impl FnOnce(&[ReadyPair<Reliable>]) -> Result<Request>,
     ) -> Result<Sent> {
         let link = self.link(index)?;
-        let request = check(&link.lanes)?;
-        // SAFETY: the request was checked against limits that a link's lanes share.
-        let count = unsafe { link.outbox.submit(&mut link.lanes, buffer, &request, count) }?;
+        let request = check(&link.pairs)?;
+        // SAFETY: the request was checked against limits that a link's queue pairs share.
+        let count = unsafe { link.sends.submit(&mut link.pairs, buffer, &request, count) }?;
         if link.credits.is_some() {
-            self.settle(index)?;
+            self.update_credits(index)?;
         }
         Ok(Sent { link: index, count })
     }
@@ -122,13 +122,13 @@ impl RcTransport {
     #[inline]
     fn is_sent(&mut self, sent: Sent) -> Result<bool> {
         let link = self.link(sent.link)?;
-        Ok(link.outbox.done(&mut link.lanes) >= sent.count)
+        Ok(link.sends.done(&mut link.pairs) >= sent.count)
     }
 
     #[inline]
     fn is_received(&mut self, received: Received) -> Result<bool> {
         let link = self.link(received.link)?;
-        Ok(link.inbox.done(&mut link.lanes) >= received.count)
+        Ok(link.receives.done(&mut link.pairs) >= received.count)
     }
 }
 
@@ -159,8 +159,8 @@ impl Transport for RcTransport {
         let Self { links, busy, adapter, .. } = self;
         adapter.completions.poll(|completion| {
             let link = &mut links[completion.tag()];
-            if link.outbox.is_waiting() || link.inbox.is_waiting() {
-                link.enlist(completion.tag(), busy);
+            if link.sends.is_waiting() || link.receives.is_waiting() {
+                link.mark_busy(completion.tag(), busy);
             }
         })?;
         if self.busy.is_empty() { Ok(()) } else { self.resume(true) }
@@ -176,17 +176,17 @@ impl Transport for RcTransport {
 unsafe impl Messaging for RcTransport {
     #[inline]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
-        self.submit(link, buffer, burst.count, |lanes| {
-            lanes[0].limits().request(Verb::Send, buffer, burst)
+        self.submit(link, buffer, burst.count, |pairs| {
+            pairs[0].limits().request(Verb::Send, buffer, burst)
         })
     }
 
     #[inline]
     fn recv(&mut self, index: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
         let link = self.link(index)?;
-        let count = link.inbox.submit(&mut link.lanes, buffer, burst)?;
+        let count = link.receives.submit(&mut link.pairs, buffer, burst)?;
         if link.credits.is_some() {
-            self.settle(index)?;
+            self.update_credits(index)?;
         }
         Ok(Received { link: index, count })
     }
@@ -212,13 +212,13 @@ impl Rma for RcTransport {
         burst: Burst,
         remote: &Remote,
     ) -> Result<Sent> {
-        self.submit(link, buffer, burst.count, |lanes| {
-            if matches!(access, Access::CompareSwap { .. }) && lanes.len() > 1 {
+        self.submit(link, buffer, burst.count, |pairs| {
+            if matches!(access, Access::CompareSwap { .. }) && pairs.len() > 1 {
                 return Err(unsupported(
                     "a chain of compare-and-swaps cannot use several queue pairs",
                 ));
             }
-            lanes[0].access_request(access, buffer, burst, remote)
+            pairs[0].access_request(access, buffer, burst, remote)
         })
     }
 
@@ -235,7 +235,7 @@ impl Rma for RcTransport {
         match self.links.get(link) {
             // A write raises no completion event, so a caller that polled would sleep through it.
             _ if self.adapter.config.events => 0,
-            Some(link) if link.lanes.iter().all(Lane::writes_arrive_in_order) => usize::MAX,
+            Some(link) if link.pairs.iter().all(ReadyPair::writes_arrive_in_order) => usize::MAX,
             // One aligned word is written whole, and so needs no order.
             _ => size_of::<u64>(),
         }

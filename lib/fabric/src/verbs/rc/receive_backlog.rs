@@ -1,7 +1,7 @@
 //! The receiving side of an RC link: keeps the adapter's queues filled from what the caller posted.
 
-use crate::verbs::outbox::{BACKLOG, Lane};
 use crate::verbs::request::Span;
+use crate::verbs::send_backlog::{BACKLOG, ReadyPair};
 use crate::verbs::state::Reliable;
 use crate::verbs::{ReceiveQueue, SharedReceiveQueue};
 use crate::{Burst, Lent, Result};
@@ -13,7 +13,7 @@ struct Waiting {
     count: u64,
 }
 
-pub(super) struct Inbox {
+pub(super) struct ReceiveBacklog {
     backlog: VecDeque<Waiting>,
     shared: Option<SharedReceiveQueue>,
     /// The receives taken from the caller, and those handed to the adapter.
@@ -27,15 +27,15 @@ pub(super) struct Inbox {
 #[inline]
 fn queues<'a>(
     shared: &'a mut Option<SharedReceiveQueue>,
-    lanes: &'a mut [Lane<Reliable>],
+    pairs: &'a mut [ReadyPair<Reliable>],
 ) -> (u64, impl Iterator<Item = &'a mut ReceiveQueue>) {
-    let lanes = if shared.is_some() { &mut [] } else { lanes };
-    let count = lanes.len().max(1) as u64;
+    let pairs = if shared.is_some() { &mut [] } else { pairs };
+    let count = pairs.len().max(1) as u64;
     let shared = shared.as_mut().map(SharedReceiveQueue::receives);
-    (count, shared.into_iter().chain(lanes.iter_mut().filter_map(Lane::receives)))
+    (count, shared.into_iter().chain(pairs.iter_mut().filter_map(ReadyPair::receives)))
 }
 
-impl Inbox {
+impl ReceiveBacklog {
     pub(super) fn new(shared: Option<SharedReceiveQueue>, depth: usize) -> Self {
         let backlog = VecDeque::with_capacity(BACKLOG);
         Self { backlog, shared, accepted: 0, started: 0, depth: depth as u64 }
@@ -50,30 +50,30 @@ impl Inbox {
     #[inline]
     pub(super) fn submit(
         &mut self,
-        lanes: &mut [Lane<Reliable>],
+        pairs: &mut [ReadyPair<Reliable>],
         buffer: &Lent,
         burst: Burst,
     ) -> Result<u64> {
-        let span = Span::new(buffer, burst, lanes[0].limits().max_message)?;
+        let span = Span::new(buffer, burst, pairs[0].limits().max_message)?;
         if burst.count > 0 {
             self.accepted = self.accepted.saturating_add(burst.count);
             self.backlog.push_back(Waiting { buffer: buffer.hold(), span, count: burst.count });
-            self.refill(lanes)?;
+            self.refill(pairs)?;
         }
         Ok(self.accepted)
     }
 
     /// Posts as much of the backlog as fits.
-    pub(super) fn refill(&mut self, lanes: &mut [Lane<Reliable>]) -> Result<()> {
+    pub(super) fn refill(&mut self, pairs: &mut [ReadyPair<Reliable>]) -> Result<()> {
         while let Some(next) = self.backlog.front_mut() {
-            let (width, all) = queues(&mut self.shared, lanes);
+            let (width, all) = queues(&mut self.shared, pairs);
             // How far each queue's next receive is from the link's next.
             let turn = if width == 1 { 0 } else { self.started % width };
             let offset =
                 |index: u64| if index >= turn { index - turn } else { index + width - turn };
             let reach = all.zip(0..).map(|(queue, index)| offset(index) + queue.room() * width);
             let count = reach.fold(next.count, u64::min);
-            for (queue, index) in queues(&mut self.shared, lanes).1.zip(0..) {
+            for (queue, index) in queues(&mut self.shared, pairs).1.zip(0..) {
                 let share = count.saturating_sub(offset(index)).div_ceil(width);
                 if share > 0 {
                     let span = next.span.skip(offset(index)).step_by(width);
@@ -93,8 +93,8 @@ impl Inbox {
 
     /// The count up to which every receive is complete.
     #[inline]
-    pub(super) fn done(&mut self, lanes: &mut [Lane<Reliable>]) -> u64 {
-        let (width, all) = queues(&mut self.shared, lanes);
+    pub(super) fn done(&mut self, pairs: &mut [ReadyPair<Reliable>]) -> u64 {
+        let (width, all) = queues(&mut self.shared, pairs);
         all.zip(0..).map(|(queue, index)| queue.done() * width + index).min().unwrap_or(0)
     }
 }

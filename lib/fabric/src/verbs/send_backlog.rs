@@ -7,7 +7,7 @@ use crate::{Lent, Result};
 use std::collections::VecDeque;
 
 /// One of a link's queue pairs.
-pub(super) type Lane<K> = QueuePair<K, ReadyToSend>;
+pub(super) type ReadyPair<K> = QueuePair<K, ReadyToSend>;
 
 /// How many bursts can wait on a link, each way, before a post has to allocate.
 pub(super) const BACKLOG: usize = 64;
@@ -18,7 +18,7 @@ struct Waiting {
     count: u64,
 }
 
-pub(super) struct Outbox {
+pub(super) struct SendBacklog {
     backlog: VecDeque<Waiting>,
     /// The requests taken from the caller, and those handed to the adapter.
     accepted: u64,
@@ -26,27 +26,34 @@ pub(super) struct Outbox {
     /// The started requests that take a receive, and how many receives the peer is known to have.
     matched: u64,
     credit: Option<u64>,
-    spread: Option<Spread>,
+    striping: Option<Striping>,
 }
 
-/// The state of a link whose count of requests is not simply its only lane's.
-struct Spread {
-    /// For each lane's runs in flight: the lane's count at its end, and the link's at its start.
+/// The state of a link whose count of requests is not simply its only queue pair's.
+struct Striping {
+    /// For each queue pair's runs in flight: the queue pair's count at its end, and the link's at its start.
     runs: Vec<VecDeque<(u64, u64)>>,
-    /// Whether the peer's lanes share their receives, so that messages can overtake each other.
+    /// Whether the peer's queue pairs share their receives, so that messages can overtake each other.
     shared: bool,
     latest: Option<Request>,
 }
 
-impl Outbox {
-    pub(super) fn new(lanes: usize, send_depth: usize, shared: bool, credits: bool) -> Self {
-        let spread = (lanes > 1 || credits).then(|| Spread {
-            runs: (0..lanes).map(|_| VecDeque::with_capacity(send_depth)).collect(),
+impl SendBacklog {
+    pub(super) fn new(pairs: usize, send_depth: usize, shared: bool, credits: bool) -> Self {
+        let striping = (pairs > 1 || credits).then(|| Striping {
+            runs: (0..pairs).map(|_| VecDeque::with_capacity(send_depth)).collect(),
             shared,
             latest: None,
         });
         let backlog = VecDeque::with_capacity(BACKLOG);
-        Self { backlog, accepted: 0, started: 0, matched: 0, credit: credits.then_some(0), spread }
+        Self {
+            backlog,
+            accepted: 0,
+            started: 0,
+            matched: 0,
+            credit: credits.then_some(0),
+            striping,
+        }
     }
 
     #[inline]
@@ -61,27 +68,27 @@ impl Outbox {
     /// Starts or queues a run, and returns how many requests were ever accepted.
     ///
     /// # Safety
-    /// As for [`QueuePair::post`], on any of `lanes`, which must be the same in every call.
+    /// As for [`QueuePair::post`], on any of `pairs`, which must be the same in every call.
     #[inline]
     pub(super) unsafe fn submit<K>(
         &mut self,
-        lanes: &mut [Lane<K>],
+        pairs: &mut [ReadyPair<K>],
         buffer: &Lent,
         request: &Request,
         count: u64,
     ) -> Result<u64> {
         self.accepted = self.accepted.saturating_add(count);
-        match lanes {
-            [lane] if count <= lane.send_room() && !self.is_waiting() && self.credit.is_none() => {
+        match pairs {
+            [pair] if count <= pair.send_room() && !self.is_waiting() && self.credit.is_none() => {
                 // SAFETY: the caller's promise.
-                self.started = unsafe { lane.post(buffer, request, count) }?;
+                self.started = unsafe { pair.post(buffer, request, count) }?;
             }
             _ if count == 0 => {}
             _ => {
                 // Each queue pair's last request must show that its share is complete.
                 let request = Request { unsignalled: false, ..*request };
                 self.backlog.push_back(Waiting { buffer: buffer.hold(), request, count });
-                self.resume(lanes)?;
+                self.resume(pairs)?;
             }
         }
         Ok(self.accepted)
@@ -89,9 +96,9 @@ impl Outbox {
 
     /// Starts as much of the backlog as fits.
     #[inline(never)]
-    pub(super) fn resume<K>(&mut self, lanes: &mut [Lane<K>]) -> Result<()> {
+    pub(super) fn resume<K>(&mut self, pairs: &mut [ReadyPair<K>]) -> Result<()> {
         while let Some(mut next) = self.backlog.pop_front() {
-            let count = self.start(lanes, &next)?;
+            let count = self.start(pairs, &next)?;
             if count < next.count {
                 (next.request, next.count) = (next.request.skip(count), next.count - count);
                 self.backlog.push_front(next);
@@ -101,32 +108,32 @@ impl Outbox {
         Ok(())
     }
 
-    fn start<K>(&mut self, lanes: &mut [Lane<K>], next: &Waiting) -> Result<u64> {
+    fn start<K>(&mut self, pairs: &mut [ReadyPair<K>], next: &Waiting) -> Result<u64> {
         let Waiting { buffer, request, count } = next;
-        let width = self.width(lanes, request);
-        let room = lanes[..width as usize].iter().map(Lane::send_room).min().unwrap_or(0);
+        let width = self.width(pairs, request);
+        let room = pairs[..width as usize].iter().map(ReadyPair::send_room).min().unwrap_or(0);
         let matches = request.takes_a_receive();
         let credit = self.credit.filter(|_| matches);
         let credit = credit.map_or(u64::MAX, |credit| credit.saturating_sub(self.matched));
         // iWARP has no immediate data, so links with credits follow writes with empty messages.
-        let halves = self.credit.and_then(|_| request.split_notice(lanes[0].limits()));
+        let halves = self.credit.and_then(|_| request.split_notification(pairs[0].limits()));
         let room = if halves.is_some() { room / 2 } else { room };
-        let (mut request, notice) =
-            halves.map_or((*request, None), |(write, notice)| (write, Some(notice)));
+        let (mut request, notification) =
+            halves.map_or((*request, None), |(write, notification)| (write, Some(notification)));
         let count = (room * width).min(credit).min(*count);
-        // The peer posts receive n on lane n % width, and other requests must not shift that.
+        // The peer posts receive n on queue pair n % width, and other requests must not shift that.
         let turn = if matches { self.matched } else { self.started };
         for offset in 0..width.min(count) {
-            let lane = ((turn + offset) % width) as usize;
+            let pair = ((turn + offset) % width) as usize;
             let part = Request { span: request.span.step_by(width), ..request };
             request.advance();
             let (share, mut end) = ((count - offset).div_ceil(width), 0);
-            for part in std::iter::once(part).chain(notice) {
+            for part in std::iter::once(part).chain(notification) {
                 // SAFETY: these are some of the requests that `submit` was promised are good, or empty.
-                end = unsafe { lanes[lane].post(buffer, &part, share) }?;
+                end = unsafe { pairs[pair].post(buffer, &part, share) }?;
             }
-            if let Some(spread) = &mut self.spread {
-                spread.runs[lane].push_back((end, self.started + offset));
+            if let Some(striping) = &mut self.striping {
+                striping.runs[pair].push_back((end, self.started + offset));
             }
         }
         self.started += count;
@@ -134,43 +141,43 @@ impl Outbox {
         Ok(count)
     }
 
-    /// How many lanes `request` may use now.
+    /// How many queue pairs `request` may use now.
     ///
     /// Into a shared queue, only identical messages may race. Others wait for what is in flight,
-    /// and keep to one lane.
-    fn width<K>(&mut self, lanes: &mut [Lane<K>], request: &Request) -> u64 {
-        let idle = self.done(lanes) == self.started;
-        match &mut self.spread {
-            Some(spread) if spread.shared && request.takes_a_receive() => {
+    /// and keep to one queue pair.
+    fn width<K>(&mut self, pairs: &mut [ReadyPair<K>], request: &Request) -> u64 {
+        let idle = self.done(pairs) == self.started;
+        match &mut self.striping {
+            Some(striping) if striping.shared && request.takes_a_receive() => {
                 let may_follow = |latest: Request| match request.repeats() {
                     true => latest == *request,
                     false => !latest.repeats(),
                 };
-                if !idle && !spread.latest.is_none_or(may_follow) {
+                if !idle && !striping.latest.is_none_or(may_follow) {
                     return 0;
                 }
-                spread.latest = Some(*request);
-                if request.repeats() { lanes.len() as u64 } else { 1 }
+                striping.latest = Some(*request);
+                if request.repeats() { pairs.len() as u64 } else { 1 }
             }
-            _ => lanes.len() as u64,
+            _ => pairs.len() as u64,
         }
     }
 
     /// The count up to which every request is complete.
     #[inline]
-    pub(super) fn done<K>(&mut self, lanes: &mut [Lane<K>]) -> u64 {
-        match &mut self.spread {
-            None => lanes[0].sends_done(),
-            Some(spread) => spread.first_unfinished(lanes).unwrap_or(self.started),
+    pub(super) fn done<K>(&mut self, pairs: &mut [ReadyPair<K>]) -> u64 {
+        match &mut self.striping {
+            None => pairs[0].sends_done(),
+            Some(striping) => striping.first_unfinished(pairs).unwrap_or(self.started),
         }
     }
 }
 
-impl Spread {
+impl Striping {
     #[inline(never)]
-    fn first_unfinished<K>(&mut self, lanes: &mut [Lane<K>]) -> Option<u64> {
-        let unfinished = self.runs.iter_mut().zip(lanes).filter_map(|(runs, lane)| {
-            let done = lane.sends_done();
+    fn first_unfinished<K>(&mut self, pairs: &mut [ReadyPair<K>]) -> Option<u64> {
+        let unfinished = self.runs.iter_mut().zip(pairs).filter_map(|(runs, pair)| {
+            let done = pair.sends_done();
             while runs.front().is_some_and(|&(end, _)| end <= done) {
                 runs.pop_front();
             }
