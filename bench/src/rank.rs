@@ -16,7 +16,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 #[derive(Default)]
 struct State {
     plan: Option<RankPlan>,
-    pair: Option<Serve<protocol::pair::Step, protocol::pair::Outcome>>,
+    pair: Option<Serve<protocol::pair::Step, protocol::pair::PairReply>>,
     all_ranks: Option<Serve<protocol::all_ranks::Step, protocol::all_ranks::Timing>>,
     checks: Option<(Vec<String>, checks::Checks)>,
     meter: Meter,

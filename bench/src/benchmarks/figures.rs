@@ -1,8 +1,8 @@
 //! Every test's formula: from the ranks' times in one step to a round.
 
-use crate::catalog::{Style, Test};
+use crate::catalog::{Op, Pattern, Style, Test};
 use crate::protocol::all_ranks::{Extremes, Operation, Work};
-use crate::protocol::pair::{Op, Outcome, Pattern, Step, Timing};
+use crate::protocol::pair::{PairReply, Step, Timing};
 use fabbench_fabric::collective::{Algorithm, Collective};
 use fabbench_results::{Round, SampleKind, Samples, Traffic};
 use std::time::Duration;
@@ -26,10 +26,9 @@ pub fn sample_kind(pattern: Pattern, op: Op) -> SampleKind {
     }
 }
 
-/// The first outcome must be that of the root of the leaders' tree.
-pub fn pair(test: &Test, op: Op, step: &Step, outcomes: &[Outcome]) -> Round {
-    let timings: Vec<&Timing> =
-        outcomes.iter().filter_map(|outcome| outcome.timing.as_ref()).collect();
+/// The first reply must be that of the root of the leaders' tree.
+pub fn pair(test: &Test, op: Op, step: &Step, replies: &[PairReply]) -> Round {
+    let timings: Vec<&Timing> = replies.iter().filter_map(|reply| reply.timing.as_ref()).collect();
     let mut round = Round::new(Samples::default());
     timings.iter().for_each(|timing| round.samples.merge(&timing.samples));
     round.elapsed = if test.pattern.is_stream() && test.style != Style::Osu {
@@ -37,12 +36,11 @@ pub fn pair(test: &Test, op: Op, step: &Step, outcomes: &[Outcome]) -> Round {
     } else {
         timings.iter().map(|timing| timing.elapsed).sum::<Duration>() / timings.len().max(1) as u32
     };
-    round.lost = outcomes.iter().filter_map(|outcome| outcome.lost).reduce(|sum, lost| sum + lost);
+    round.lost = replies.iter().filter_map(|reply| reply.lost).reduce(|sum, lost| sum + lost);
 
     // IMB gives a bandwidth for its latency tests too: the size over a sample.
     if test.pattern.is_stream() || test.style == Style::Imb {
-        let directions =
-            if test.pattern == Pattern::TwoWay || test.pattern.halves(op) { 2 } else { 1 };
+        let directions = u128::from(test.pattern.directions(op));
         let sent =
             u128::from(step.samples) * u128::from(step.window) * directions * timings.len() as u128;
         let lost = round.lost.filter(|_| test.pattern.is_stream()).unwrap_or(0);
@@ -65,10 +63,11 @@ pub fn all_ranks(work: &Work, extremes: Extremes, own_nanos: &[u64]) -> Round {
         // IMB divides by the longest of the ranks' total times. IMB-MPI1 counts what one rank sends
         // and receives, and IMB-P2P what all ranks send.
         Work::Exchange(exchange) => {
-            let (route, longest) = (exchange.route, own_nanos.iter().copied().max().unwrap_or(0));
-            let counted = if route.counts_whole_job() { exchange.ranks } else { 2 };
-            let messages = u128::from(iterations) * (counted * route.messages()) as u128;
-            (longest, traffic(messages, exchange.size), None, route.divisor())
+            let (pattern, longest) =
+                (exchange.pattern, own_nanos.iter().copied().max().unwrap_or(0));
+            let counted = if pattern.counts_whole_job() { exchange.ranks } else { 2 };
+            let messages = u128::from(iterations) * (counted * pattern.messages()) as u128;
+            (longest, traffic(messages, exchange.size), None, pattern.divisor())
         }
     };
     let mean = |&nanos: &u64| nanos as f64 * 1e3 / (iterations * divisor) as f64;

@@ -24,7 +24,7 @@ impl Layout {
         let in_a_page = PAGE.checked_div(lines).unwrap_or(0) as u32;
         let first = match handling.addresses {
             _ if handling.cold_bytes > 0 => messages.spaced(lines),
-            _ if handling.hands_on() => messages.spaced(size.next_multiple_of(8)),
+            _ if handling.touches_data() => messages.spaced(size.next_multiple_of(8)),
             Addresses::Stepped if in_a_page > 1 => messages.spaced(lines).cycling(in_a_page),
             Addresses::SteppedEvenly => {
                 let cycle = (1..=in_a_page).rfind(|&cycle| window.is_multiple_of(cycle.into()));
@@ -37,8 +37,8 @@ impl Layout {
     }
 
     /// Each of the messages that a rank sends at once has its own place, as when they are touched.
-    pub fn of_exchange(&Exchange { route, size, handling, .. }: &Exchange) -> Self {
-        Self::new(size, route.at_once() as u64, Handling { touch: true, ..handling })
+    pub fn of_exchange(&Exchange { pattern, size, handling, .. }: &Exchange) -> Self {
+        Self::new(size, pattern.at_once() as u64, Handling { touch: true, ..handling })
     }
 
     /// A buffer size that holds this layout, and any other with a smaller size or window.

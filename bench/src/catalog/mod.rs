@@ -1,14 +1,16 @@
-//! The point-to-point tests, under their own names and those of OSU, IMB and perftest.
+//! Every test, under our own names and those of OSU, IMB and perftest.
 
-pub mod collective;
 mod effort;
-pub mod route;
+pub mod exchange;
+mod pattern;
 
 pub use effort::Effort;
+pub use pattern::{Op, Pattern};
 
-use crate::protocol::pair::{Op, Pattern};
-use route::Route;
+use exchange::ExchangePattern;
+use fabbench_fabric::collective::{Collective, Spread};
 use serde::Serialize;
+use std::sync::LazyLock;
 
 /// The default window shrinks so as to hold at most this, which still fills any link.
 const WINDOW_BYTES: usize = 2 << 20;
@@ -29,7 +31,10 @@ pub enum Shape {
     /// The first pair measures while the others stream.
     Loaded,
     /// All ranks, each sending and receiving at once.
-    Everyone(Route),
+    #[serde(rename = "everyone")]
+    Exchange(ExchangePattern),
+    /// All ranks in one collective call, which is a test of `coll`.
+    Collective(Collective),
 }
 
 /// Whose window, counts and default sizes a test uses.
@@ -45,6 +50,7 @@ pub enum Style {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Test {
     pub name: &'static str,
+    /// It has no meaning in a test on all ranks.
     pub pattern: Pattern,
     pub shape: Shape,
     pub style: Style,
@@ -68,16 +74,16 @@ const fn perftest(name: &'static str, pattern: Pattern, op: Op, about: &'static 
     Test { op: Some(op), ..test(name, pattern, Shape::Pair, Style::Perftest, about) }
 }
 
-const fn everyone(name: &'static str, route: Route, about: &'static str) -> Test {
+const fn exchange(name: &'static str, pattern: ExchangePattern, about: &'static str) -> Test {
     Test {
         op: Some(Op::Send),
-        ..test(name, Pattern::PingPing, Shape::Everyone(route), Style::Imb, about)
+        ..test(name, Pattern::PingPing, Shape::Exchange(pattern), Style::Imb, about)
     }
 }
 
 #[rustfmt::skip]
-pub const TESTS: &[Test] = {
-    use {Pattern::*, Shape::*, Style::*};
+pub const P2P_TESTS: &[Test] = {
+    use {Pattern::*, Shape::{AllPairs, Incast, Loaded, Pair}, Style::*};
     &[
         test("latency", PingPong, Pair, Own, "Half a round trip; a whole one for reads and atomics"),
         test("bw", Stream, Pair, Own, "One-way bandwidth and message rate, two windows in flight"),
@@ -97,14 +103,14 @@ pub const TESTS: &[Test] = {
         test("PingPing", PingPing, Pair, Imb, "Both ranks send at once; the whole time"),
         test("Uniband", Stream, AllPairs, Imb, "multi-bw with IMB's counts, one window of 256 at a time"),
         test("Biband", TwoWay, AllPairs, Imb, "multi-bibw likewise"),
-        everyone("Sendrecv", Route::Sendrecv, "A ring of all ranks, each sending to the next"),
-        everyone("Exchange", Route::Exchange, "A ring of all ranks, each sending to both neighbours"),
-        everyone("SendRecv_Replace", Route::Replace, "Sendrecv in one buffer; from here to Stencil3D, buffers are touched"),
-        everyone("Unirandom", Route::Unirandom, "One-way messages between random pairs"),
-        everyone("Birandom", Route::Birandom, "Two-way messages between random pairs"),
-        everyone("Corandom", Route::Corandom, "A ring that is shuffled for each iteration"),
-        everyone("Stencil2D", Route::Stencil2d, "Four neighbours in a grid; from 4 ranks"),
-        everyone("Stencil3D", Route::Stencil3d, "Six neighbours in a grid; from 8 ranks"),
+        exchange("Sendrecv", ExchangePattern::Sendrecv, "A ring of all ranks, each sending to the next"),
+        exchange("Exchange", ExchangePattern::Exchange, "A ring of all ranks, each sending to both neighbours"),
+        exchange("SendRecv_Replace", ExchangePattern::Replace, "Sendrecv in one buffer; from here to Stencil3D, buffers are touched"),
+        exchange("Unirandom", ExchangePattern::Unirandom, "One-way messages between random pairs"),
+        exchange("Birandom", ExchangePattern::Birandom, "Two-way messages between random pairs"),
+        exchange("Corandom", ExchangePattern::Corandom, "A ring that is shuffled for each iteration"),
+        exchange("Stencil2D", ExchangePattern::Stencil2d, "Four neighbours in a grid; from 4 ranks"),
+        exchange("Stencil3D", ExchangePattern::Stencil3d, "Six neighbours in a grid; from 8 ranks"),
         perftest("ib_send_lat", PingPong, Op::Send, "latency with perftest's size and count"),
         perftest("ib_write_lat", PingPong, Op::Write, "The same with --op write"),
         perftest("ib_read_lat", PingPong, Op::Read, "The same with --op read"),
@@ -116,28 +122,67 @@ pub const TESTS: &[Test] = {
     ]
 };
 
+/// The tests of `coll`: each collective under our name, OSU's and IMB's.
+pub static COLLECTIVES: LazyLock<Vec<[Test; 3]>> = LazyLock::new(|| {
+    let named = |collective: Collective| {
+        let (own, joined) = (collective.name(), collective.name().replace('-', "_"));
+        let (osu, imb) = (format!("osu_{joined}"), joined[..1].to_uppercase() + &joined[1..]);
+        [(own, Style::Own), (osu.leak(), Style::Osu), (imb.leak(), Style::Imb)].map(
+            |(name, style)| test(name, Pattern::PingPing, Shape::Collective(collective), style, ""),
+        )
+    };
+    Collective::ALL.map(named).into()
+});
+
+/// Names match in any letter case, with `-` and `_` alike.
+fn plain(name: &str) -> String {
+    name.trim().to_ascii_lowercase().replace('_', "-")
+}
+
+/// The tests that one word of `coll --test` stands for. IMB's names differ from ours only by a
+/// capital, so any spelling but ours means IMB's.
+pub fn find_collectives(word: &str) -> Result<Vec<Test>, &'static str> {
+    let own = COLLECTIVES.iter().map(|[own, ..]| *own);
+    if plain(word) == "all" {
+        return Ok(own.collect());
+    }
+    let others = COLLECTIVES.iter().flat_map(|[_, others @ ..]| *others);
+    let mut found = (own.filter(|test| test.name == word.trim()))
+        .chain(others.filter(|test| plain(test.name) == plain(word)));
+    Ok(vec![found.next().ok_or("no such collective; `fabbench coll --list` shows them all")?])
+}
+
 impl Test {
-    /// Looks a test up in any letter case, with `-` and `_` alike.
+    /// Looks up a test of `p2p`.
     pub fn find(name: &str) -> Result<Self, String> {
-        let plain = |name: &str| name.trim().to_ascii_lowercase().replace('_', "-");
-        let found = TESTS.iter().find(|test| plain(test.name) == plain(name));
+        let found = P2P_TESTS.iter().find(|test| plain(test.name) == plain(name));
         found
             .copied()
             .ok_or_else(|| "no such test; `fabbench p2p --list` shows them all".to_owned())
     }
 
     /// Who talks to whom, in a test that is not made of pairs.
-    pub fn route(&self) -> Option<Route> {
+    pub fn pattern(&self) -> Option<ExchangePattern> {
         match self.shape {
-            Shape::Everyone(route) => Some(route),
+            Shape::Exchange(pattern) => Some(pattern),
             _ => None,
         }
+    }
+
+    pub fn collective(&self) -> Option<Collective> {
+        if let Shape::Collective(collective) = self.shape { Some(collective) } else { None }
+    }
+
+    /// OSU and IMB give the vector forms of collectives equal blocks.
+    pub fn spread(&self) -> Spread {
+        let is_vector = self.collective().is_some_and(Collective::is_vector);
+        if is_vector && self.style == Style::Own { Spread::Uneven } else { Spread::Even }
     }
 
     pub fn least_ranks(&self) -> usize {
         match self.shape {
             Shape::Loaded => 4,
-            Shape::Everyone(route) => route.least_ranks(),
+            Shape::Exchange(pattern) => pattern.least_ranks(),
             _ => 2,
         }
     }
@@ -148,6 +193,7 @@ impl Test {
             Style::Perftest if self.pattern.is_stream() => (64 << 10, 64 << 10),
             Style::Perftest => (2, 2),
             Style::Imb => (0, 4 << 20),
+            _ if self.collective().is_some() => (1, 1 << 20),
             Style::Own | Style::Osu => (1, 4 << 20),
         }
     }
@@ -176,9 +222,12 @@ impl Test {
     pub fn effort(&self, op: Op, size: usize, window: u64) -> Option<Effort> {
         match self.style {
             Style::Own => None,
+            Style::Osu if self.collective().is_some() => {
+                Some(Effort::osu(size, (1000, 100), (100, 10)))
+            }
             Style::Osu if self.pattern.is_stream() => Some(Effort::osu(size, (100, 10), (20, 2))),
             Style::Osu => Some(Effort::osu(size, (10_000, 100), (1000, 10))),
-            Style::Imb if self.route().is_some_and(Route::counts_whole_job) => {
+            Style::Imb if self.pattern().is_some_and(ExchangePattern::counts_whole_job) => {
                 Some(Effort::imb(size, 100_000, 800 << 20))
             }
             Style::Imb => Some(Effort::imb(size, 1000, 40 << 20)),
@@ -188,5 +237,42 @@ impl Test {
                 Some(Effort::Samples { count: messages.div_ceil(window), warm_up: None })
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(word: &str) -> Test {
+        find_collectives(word).unwrap()[0]
+    }
+
+    #[test]
+    fn names_are_found_in_any_case() {
+        for (word, name) in [
+            ("allreduce", "allreduce"),
+            (" reduce-scatter", "reduce-scatter"),
+            ("Allreduce", "Allreduce"),
+            ("ALLREDUCE", "Allreduce"),
+            ("reduce_scatter", "Reduce_scatter"),
+            ("OSU-Reduce-Scatter", "osu_reduce_scatter"),
+        ] {
+            assert_eq!(found(word).name, name);
+        }
+        assert_eq!(find_collectives("All").unwrap().len(), Collective::ALL.len());
+        assert!(find_collectives("osu_bw").is_err());
+    }
+
+    #[test]
+    fn a_tools_name_brings_its_counts_and_its_equal_blocks() {
+        let samples = |count, warm_up| Some(Effort::Samples { count, warm_up });
+        assert_eq!(found("osu_bcast").effort(Op::Send, 8192, 1), samples(1000, Some(100)));
+        assert_eq!(found("osu_bcast").effort(Op::Send, 8193, 1), samples(100, Some(10)));
+        assert_eq!(found("Bcast").effort(Op::Send, 0, 1), samples(1000, None));
+        assert_eq!(found("Bcast").effort(Op::Send, 4 << 20, 1), samples(10, None));
+        assert_eq!(found("bcast").effort(Op::Send, 8, 1), None);
+        let spreads = ["gatherv", "osu_gatherv", "Gatherv"].map(|word| found(word).spread());
+        assert_eq!(spreads, [Spread::Uneven, Spread::Even, Spread::Even]);
     }
 }

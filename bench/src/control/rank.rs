@@ -3,7 +3,7 @@
 use super::KEEP_ALIVE;
 use crate::exit::Status;
 use crate::measure::progress::Progress;
-use crate::measure::timer::Stopwatch;
+use crate::measure::timer::Timer;
 use crate::protocol::{Assignment, Order, Report, Request};
 use fabbench_fabric::psm2::{Environment, set_environment};
 use fabbench_fabric::{Error, ErrorKind, Mailbox, Result};
@@ -137,9 +137,9 @@ impl Rank {
     }
 
     /// A timer whose loops show their progress to the launcher.
-    pub fn timer(&self) -> Stopwatch {
+    pub fn timer(&self) -> Timer {
         let oversubscribed = self.assignment.affinity.oversubscribed;
-        Stopwatch::new(quanta::Clock::new(), self.shared.progress.clone(), oversubscribed)
+        Timer::new(quanta::Clock::new(), self.shared.progress.clone(), oversubscribed)
     }
 
     /// Has this host's agent remove the files that start with `prefix`, however this rank ends.

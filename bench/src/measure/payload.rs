@@ -39,12 +39,12 @@ impl Payload {
         Self { seed: mix(mix(seed) ^ rank as u64), flip: 0, touch: None }
     }
 
-    /// Differs in every byte from the editions within 254 of it, so that stale data never passes.
-    pub fn edition(self, number: u64) -> Self {
+    /// Differs in every byte from the generations within 254 of it, so that stale data never passes.
+    pub fn generation(self, number: u64) -> Self {
         Self { flip: (number % 255) as u8, ..self }
     }
 
-    /// Differs in every byte from every edition: what a buffer holds until data arrives.
+    /// Differs in every byte from every generation: what a buffer holds until data arrives.
     pub fn poison(self) -> Self {
         Self { flip: 255, ..self }
     }
@@ -194,15 +194,15 @@ mod tests {
     }
 
     #[test]
-    fn neither_poison_nor_a_recent_edition_passes_even_for_one_byte() {
+    fn neither_poison_nor_a_recent_generation_passes_even_for_one_byte() {
         let payload = Payload::new(7, 0);
         for number in (2..600).chain(u64::from(u32::MAX) - 2..u64::from(u32::MAX) + 3) {
             for stale in
-                [payload.poison(), payload.edition(number - 1), payload.edition(number - 2)]
+                [payload.poison(), payload.generation(number - 1), payload.generation(number - 2)]
             {
                 assert!(
                     payload
-                        .edition(number)
+                        .generation(number)
                         .check(&Area::Own(&mut filled(stale, 0..1)), 0..1)
                         .is_err()
                 );

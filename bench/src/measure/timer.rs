@@ -25,7 +25,7 @@ pub struct ClockFacts {
 }
 
 /// Times consecutive samples, so that they add up to the elapsed time.
-pub struct Stopwatch {
+pub struct Timer {
     clock: Clock,
     picos_per_tick: u64,
     /// One more than `SCALE_SHIFT` halves each sample.
@@ -39,7 +39,7 @@ pub struct Stopwatch {
     oversubscribed: bool,
 }
 
-impl Stopwatch {
+impl Timer {
     /// An `oversubscribed` rank gives up its CPU at every poll that finds nothing.
     pub fn new(clock: Clock, progress: Arc<Progress>, oversubscribed: bool) -> Self {
         let picos_per_tick = clock.delta_as_nanos(0, 1000 << SCALE_SHIFT);
@@ -108,7 +108,7 @@ impl Stopwatch {
 
     /// Shows progress that is not a sample.
     #[inline]
-    pub fn beat(&self) {
+    pub fn show_progress(&self) {
         self.progress.advance();
     }
 
@@ -136,7 +136,7 @@ impl Stopwatch {
         while !ready()? {
             spins -= 1;
             if spins == 0 {
-                spins = self.linger(&mut since)?;
+                spins = self.yield_if_useful(&mut since)?;
             }
         }
         Ok(())
@@ -146,14 +146,14 @@ impl Stopwatch {
     #[inline]
     pub fn idle_until(&self, tick: u64) {
         let _ = self.wait(|| {
-            self.beat();
+            self.show_progress();
             Ok(self.now() >= tick)
         });
     }
 
     /// Yields if that could help, and returns the polls until the next call.
     #[cold]
-    fn linger(&self, since: &mut Option<u64>) -> Result<u32> {
+    fn yield_if_useful(&self, since: &mut Option<u64>) -> Result<u32> {
         self.progress.check_cancelled()?;
         if self.oversubscribed {
             std::thread::yield_now();

@@ -1,7 +1,7 @@
 //! The messages of a test in which all ranks work together.
 
 use super::pair::Handling;
-use crate::catalog::route::Route;
+use crate::catalog::exchange::ExchangePattern;
 use crate::measure::payload::Verify;
 use crate::transport::Config;
 use fabbench_fabric::collective::{Algorithm, Call};
@@ -21,7 +21,7 @@ pub struct Operation {
 /// One exchange pattern at one size.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Exchange {
-    pub route: Route,
+    pub pattern: ExchangePattern,
     pub ranks: usize,
     pub size: usize,
     pub handling: Handling,
@@ -47,7 +47,7 @@ impl Work {
     pub fn volume(&self) -> usize {
         match self {
             Self::Collective(operation) => operation.call.volume(),
-            Self::Exchange(exchange) => exchange.size * exchange.route.messages(),
+            Self::Exchange(exchange) => exchange.size * exchange.pattern.messages(),
         }
     }
 

@@ -60,7 +60,7 @@ requests! {
     Examine(probe::Examine) -> fabbench_doctor::Host;
     Reach(probe::Reach) -> Vec<(usize, probe::EndResult)>;
     ConnectPair(pair::Setup) -> Connected;
-    StepPair(pair::Step) -> (pair::Outcome, Costs);
+    StepPair(pair::Step) -> (pair::PairReply, Costs);
     /// Comes before `ConnectAllRanks`.
     PlanAllRanks(all_ranks::Plan) -> all_ranks::Demand;
     ConnectAllRanks(all_ranks::Setup) -> Connected;

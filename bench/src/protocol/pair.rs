@@ -1,60 +1,11 @@
 //! What the launcher asks of a rank in a point-to-point test, and what it gets back.
 
+use crate::catalog::{Op, Pattern};
 use crate::measure::payload::Verify;
 use crate::transport::Config;
 use fabbench_results::{Condition, Conditions, Samples};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Op {
-    Send,
-    Write,
-    WriteImm,
-    Read,
-    FetchAdd,
-    CmpSwap,
-}
-
-impl Op {
-    pub fn is_atomic(self) -> bool {
-        matches!(self, Self::FetchAdd | Self::CmpSwap)
-    }
-
-    /// Whether data comes back to the initiator, so that one operation is a whole round trip.
-    pub fn fetches(self) -> bool {
-        self == Self::Read || self.is_atomic()
-    }
-}
-
-/// What a pair of ranks does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Pattern {
-    PingPong,
-    /// Ping-pong on a timetable.
-    Paced,
-    /// Both ranks send one message at once.
-    PingPing,
-    Stream,
-    TwoWay,
-}
-
-impl Pattern {
-    pub fn is_stream(self) -> bool {
-        matches!(self, Self::Stream | Self::TwoWay)
-    }
-
-    pub fn is_ping_pong(self) -> bool {
-        matches!(self, Self::PingPong | Self::Paced)
-    }
-
-    /// Whether a sample is half of what was timed.
-    pub fn halves(self, op: Op) -> bool {
-        self == Self::PingPong && !op.fetches()
-    }
-}
 
 /// What happens to buffers around each message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,23 +31,23 @@ pub enum Addresses {
 
 impl Handling {
     /// Whether the timed loop itself writes and reads the messages.
-    pub fn hands_on(self) -> bool {
+    pub fn touches_data(self) -> bool {
         self.touch || self.verify == Verify::All
     }
 
     /// What it adds to a series. `by_shm` if the messages are copies within a host.
     pub fn conditions(self, by_shm: bool) -> Conditions {
         let (mut conditions, cold) = (Conditions::default(), self.cold_bytes > 0);
-        conditions.insert_if(by_shm && !self.hands_on() && !cold, Condition::CacheResident);
+        conditions.insert_if(by_shm && !self.touches_data() && !cold, Condition::CacheResident);
         conditions.insert_if(self.touch, Condition::BuffersTouched);
         conditions.insert_if(cold, Condition::ColdCache);
         conditions
     }
 }
 
-/// One rank's part in a test.
+/// One rank's role in a test.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct Role {
     pub pattern: Pattern,
     /// Whether it starts the exchanges and times them.
     pub leads: bool,
@@ -105,20 +56,17 @@ pub struct Part {
     /// Leading ranks form a tree, over which they start and end a round together.
     pub parent: Option<usize>,
     pub children: Vec<usize>,
-    /// For the probe of a loaded test: the ranks that lead the load.
-    pub loaders: Vec<usize>,
-    /// For a rank that carries load: the probe that it runs for.
-    pub probe: Option<usize>,
+    /// For the rank that times a loaded test: the ranks that lead the load.
+    pub load_leaders: Vec<usize>,
+    /// For a rank that carries load: the rank that times the test.
+    pub load_for: Option<usize>,
 }
 
-impl Part {
+impl Role {
     /// For each partner: the buffers that this rank posts from, and those that the partner reaches.
     pub fn buffers(&self, op: Op, handling: Handling) -> (usize, usize) {
-        let one_way = match self.pattern {
-            Pattern::PingPong | Pattern::Paced => op.fetches(),
-            pattern => pattern == Pattern::Stream,
-        };
-        let turns = if handling.hands_on() && !op.fetches() { 2 } else { 1 };
+        let one_way = self.pattern.is_one_way(op);
+        let turns = if handling.touches_data() && !op.fetches() { 2 } else { 1 };
         (usize::from(self.leads || !one_way), if self.leads && one_way { 0 } else { turns })
     }
 }
@@ -129,7 +77,7 @@ pub struct Setup {
     pub transport: Config,
     /// Whether a receive must be posted while the previous message is still being handled.
     pub posts_receives_early: bool,
-    pub part: Part,
+    pub role: Role,
     pub op: Op,
     pub handling: Handling,
     /// Between the intended starts of paced exchanges.
@@ -157,7 +105,7 @@ pub struct Step {
 
 /// One rank's figures from one step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct PairReply {
     /// From leading ranks only.
     pub timing: Option<Timing>,
     /// For datagrams: timed messages that were sent to this rank and never came.

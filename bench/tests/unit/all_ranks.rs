@@ -1,22 +1,22 @@
 //! The all-ranks engine: its formulas from made-up times, and its loops with threads as ranks.
 
 use crate::benchmarks::all_ranks::extremes::{self, Collector};
-use crate::benchmarks::all_ranks::rank;
 use crate::benchmarks::all_ranks::runner::{RankPlan, Runner};
+use crate::benchmarks::all_ranks::{collective, rank};
 use crate::benchmarks::figures;
-use crate::catalog::route::Route;
+use crate::catalog::exchange::ExchangePattern;
 use crate::measure::payload::Verify;
-use crate::measure::timer::Stopwatch;
-use crate::protocol::all_ranks::{Exchange, Operation, Plan, Step, Work};
+use crate::measure::timer::Timer;
+use crate::protocol::all_ranks::{Exchange, Operation, Plan, Step, Timing, Work};
 use crate::protocol::pair::{Addresses, Handling};
-use fabbench_fabric::collective::{Algorithm, Call, Collective};
+use fabbench_fabric::collective::{Algorithm, Call, Collective, Executor, InProgress, Schedule};
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::{
     Buffer, Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, Sent,
     ThreadMailbox, Transport,
 };
 use fabbench_results::{Round, Row, Series};
-use quanta::Clock;
+use quanta::{Clock, Mock};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -38,21 +38,34 @@ fn made_up(work: Work, ranks: usize, divisor: u64, nanos: fn(usize, u64) -> u64)
     figures::all_ranks(&work, collector.finish(), &own_nanos)
 }
 
-/// Runs one step on three ranks over shared memory, where messages of `lost_size` bytes never reach their buffers.
-fn samples_of(work: Work, samples: u64, lost_size: Option<usize>) -> Result<u64> {
+type Loop = fn(&mut Runner<Instrumented>, &Step) -> Result<Timing>;
+
+/// Runs one step on three ranks over shared memory, each with a fake clock. Messages of `lost_size`
+/// bytes never reach their buffers. Returns the round, and the allocations of all ranks.
+fn run_step(run: Loop, work: Work, samples: u64, lost_size: Option<usize>) -> Result<(Round, u64)> {
     let faults = Faults { lost_size, cancelled: Arc::default() };
     let step = Step { work, warm_up: 1, samples, seed: 1 };
-    let mut timings = ThreadMailbox::run(3, Duration::from_secs(60), |mailbox| {
+    let mut results = ThreadMailbox::run(3, Duration::from_secs(60), |mailbox| {
         let plan = RankPlan::new(mailbox.rank(), &Plan { ranks: 3, works: vec![work] })?;
-        let transport = Faulty::connect(&faults, mailbox, &plan.peers)?;
-        let mut runner =
-            Runner::new(transport, Stopwatch::new(Clock::new(), Arc::default(), true), plan)?;
-        rank::run(&mut runner, &step).inspect_err(|_| faults.cancelled.store(true, Relaxed))
+        let ((clock, mock), mut timing) = (Clock::mock(), None);
+        let transport = Instrumented::connect(&faults, mailbox, &plan.peers)?;
+        let transport = Instrumented { clock: Some(mock), ..transport };
+        let mut runner = Runner::new(transport, Timer::new(clock, Arc::default(), true), plan)?;
+        let allocations = allocation_counter::measure(|| timing = Some(run(&mut runner, &step)));
+        let timing = timing.unwrap().inspect_err(|_| faults.cancelled.store(true, Relaxed))?;
+        Ok::<_, Error>((timing, allocations.count_total))
     });
-    timings
-        .retain(|timing| !timing.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
-    let timings = timings.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(timings[0].extremes.as_ref().unwrap().slowest.count())
+    results
+        .retain(|result| !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
+    let (mut timings, allocations): (Vec<_>, Vec<u64>) =
+        results.into_iter().collect::<Result<_>>()?;
+    let own_nanos = Vec::from_iter(timings.iter().map(|timing| timing.own_nanos));
+    let round = figures::all_ranks(&work, timings.remove(0).extremes.unwrap(), &own_nanos);
+    Ok((round, allocations.iter().sum()))
+}
+
+fn samples_of(work: Work, samples: u64, lost_size: Option<usize>) -> Result<u64> {
+    Ok(run_step(rank::run, work, samples, lost_size)?.0.samples.count())
 }
 
 #[derive(Clone)]
@@ -62,13 +75,15 @@ struct Faults {
     cancelled: Arc<AtomicBool>,
 }
 
-struct Faulty {
+struct Instrumented {
     shm: Shm,
     faults: Faults,
     bin: Lent,
+    /// Each send takes a microsecond.
+    clock: Option<Arc<Mock>>,
 }
 
-impl Faulty {
+impl Instrumented {
     fn unless_cancelled(&self, done: bool) -> Result<bool> {
         if self.faults.cancelled.load(Relaxed) {
             Err(Error::new(ErrorKind::TimedOut, "cancelled"))
@@ -78,7 +93,7 @@ impl Faulty {
     }
 }
 
-impl Transport for Faulty {
+impl Transport for Instrumented {
     type Config = Faults;
 
     fn connect(faults: &Faults, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
@@ -86,6 +101,7 @@ impl Transport for Faulty {
         Ok(Self {
             shm,
             faults: faults.clone(),
+            clock: None,
             bin: Buffer::new(faults.lost_size.unwrap_or(0))?.lend(),
         })
     }
@@ -112,8 +128,9 @@ impl Transport for Faulty {
 }
 
 // SAFETY: every report is that of `Shm`.
-unsafe impl Messaging for Faulty {
+unsafe impl Messaging for Instrumented {
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
+        self.clock.iter().for_each(|clock| clock.increment(1000));
         self.shm.send(link, buffer, burst)
     }
 
@@ -178,32 +195,33 @@ fn a_lost_message_fails_a_collective_unless_checks_are_off() {
     }
 }
 
-fn exchange(route: Route, ranks: usize, verify: Verify) -> Work {
+fn exchange(pattern: ExchangePattern, ranks: usize, verify: Verify) -> Work {
     let handling = Handling { verify, touch: false, cold_bytes: 0, addresses: Addresses::Same };
-    Work::Exchange(Exchange { route, ranks, size: 3000, handling })
+    Work::Exchange(Exchange { pattern, ranks, size: 3000, handling })
 }
 
 #[test]
 fn each_formula_is_imbs() {
     // An iteration takes 12 us on one rank and 4.8 us on eleven, which is 5.4 us on average.
-    for (route, micros, megabytes) in [
-        (Route::Sendrecv, 5.4, 500.0),
-        (Route::Exchange, 5.4, 1000.0),
-        (Route::Replace, 5.4, 3000.0),
-        (Route::Unirandom, 5.4, 3000.0),
-        (Route::Corandom, 5.4, 3000.0),
-        (Route::Birandom, 2.7, 6000.0),
-        (Route::Stencil2d, 1.35, 12_000.0),
-        (Route::Stencil3d, 0.9, 18_000.0),
+    for (pattern, micros, megabytes) in [
+        (ExchangePattern::Sendrecv, 5.4, 500.0),
+        (ExchangePattern::Exchange, 5.4, 1000.0),
+        (ExchangePattern::Replace, 5.4, 3000.0),
+        (ExchangePattern::Unirandom, 5.4, 3000.0),
+        (ExchangePattern::Corandom, 5.4, 3000.0),
+        (ExchangePattern::Birandom, 2.7, 6000.0),
+        (ExchangePattern::Stencil2d, 1.35, 12_000.0),
+        (ExchangePattern::Stencil3d, 0.9, 18_000.0),
     ] {
-        let round = made_up(exchange(route, 12, Verify::Off), 12, route.divisor(), |rank, _| {
-            if rank == 5 { 12_000 } else { 4800 }
-        });
+        let round =
+            made_up(exchange(pattern, 12, Verify::Off), 12, pattern.divisor(), |rank, _| {
+                if rank == 5 { 12_000 } else { 4800 }
+            });
         let row = Row::of(&Series::default(), &[round]);
         assert_eq!(
             (row.rank_avg_us, row.bandwidth_mb_s),
             (Some(micros), Some(megabytes)),
-            "{route:?}"
+            "{pattern:?}"
         );
         assert_eq!((row.samples, row.mean_us), (Some(100), row.rank_max_us));
     }
@@ -211,14 +229,86 @@ fn each_formula_is_imbs() {
 
 #[test]
 fn a_lost_message_fails_an_exchange_unless_checks_are_off() {
-    for route in [Route::Exchange, Route::Replace, Route::Unirandom, Route::Corandom] {
+    for pattern in [
+        ExchangePattern::Exchange,
+        ExchangePattern::Replace,
+        ExchangePattern::Unirandom,
+        ExchangePattern::Corandom,
+    ] {
         for verify in [Verify::Off, Verify::Ends, Verify::All] {
-            let work = exchange(route, 3, verify);
+            let work = exchange(pattern, 3, verify);
             assert_eq!(samples_of(work, 3, None).unwrap(), 3);
             let failure = samples_of(work, 3, Some(work.size())).err();
             let noticed =
                 failure.is_some_and(|error| error.cause().starts_with("verification failed"));
-            assert_eq!(noticed, verify != Verify::Off, "{route:?} with {verify:?}");
+            assert_eq!(noticed, verify != Verify::Off, "{pattern:?} with {verify:?}");
         }
     }
+}
+
+#[test]
+fn a_sample_holds_the_slowest_ranks_own_sends_and_no_iteration_allocates() {
+    use ExchangePattern::{Corandom, Exchange, Replace, Sendrecv, Unirandom};
+    let mut cases = vec![
+        // The root sends twice, and the barriers' sends are in no sample.
+        (operation(Collective::Bcast, 3, Verify::Ends), Some(2e6)),
+        (operation(Collective::Alltoall, 3, Verify::Ends), Some(2e6)),
+    ];
+    for verify in [Verify::Ends, Verify::All] {
+        for (pattern, picos) in [(Sendrecv, 1e6), (Exchange, 2e6), (Replace, 1e6), (Corandom, 1e6)]
+        {
+            cases.push((exchange(pattern, 3, verify), Some(picos)));
+        }
+        cases.push((exchange(Unirandom, 3, verify), None));
+    }
+    let Work::Exchange(mut touched) = exchange(Sendrecv, 3, Verify::Ends) else { unreachable!() };
+    touched.handling.touch = true;
+    cases.push((Work::Exchange(touched), Some(1e6)));
+    for (work, picos) in cases {
+        let [(_, few), (round, many)] =
+            [10, 60].map(|samples| run_step(rank::run, work, samples, None).unwrap());
+        assert!(picos.is_none() || round.samples.mean_picos() == picos, "{work:?}: {round:?}");
+        // Setting up allocates, and the histogram's final copy grows with its distinct values.
+        assert!(many <= few + 5, "{work:?} allocates {few} times for 10 samples and {many} for 60");
+    }
+}
+
+/// Stands for a library with collectives of its own, which need three tests of a microsecond each.
+struct Library;
+struct Request<'a>(&'a Mock, u32);
+
+impl Executor<Instrumented> for Library {
+    fn prepare(_: &mut Instrumented, _: &Schedule, _: &[usize]) -> Result<Self> {
+        Ok(Self)
+    }
+
+    fn start<'a>(
+        &'a mut self,
+        transport: &'a mut Instrumented,
+        _: &'a mut Lent,
+    ) -> Result<impl InProgress + 'a> {
+        Ok(Request(transport.clock.as_ref().unwrap(), 3))
+    }
+}
+
+impl InProgress for Request<'_> {
+    fn test(&mut self) -> Result<bool> {
+        if self.1 > 0 {
+            self.0.increment(1000);
+            self.1 -= 1;
+        }
+        Ok(self.1 == 0)
+    }
+}
+
+#[test]
+fn an_outside_librarys_collective_is_timed_until_it_tests_complete_and_is_verified() {
+    let run: Loop = |runner, step| match step.work {
+        Work::Collective(operation) => collective::run::<_, Library>(runner, operation, step),
+        Work::Exchange(_) => unreachable!(),
+    };
+    let step = |verify| run_step(run, operation(Collective::Allreduce, 3, verify), 5, None);
+    assert_eq!(step(Verify::Off).unwrap().0.samples.mean_picos(), Some(3e6));
+    // It has moved no data.
+    assert_eq!(step(Verify::Ends).err().map(|error| error.kind()), Some(ErrorKind::Corrupt));
 }

@@ -50,12 +50,12 @@ fn time<T: Messaging>(
 ) -> Result<()> {
     context.barrier()?;
     for ticks in ticks {
-        let Context { transport, watch, buffers, .. } = context;
+        let Context { transport, timer, buffers, .. } = context;
         let buffer = &mut buffers[0];
-        let start = watch.now();
-        executor.start(transport, buffer)?.wait(watch)?;
-        *ticks = watch.now().saturating_sub(start);
-        watch.beat();
+        let start = timer.now();
+        executor.start(transport, buffer)?.wait(timer)?;
+        *ticks = timer.now().saturating_sub(start);
+        timer.show_progress();
         context.barrier()?;
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::runner::{Context, Runner};
 use crate::benchmarks::layout::Layout;
-use crate::catalog::route::{Course, Fixed, MOST_AT_ONCE, Pairs, Route, Shuffled};
+use crate::catalog::exchange::{ExchangePattern, Fixed, MOST_AT_ONCE, Pairs, Partners, Shuffled};
 use crate::measure::payload::{Area, Payload, Verify, read_touched, write_touched};
 use crate::protocol::all_ranks::{Exchange, Step, Timing};
 use fabbench_fabric::{Burst, Messaging, Received, Result, Sent};
@@ -27,16 +27,18 @@ struct Exchanger {
 
 /// Runs one step.
 pub fn run<T: Messaging>(runner: &mut Runner<T>, work: Exchange, step: &Step) -> Result<Timing> {
-    let (Exchange { route, ranks, .. }, rank, seed) = (work, runner.plan.rank, step.seed);
-    match route {
-        Route::Unirandom | Route::Birandom => {
-            run_with::<T, false>(runner, work, step, Pairs::new(route, rank, ranks, seed))
+    let (Exchange { pattern, ranks, .. }, rank, seed) = (work, runner.plan.rank, step.seed);
+    match pattern {
+        ExchangePattern::Unirandom | ExchangePattern::Birandom => {
+            run_with::<T, false>(runner, work, step, Pairs::new(pattern, rank, ranks, seed))
         }
-        Route::Corandom => {
+        ExchangePattern::Corandom => {
             run_with::<T, false>(runner, work, step, Shuffled::new(rank, ranks, seed))
         }
-        Route::Replace => run_with::<T, true>(runner, work, step, Fixed::new(route, rank, ranks)),
-        _ => run_with::<T, false>(runner, work, step, Fixed::new(route, rank, ranks)),
+        ExchangePattern::Replace => {
+            run_with::<T, true>(runner, work, step, Fixed::new(pattern, rank, ranks))
+        }
+        _ => run_with::<T, false>(runner, work, step, Fixed::new(pattern, rank, ranks)),
     }
 }
 
@@ -45,9 +47,9 @@ fn run_with<T: Messaging, const REPLACE: bool>(
     runner: &mut Runner<T>,
     work: Exchange,
     step: &Step,
-    mut course: impl Course,
+    mut partners: impl Partners,
 ) -> Result<Timing> {
-    let Exchange { route, ranks, handling, .. } = work;
+    let Exchange { pattern, ranks, handling, .. } = work;
     let link = |rank| runner.plan.peers.partition_point(|&peer| peer < rank);
     let (rank, layout) = (runner.plan.rank, Layout::of_exchange(&work));
     let mut exchanger = Exchanger {
@@ -67,31 +69,31 @@ fn run_with<T: Messaging, const REPLACE: bool>(
         (_, true) => Exchanger::time::<T, _, TOUCH, REPLACE>,
         (_, false) => Exchanger::time::<T, _, LEAVE, REPLACE>,
     };
-    let timing = runner.measure(step, route.divisor(), |context, ticks| {
-        timed(&mut exchanger, context, &mut course, ticks)
+    let timing = runner.measure(step, pattern.divisor(), |context, ticks| {
+        timed(&mut exchanger, context, &mut partners, ticks)
     })?;
     if handling.verify == Verify::Ends {
-        exchanger.time::<T, _, CHECK, REPLACE>(&mut runner.context, &mut course, &mut [0])?;
+        exchanger.time::<T, _, CHECK, REPLACE>(&mut runner.context, &mut partners, &mut [0])?;
     }
     Ok(timing)
 }
 
 impl Exchanger {
     /// The iterations' ticks add up to the time between the barriers.
-    fn time<T: Messaging, C: Course, const HANDLE: u8, const REPLACE: bool>(
+    fn time<T: Messaging, C: Partners, const HANDLE: u8, const REPLACE: bool>(
         &mut self,
         context: &mut Context<T>,
-        course: &mut C,
+        partners: &mut C,
         ticks: &mut [u64],
     ) -> Result<()> {
         context.barrier()?;
-        context.watch.split();
+        context.timer.split();
         for ticks in ticks {
-            course.iterate(|turn, to, from| {
+            partners.iterate(|turn, to, from| {
                 self.swap::<T, HANDLE, REPLACE>(context, turn, to, from)
             })?;
-            *ticks = context.watch.split();
-            context.watch.beat();
+            *ticks = context.timer.split();
+            context.timer.show_progress();
         }
         context.barrier()
     }
@@ -107,7 +109,7 @@ impl Exchanger {
         self.turns += 1;
         let Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
         let place = |index: usize| offset + index * stride..offset + index * stride + len;
-        let Context { transport, watch, buffers, .. } = context;
+        let Context { transport, timer, buffers, .. } = context;
         let [outbox, inbox] = buffers.get_disjoint_mut([OUTBOX, INBOX]).expect("the plan has both");
         for index in 0..to.len() {
             let source = if REPLACE { &mut *inbox } else { &mut *outbox };
@@ -128,7 +130,7 @@ impl Exchanger {
             received[index] = transport.recv(self.links[peer], inbox, message(index))?;
         }
         for &received in &received[..from.len()] {
-            watch.wait(|| transport.poll_received(received))?;
+            timer.wait(|| transport.poll_received(received))?;
         }
         // IMB does not read what has replaced a message.
         if HANDLE == CHECK || HANDLE == TOUCH && !REPLACE {
@@ -136,7 +138,7 @@ impl Exchanger {
                 self.on_arrival::<HANDLE>(&mut inbox.borrow_back()?[place(index)], turn, peer)?;
             }
         }
-        sent[..to.len()].iter().try_for_each(|&sent| watch.wait(|| transport.poll_sent(sent)))
+        sent[..to.len()].iter().try_for_each(|&sent| timer.wait(|| transport.poll_sent(sent)))
     }
 
     #[inline]
@@ -166,6 +168,6 @@ impl Exchanger {
     }
 
     fn payload(&self, sender: usize, turn: u64) -> Payload {
-        Payload::new(self.seed, sender).edition(turn)
+        Payload::new(self.seed, sender).generation(turn)
     }
 }

@@ -83,8 +83,8 @@ fn describe(work: &Work, by_shm: bool, mut series: Series) -> Series {
                 series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());
             }
         }
-        Work::Exchange(Exchange { route, ranks, handling, .. }) => {
-            let (grid, divisor) = (route.grid(ranks), route.divisor());
+        Work::Exchange(Exchange { pattern, ranks, handling, .. }) => {
+            let (grid, divisor) = (pattern.grid(ranks), pattern.divisor());
             let sides = text::join(grid.iter().map(usize::to_string), "x");
             series.conditions = handling.conditions(by_shm);
             series.conditions.insert_if(divisor > 1, Condition::DividedBy(divisor));

@@ -2,14 +2,14 @@
 
 use super::extremes::{self, BATCH, Collector};
 use crate::benchmarks::layout::Layout;
-use crate::measure::timer::Stopwatch;
+use crate::measure::timer::Timer;
 use crate::protocol::all_ranks::{Demand, Plan, Step, Timing, Work};
 use fabbench_fabric::collective::{self, Algorithm, Call, Collective, Program, Schedule, Wait};
 use fabbench_fabric::{Lent, Messaging, Result};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-impl Wait for Stopwatch {
+impl Wait for Timer {
     #[inline]
     fn until(&self, done: impl FnMut() -> Result<bool>) -> Result<()> {
         self.wait(done)
@@ -51,7 +51,7 @@ impl RankPlan {
                     }
                 }
                 Work::Exchange(exchange) => {
-                    peers.extend(exchange.route.partners(rank, ranks));
+                    peers.extend(exchange.pattern.partners(rank, ranks));
                     bytes = Layout::of_exchange(exchange).capacity(exchange.handling).max(bytes);
                     (buffers, largest_message) = (2, exchange.size.max(largest_message));
                 }
@@ -78,7 +78,7 @@ impl RankPlan {
 /// What a timed loop works with.
 pub struct Context<T> {
     pub transport: T,
-    pub watch: Stopwatch,
+    pub timer: Timer,
     /// Those of the plan.
     pub buffers: Vec<Lent>,
     own_buffer: Lent,
@@ -88,7 +88,7 @@ pub struct Context<T> {
 impl<T: Messaging> Context<T> {
     #[inline]
     pub fn barrier(&mut self) -> Result<()> {
-        self.barrier.run(&mut self.transport, &mut self.own_buffer, &self.watch)
+        self.barrier.run(&mut self.transport, &mut self.own_buffer, &self.timer)
     }
 }
 
@@ -98,12 +98,12 @@ pub struct Runner<T> {
 }
 
 impl<T: Messaging> Runner<T> {
-    pub fn new(mut transport: T, watch: Stopwatch, plan: RankPlan) -> Result<Self> {
+    pub fn new(mut transport: T, timer: Timer, plan: RankPlan) -> Result<Self> {
         let mut allocate = |bytes: &usize| transport.allocate(*bytes).map(|buffer| buffer.lend());
         let own_buffer = allocate(&plan.reduction_bytes)?;
         let buffers = plan.buffers.iter().map(allocate).collect::<Result<_>>()?;
         let barrier = Program::new(&plan.barrier, &plan.peers)?;
-        Ok(Self { context: Context { transport, watch, buffers, own_buffer, barrier }, plan })
+        Ok(Self { context: Context { transport, timer, buffers, own_buffer, barrier }, plan })
     }
 
     /// Warms up and takes the samples, each an iteration over `divisor`.
@@ -119,25 +119,25 @@ impl<T: Messaging> Runner<T> {
         let layout = extremes::schedule(*rank, *ranks, step.samples.min(BATCH as u64) as usize)?;
         let mut reduce = Program::new(&layout, peers)?;
         let mut collector = (*rank == 0).then(|| Collector::new(*ranks, divisor));
-        let nanos_per_tick = 1e9 / context.watch.ticks(Duration::from_secs(1)) as f64;
+        let nanos_per_tick = 1e9 / context.timer.ticks(Duration::from_secs(1)) as f64;
         let nanos = |ticks: u64| (ticks as f64 * nanos_per_tick).round() as u64;
         let (mut times, mut own_nanos) = ([0; BATCH], 0);
 
         batches(step.warm_up).try_for_each(|count| iterate(context, &mut times[..count]))?;
-        let started = context.watch.now();
+        let started = context.timer.now();
         for count in batches(step.samples) {
             let times = &mut times[..count];
             iterate(context, times)?;
             times.iter_mut().for_each(|time| *time = nanos(*time));
             own_nanos += times.iter().sum::<u64>();
-            let Context { transport, own_buffer, watch, .. } = context;
+            let Context { transport, own_buffer, timer, .. } = context;
             extremes::encode(*rank, times, &mut own_buffer.borrow_back()?[layout.input()]);
-            reduce.run(transport, own_buffer, watch)?;
+            reduce.run(transport, own_buffer, timer)?;
             if let Some(collector) = &mut collector {
                 collector.add(&own_buffer.borrow_back()?[layout.output()], count);
             }
         }
-        let wall_nanos = nanos(context.watch.now().saturating_sub(started));
+        let wall_nanos = nanos(context.timer.now().saturating_sub(started));
         Ok(Timing { own_nanos, wall_nanos, extremes: collector.map(Collector::finish) })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::in_flight::{self, Depth};
 use super::plan::{Message, Plan, Planned};
-use super::roles::Parts;
+use super::roles::Roles;
 use crate::benchmarks::figures;
 use crate::benchmarks::layout::Layout;
 use crate::catalog::Shape;
@@ -12,7 +12,7 @@ use crate::driver::{Adjustment, Benchmark, Case, Counts, FILL_RATE, Measured, SL
 use crate::exit::{Failure, refuse_if};
 use crate::job::Job;
 use crate::output::Output;
-use crate::protocol::pair::{Addresses, Handling, Outcome, Part, Pattern, Setup, Step};
+use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Setup, Step};
 use crate::transport::Needs;
 use fabbench_fabric::verbs;
 use fabbench_results::{Condition, Round, Series, text};
@@ -25,7 +25,7 @@ const LOAD: (usize, u64) = (256 << 10, 8);
 pub struct PairBenchmark<'a> {
     plan: &'a Plan,
     planned: &'a Planned,
-    parts: Parts,
+    roles: Roles,
     /// Those of the planned sizes that the transport can carry.
     sizes: Vec<Message>,
     handling: Handling,
@@ -40,7 +40,7 @@ pub struct PairBenchmark<'a> {
 }
 
 impl<'a> PairBenchmark<'a> {
-    pub fn new(job: &Job, plan: &'a Plan, planned: &'a Planned, parts: Parts) -> Self {
+    pub fn new(job: &Job, plan: &'a Plan, planned: &'a Planned, roles: Roles) -> Self {
         let addresses = match planned.stepped_addresses && job.capabilities().steps_addresses {
             true if planned.op.is_atomic() => Addresses::SteppedEvenly,
             true => Addresses::Stepped,
@@ -55,12 +55,12 @@ impl<'a> PairBenchmark<'a> {
             handling: Handling { addresses, ..plan.handling },
             depths: vec![planned.depth; planned.sizes.len()],
             queues: if fills_link {
-                in_flight::FIRST_QUEUES.div_ceil(most_partners(&parts))
+                in_flight::FIRST_QUEUES.div_ceil(most_partners(&roles))
             } else {
                 0
             },
             round_trip: None,
-            parts,
+            roles,
             tune: &|_| (),
         }
     }
@@ -69,7 +69,7 @@ impl<'a> PairBenchmark<'a> {
     pub fn series(&self, job: &Job, label: &str, message: &Message) -> Series {
         let (Planned { test, op, .. }, handling) = (self.planned, self.handling);
         let (leaders, followers) = (self.side(true), self.side(false));
-        let directions = if test.pattern == Pattern::TwoWay { 2 } else { 1 };
+        let directions = test.pattern.directions(*op) as usize;
         let (sources, targets) = (job.hosts_of(&leaders), job.hosts_of(&followers));
         // Ranks that share a host reach each other faster than its port's rate.
         let links = sources.len().min(targets.len()) * usize::from(sources.is_disjoint(&targets));
@@ -95,12 +95,12 @@ impl<'a> PairBenchmark<'a> {
     }
 
     fn side(&self, leads: bool) -> Vec<usize> {
-        self.parts.iter().filter(|(_, part)| part.leads == leads).map(|(rank, _)| *rank).collect()
+        self.roles.iter().filter(|(_, role)| role.leads == leads).map(|(rank, _)| *rank).collect()
     }
 
     /// Exchanges a second, if this test is paced.
     fn rate(&self) -> Option<u64> {
-        self.plan.rate.filter(|_| self.planned.test.pattern == Pattern::Paced)
+        self.plan.rate.filter(|_| self.planned.test.pattern.is_paced())
     }
 
     /// Between the intended starts of paced exchanges.
@@ -109,32 +109,32 @@ impl<'a> PairBenchmark<'a> {
     }
 
     /// Every (size, window) that a rank will meet.
-    fn shapes(&self, part: &Part) -> impl Iterator<Item = (usize, u64)> {
-        self.sizes.iter().map(move |message| self.shape(part, (message.bytes, message.window)))
+    fn shapes(&self, role: &Role) -> impl Iterator<Item = (usize, u64)> {
+        self.sizes.iter().map(move |message| self.shape(role, (message.bytes, message.window)))
     }
 
-    fn shape(&self, part: &Part, measured: (usize, u64)) -> (usize, u64) {
-        match part.probe {
+    fn shape(&self, role: &Role, measured: (usize, u64)) -> (usize, u64) {
+        match role.load_for {
             Some(_) if self.planned.op.is_atomic() => (measured.0, LOAD.1),
             Some(_) => LOAD,
             None => measured,
         }
     }
 
-    fn depth(&self, part: &Part, measured: u64) -> u64 {
-        if part.probe.is_some() && !self.handling.hands_on() { 2 } else { measured }
+    fn depth(&self, role: &Role, measured: u64) -> u64 {
+        if role.load_for.is_some() && !self.handling.touches_data() { 2 } else { measured }
     }
 
     /// The size of each of a rank's buffers.
-    fn capacity(&self, part: &Part) -> usize {
+    fn capacity(&self, role: &Role) -> usize {
         let handling = self.handling;
         let capacity = |(size, window)| Layout::new(size, window, handling).capacity(handling);
-        self.shapes(part).map(capacity).max().unwrap_or(0)
+        self.shapes(role).map(capacity).max().unwrap_or(0)
     }
 
-    fn memory(&self, part: &Part) -> usize {
-        let (outboxes, inboxes) = part.buffers(self.planned.op, self.handling);
-        self.capacity(part).saturating_mul((outboxes + inboxes) * part.partners.len())
+    fn memory(&self, role: &Role) -> usize {
+        let (send_buffers, receive_buffers) = role.buffers(self.planned.op, self.handling);
+        self.capacity(role).saturating_mul((send_buffers + receive_buffers) * role.partners.len())
     }
 
     /// Leaves out default sizes that the transport cannot carry, and refuses named ones.
@@ -172,7 +172,7 @@ impl<'a> PairBenchmark<'a> {
     }
 
     fn between(&self, job: &Job) -> String {
-        match &self.parts[..] {
+        match &self.roles[..] {
             [(one, _), (other, _)] => {
                 format!("between {} and {}", job.label(*one), job.label(*other))
             }
@@ -180,7 +180,7 @@ impl<'a> PairBenchmark<'a> {
         }
     }
 
-    fn step(&self, part: &Part, counts: Counts, seed: u64) -> Step {
+    fn step(&self, role: &Role, counts: Counts, seed: u64) -> Step {
         let (Message { bytes, window, .. }, depth) =
             (self.sizes[counts.case], self.depths[counts.case]);
         let (bytes, window, depth) = match counts.kind {
@@ -189,14 +189,14 @@ impl<'a> PairBenchmark<'a> {
         };
         let shrink = if self.planned.op.is_atomic() { 1 } else { counts.shrink.div_ceil(window) };
         let (size, window) =
-            self.shape(part, (bytes.div_ceil(shrink as usize), window.div_ceil(counts.shrink)));
+            self.shape(role, (bytes.div_ceil(shrink as usize), window.div_ceil(counts.shrink)));
         // The warm-up must fill the queues once.
-        let (warm_up, samples) = if part.probe.is_some() {
+        let (warm_up, samples) = if role.load_for.is_some() {
             (2, 0)
         } else {
             (counts.warm_up.max(depth - 1), counts.samples)
         };
-        let (depth, capacity) = (self.depth(part, depth), self.capacity(part));
+        let (depth, capacity) = (self.depth(role, depth), self.capacity(role));
         Step {
             size,
             window,
@@ -210,27 +210,27 @@ impl<'a> PairBenchmark<'a> {
     }
 }
 
-fn most_partners(parts: &Parts) -> u64 {
-    parts.iter().map(|(_, part)| part.partners.len() as u64).max().unwrap_or(1)
+fn most_partners(roles: &Roles) -> u64 {
+    roles.iter().map(|(_, role)| role.partners.len() as u64).max().unwrap_or(1)
 }
 
 impl Benchmark for PairBenchmark<'_> {
     type Setup = Setup;
     type Step = Step;
-    type Timing = Outcome;
+    type Timing = PairReply;
 
     fn name(&self) -> &str {
         self.planned.test.name
     }
 
     fn ranks(&self) -> Vec<usize> {
-        self.parts.iter().map(|(rank, _)| *rank).collect()
+        self.roles.iter().map(|(rank, _)| *rank).collect()
     }
 
     fn prepare(&mut self, job: &mut Job, output: &mut Output) -> Result<(), Failure> {
-        job.check_memory(self.parts.iter().map(|(rank, part)| (*rank, self.memory(part) as u64)))?;
-        let leaders = self.parts.iter().filter(|(_, part)| part.leads && job.hosts.len() > 1);
-        let mut pairs = leaders.map(|(rank, part)| (*rank, part.partners[0]));
+        job.check_memory(self.roles.iter().map(|(rank, role)| (*rank, self.memory(role) as u64)))?;
+        let leaders = self.roles.iter().filter(|(_, role)| role.leads && job.hosts.len() > 1);
+        let mut pairs = leaders.map(|(rank, role)| (*rank, role.partners[0]));
         match pairs.find(|&(rank, partner)| job.share_a_host(rank, partner)) {
             Some((rank, partner)) => output.warn(format!(
                 "in {}, ranks {rank} and {partner} are both on {}: their traffic crosses no link",
@@ -242,16 +242,16 @@ impl Benchmark for PairBenchmark<'_> {
     }
 
     fn setups(&self, job: &Job) -> Result<Requests<Setup>, Failure> {
-        Ok(each(self.parts.iter().map(|(rank, part)| {
-            let window = self.shapes(part).map(|(_, window)| window).max().unwrap_or(1);
-            let in_flight = self.queues.max(window * self.depth(part, self.planned.depth));
+        Ok(each(self.roles.iter().map(|(rank, role)| {
+            let window = self.shapes(role).map(|(_, window)| window).max().unwrap_or(1);
+            let in_flight = self.queues.max(window * self.depth(role, self.planned.depth));
             let mut transport =
-                job.config(*rank, Needs { buffer_bytes: self.memory(part), in_flight });
+                job.config(*rank, Needs { buffer_bytes: self.memory(role), in_flight });
             transport.verbs_mut().map(self.tune);
             let setup = Setup {
                 transport,
                 posts_receives_early: job.capabilities().needs_posted_receives,
-                part: part.clone(),
+                role: role.clone(),
                 op: self.planned.op,
                 handling: self.handling,
                 interval: self.interval(),
@@ -292,7 +292,7 @@ impl Benchmark for PairBenchmark<'_> {
         let (round_trip, window) = (self.round_trip?, self.sizes[case].window);
         let wanted = Depth::of(round_trip, &latest.samples);
         let needed = wanted.needed.saturating_mul(window);
-        let most = in_flight::MOST / most_partners(&self.parts);
+        let most = in_flight::MOST / most_partners(&self.roles);
         let room = job.max_in_flight(&self.ranks());
         // Queues that hold less than was asked have met the device's limit, or the user's.
         if room.is_some_and(|room| needed > room && room >= self.queues) && self.queues < most {
@@ -311,13 +311,13 @@ impl Benchmark for PairBenchmark<'_> {
 
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {
         let working = || {
-            self.parts
+            self.roles
                 .iter()
-                .filter(|(_, part)| counts.kind == StepKind::Loaded || part.probe.is_none())
+                .filter(|(_, role)| counts.kind == StepKind::Loaded || role.load_for.is_none())
         };
         let mut steps: Requests<Step> = Vec::new();
-        for (rank, part) in working() {
-            match (self.step(part, counts, seed), steps.last_mut()) {
+        for (rank, role) in working() {
+            match (self.step(role, counts, seed), steps.last_mut()) {
                 (step, Some((ranks, same))) if step == *same => ranks.push(*rank),
                 (step, _) => steps.push((vec![*rank], step)),
             }
@@ -331,14 +331,14 @@ impl Benchmark for PairBenchmark<'_> {
         (Phase { doing, time_limit }, steps)
     }
 
-    fn figures(&self, _: &Job, counts: Counts, mut outcomes: Vec<Outcome>) -> Measured {
-        let step = self.step(&self.parts[0].1, counts, 0);
-        let round = figures::pair(&self.planned.test, self.planned.op, &step, &outcomes);
+    fn figures(&self, _: &Job, counts: Counts, mut replies: Vec<PairReply>) -> Measured {
+        let step = self.step(&self.roles[0].1, counts, 0);
+        let round = figures::pair(&self.planned.test, self.planned.op, &step, &replies);
         let in_flight = self.planned.test.pattern.is_stream().then_some(step.depth * step.window);
         Measured {
             wall_time: round.elapsed,
             round,
-            condition: outcomes[0].arrival.take(),
+            condition: replies[0].arrival.take(),
             in_flight,
         }
     }

@@ -1,7 +1,7 @@
 //! What a run of point-to-point tests measures. The run records it.
 
-use crate::catalog::{Effort, Test};
-use crate::protocol::pair::{Handling, Op};
+use crate::catalog::{Effort, Op, Test};
+use crate::protocol::pair::Handling;
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]

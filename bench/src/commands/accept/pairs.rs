@@ -2,13 +2,13 @@
 
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::{PairBenchmark, roles};
-use crate::catalog::{Effort, Test};
+use crate::catalog::{Effort, Op, Test};
 use crate::control::{Fault, OnFault};
 use crate::driver::{Counts, Driver};
 use crate::exit::Failure;
 use crate::job::Job;
 use crate::measure::payload::Verify;
-use crate::protocol::pair::{Addresses, Handling, Op};
+use crate::protocol::pair::{Addresses, Handling};
 use fabbench_accept::{Batch, Metric};
 use fabbench_fabric::verbs;
 use fabbench_results::{Round, Series};
@@ -84,7 +84,7 @@ fn plan(batch: Batch, fast: bool) -> Result<Plan, Failure> {
     let planned = Planned {
         test,
         op: Op::Send,
-        depth: if handling.hands_on() { 1 } else { test.depth() },
+        depth: if handling.touches_data() { 1 } else { test.depth() },
         default_window: test.pattern.is_stream(),
         fills_link: false,
         stepped_addresses: false,

@@ -3,7 +3,7 @@
 mod plan;
 
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
-use crate::catalog::collective::{Selection, listing};
+use crate::catalog::{COLLECTIVES, Test, find_collectives};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs};
 use crate::control::OnFault;
 use crate::driver;
@@ -14,7 +14,7 @@ use crate::protocol::all_ranks::Work;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabbench_fabric::collective::{Algorithm, Datatype, Operator};
 use fabbench_launch::DefaultRanks;
-use plan::{Choice, Plan};
+use plan::{Choice, Plan, algorithms};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
@@ -24,6 +24,7 @@ pub struct Args {
         long,
         value_name = "LIST",
         value_delimiter = ',',
+        value_parser = find_collectives,
         default_value = "barrier,bcast,allreduce,alltoall"
     )]
     test: Vec<Selection>,
@@ -48,6 +49,16 @@ pub struct Args {
     job: JobArgs,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+/// What one word of `--test` stands for.
+type Selection = Vec<Test>;
+
+fn listing() -> String {
+    let line =
+        |[own, osu, imb]: [&str; 3], last: &str| format!("{own:<16}{osu:<20}{imb:<16}{last}\n");
+    let rows = COLLECTIVES.iter().map(|row| line(row.map(|test| test.name), &algorithms(&row[0])));
+    line(["test", "as in OSU", "as in IMB"], "algorithms") + &rows.collect::<String>()
 }
 
 fn choices() -> Vec<Choice> {
@@ -82,7 +93,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
         plan.tests.iter().try_for_each(|test| {
             let cases = test.cases.iter().map(|&(call, effort)| (Work::Collective(call), effort));
             let named = args.measure.sizes.is_some();
-            let benchmark = AllRanksBenchmark::new(&test.name, &job, cases.collect(), named);
+            let benchmark = AllRanksBenchmark::new(test.name, &job, cases.collect(), named);
             driver::run(&mut job, vec![benchmark], &plan, test.rounds, OnFault::Abort, output)
                 .map(drop)
         })

@@ -1,13 +1,13 @@
 //! What a `coll` run will measure, checked before anything starts.
 
 use super::Args;
-use crate::catalog::Effort;
-use crate::catalog::collective::{self as catalog, Test};
+use crate::catalog::{Effort, Op, Test};
 use crate::cli::Sizes;
 use crate::exit::{Failure, refuse_if};
 use crate::measure::payload::Verify;
 use crate::protocol::all_ranks::Operation;
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Reduction};
+use fabbench_results::text;
 use serde::Serialize;
 
 /// What `--algorithm` says.
@@ -37,6 +37,11 @@ impl Choice {
     }
 }
 
+/// The algorithms of a test, as a list for the user.
+pub fn algorithms(test: &Test) -> String {
+    text::join(test.collective().into_iter().flat_map(Algorithm::of).map(Algorithm::name), ", ")
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Plan {
     pub tests: Vec<Planned>,
@@ -47,7 +52,7 @@ pub struct Plan {
 /// One test, with every default filled in.
 #[derive(Debug, Serialize)]
 pub struct Planned {
-    pub name: String,
+    pub name: &'static str,
     pub rounds: u64,
     verify: Verify,
     /// Smallest size first. Never empty.
@@ -61,8 +66,8 @@ impl Plan {
             "collectives need a reliable transport; use rc in place of ud",
         )?;
         let mut plan = Self::default();
-        for &test in args.test.iter().flat_map(|selection| &selection.0) {
-            if plan.tests.iter().all(|planned| planned.name != test.name()) {
+        for &test in args.test.iter().flatten() {
+            if plan.tests.iter().all(|planned| planned.name != test.name) {
                 plan.add(test, args, ranks)?;
             }
         }
@@ -81,13 +86,13 @@ impl Plan {
             root: args.root.unwrap_or(0),
             reduction,
             spread: test.spread(),
-            ..Call::new(test.collective, ranks, 0)
+            ..Call::new(test.collective().expect("coll finds only collectives"), ranks, 0)
         };
         let (mut cases, verify) = (Vec::new(), args.measure.verify);
         for size in self.sizes(test, &call, args.measure.sizes.as_ref()) {
             let call = Call { size, ..call };
             call.validate().map_err(Failure::bad_input)?;
-            let effort = args.measure.effort(test.effort(size));
+            let effort = args.measure.effort(test.effort(Op::Send, size, 1));
             cases.extend(
                 args.algorithm
                     .algorithms(&call)
@@ -96,19 +101,18 @@ impl Plan {
             );
         }
         if cases.is_empty() {
-            let (test, asked, known) =
-                (test.name(), args.algorithm.name(), catalog::algorithms(test.collective));
+            let (test, asked, known) = (test.name, args.algorithm.name(), algorithms(&test));
             return Err(Failure::bad_input(format_args!(
                 "{test} has no {asked} algorithm, only {known}. Choose one of those, or another --test"
             )));
         }
-        self.tests.push(Planned { name: test.name(), rounds: args.measure.rounds, verify, cases });
+        self.tests.push(Planned { name: test.name, rounds: args.measure.rounds, verify, cases });
         Ok(())
     }
 
     /// A reduction's sizes are rounded up to whole numbers.
     fn sizes(&mut self, test: Test, call: &Call, named: Option<&Sizes>) -> Vec<usize> {
-        if test.collective == Collective::Barrier {
+        if call.collective == Collective::Barrier {
             return vec![0];
         }
         let (first, last) = test.size_range();
@@ -129,14 +133,9 @@ impl Plan {
         given: bool,
         applies: fn(Collective) -> bool,
     ) -> Result<(), Failure> {
-        if !given || self.tests.iter().any(|planned| applies(planned.cases[0].0.call.collective)) {
-            return Ok(());
-        }
-        let users: Vec<_> = Collective::ALL
-            .into_iter()
-            .filter(|&collective| applies(collective))
-            .map(Collective::name)
-            .collect();
-        Err(Failure::bad_input(format_args!("{option} applies only to {}", users.join(", "))))
+        let used = self.tests.iter().any(|planned| applies(planned.cases[0].0.call.collective));
+        let users = Collective::ALL.into_iter().filter(|&collective| applies(collective));
+        let users = text::join(users.map(Collective::name), ", ");
+        refuse_if(given && !used, format_args!("{option} applies only to {users}"))
     }
 }

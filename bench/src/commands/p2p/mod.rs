@@ -5,8 +5,8 @@ mod plan;
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::{PairBenchmark, roles};
-use crate::catalog::route::Route;
-use crate::catalog::{TESTS, Test};
+use crate::catalog::exchange::ExchangePattern;
+use crate::catalog::{Op, P2P_TESTS, Test};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
 use crate::control::OnFault;
 use crate::driver;
@@ -14,7 +14,7 @@ use crate::exit::{Failure, Status, print};
 use crate::job::{Job, Purpose};
 use crate::output::{Output, first_of};
 use crate::protocol::all_ranks::{Exchange, Work};
-use crate::protocol::pair::{Handling, Op};
+use crate::protocol::pair::Handling;
 use fabbench_launch::{DefaultRanks, Placement, Where};
 
 #[derive(Debug, clap::Args)]
@@ -52,7 +52,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Status, Failure> {
     if args.list {
         let lines: String =
-            TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
+            P2P_TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
         return print(lines).map(|()| Status::Fine);
     }
     let plan = Plan::new(&args)?;
@@ -79,23 +79,28 @@ fn measure(
     planned: &Planned,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    if let Some(route) = planned.test.route() {
-        let benchmark = exchange(job, plan, planned, route);
+    if let Some(pattern) = planned.test.pattern() {
+        let benchmark = exchange(job, plan, planned, pattern);
         driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
     }
-    for parts in roles::groups(&planned.test, job) {
-        let benchmark = PairBenchmark::new(job, plan, planned, parts);
+    for roles in roles::groups(&planned.test, job) {
+        let benchmark = PairBenchmark::new(job, plan, planned, roles);
         driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
     }
     Ok(())
 }
 
-fn exchange(job: &Job, plan: &Plan, planned: &Planned, route: Route) -> AllRanksBenchmark<'static> {
+fn exchange(
+    job: &Job,
+    plan: &Plan,
+    planned: &Planned,
+    pattern: ExchangePattern,
+) -> AllRanksBenchmark<'static> {
     // IMB-P2P touches its buffers unless told not to.
-    let touch = plan.handling.touch || route.counts_whole_job();
+    let touch = plan.handling.touch || pattern.counts_whole_job();
     let (ranks, handling) = (job.size(), Handling { touch, ..plan.handling });
     let case = |&Message { bytes: size, effort, .. }: &Message| {
-        (Work::Exchange(Exchange { route, ranks, size, handling }), effort)
+        (Work::Exchange(Exchange { pattern, ranks, size, handling }), effort)
     };
     let cases = planned.sizes.iter().map(case).collect();
     AllRanksBenchmark::new(planned.test.name, job, cases, plan.sizes_named)

@@ -3,11 +3,11 @@
 use super::Args;
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::rank::MOST_DATAGRAMS_IN_A_WINDOW;
-use crate::catalog::{Shape, Style, Test};
+use crate::catalog::{Op, Pattern, Shape, Style, Test};
 use crate::cli::{Sizes, name_of};
 use crate::exit::{Failure, refuse_if};
 use crate::measure::payload::Verify;
-use crate::protocol::pair::{Addresses, Handling, Op, Pattern};
+use crate::protocol::pair::{Addresses, Handling};
 
 const ATOMIC_BYTES: usize = 8;
 
@@ -27,7 +27,7 @@ impl Plan {
         }
         let uses =
             |wanted: fn(Pattern) -> bool| tests.iter().any(|planned| wanted(planned.test.pattern));
-        let paced = uses(|pattern| pattern == Pattern::Paced);
+        let paced = uses(Pattern::is_paced);
         refuse_if(
             paced && args.rate.is_none(),
             "paced-latency needs --rate, in exchanges a second",
@@ -67,7 +67,7 @@ impl Plan {
                 ranks < least,
                 format_args!("{name} needs at least {least} ranks, not {ranks}"),
             )?;
-            let flat = test.route().is_some_and(|route| route.grid(ranks).contains(&1));
+            let flat = test.pattern().is_some_and(|pattern| pattern.grid(ranks).contains(&1));
             refuse_if(
                 flat,
                 format_args!(
@@ -111,7 +111,7 @@ impl Planned {
             Message { bytes, window, effort: args.measure.effort(test.effort(op, bytes, window)) }
         };
         // A window that is being handled cannot also be in flight.
-        let depth = if handling.hands_on() { 1 } else { test.depth() };
+        let depth = if handling.touches_data() { 1 } else { test.depth() };
         let default_window =
             test.pattern.is_stream() && test.style == Style::Own && args.window.is_none();
         let fills_link = default_window && depth > 1;
@@ -143,8 +143,8 @@ impl Planned {
             )?;
             refuse_if(handling.touch, "--touch applies only to --op send")?;
             refuse_if(
-                self.op.fetches() && self.test.pattern == Pattern::PingPing,
-                format_args!("PingPing has no form with --op {op}"),
+                !self.test.pattern.allows(self.op),
+                format_args!("{} has no form with --op {op}", self.test.name),
             )?;
         }
         let several_pairs = args.job.verbs.qps.is_some_and(|count| count > 1);
@@ -153,8 +153,7 @@ impl Planned {
             "each cmp-swap expects the one before it, an order that several --qps do not keep",
         )?;
         if transport.capabilities().datagrams {
-            let can = self.test.shape == Shape::Pair
-                && !matches!(self.test.pattern, Pattern::Paced | Pattern::PingPing);
+            let can = self.test.shape == Shape::Pair && self.test.pattern.runs_on_datagrams();
             refuse_if(
                 !can,
                 format_args!(

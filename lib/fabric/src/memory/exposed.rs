@@ -61,6 +61,13 @@ impl Exposed {
         Self { access: RemoteAccess(Some((registration, Rc::clone(&region)))), region, remote }
     }
 
+    /// A buffer that no adapter knows, for the tests of code that polls memory.
+    #[doc(hidden)]
+    pub fn unregistered(buffer: Buffer) -> Self {
+        let remote = Remote { address: 0, len: buffer.0.len, key: 0 };
+        Self { access: RemoteAccess(None), region: buffer.0, remote }
+    }
+
     /// What a peer needs to reach this buffer.
     pub fn remote(&self) -> Remote {
         self.remote

@@ -1,39 +1,37 @@
 //! A rank in a point-to-point test.
 
-mod carrier;
-mod datagram;
-mod flow;
-mod lane;
+pub mod buffers;
+pub mod datagram;
+pub mod flow;
 mod load;
-mod notices;
-mod patterns;
+pub mod patterns;
 mod reliable;
-mod round;
-#[cfg(test)]
-mod tests;
+pub mod signals;
+pub mod transfer;
 
 pub use datagram::MOST_IN_A_WINDOW as MOST_DATAGRAMS_IN_A_WINDOW;
 
 use crate::benchmarks::Connection;
+use crate::catalog::Op;
 use crate::control::Rank;
 use crate::measure::meter::Meter;
-use crate::measure::timer::Stopwatch;
-use crate::protocol::pair::{Op, Outcome, Part, Setup, Step};
+use crate::measure::timer::Timer;
+use crate::protocol::pair::{PairReply, Role, Setup, Step};
 use crate::transport::Visitor;
-use datagram::Lossy;
+use datagram::Unreliable;
 use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_mail};
 use reliable::Reliable;
 
-pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, Outcome>> {
+pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, PairReply>> {
     setup.transport.dispatch(Connector { rank, setup })
 }
 
 /// What a step works with, whatever its transport.
-struct Post<'a, T> {
+pub struct StepContext<'a, T> {
     rank: &'a mut Rank,
     setup: &'a Setup,
     transport: &'a mut T,
-    watch: &'a mut Stopwatch,
+    timer: &'a mut Timer,
     meter: &'a mut Meter,
 }
 
@@ -43,23 +41,23 @@ struct Connector<'a> {
 }
 
 impl Visitor for Connector<'_> {
-    type Output = Connection<Step, Outcome>;
+    type Output = Connection<Step, PairReply>;
 
     fn messaging<T: Messaging + 'static>(self, config: &T::Config) -> Result<Self::Output> {
-        let peers = reliable::peers(&self.setup.part);
+        let peers = reliable::peers(&self.setup.role);
         self.open(config, &peers, Reliable::sends::<T>)
     }
 
     fn rma<T: Rma<Config: Clone> + 'static>(self, config: &T::Config) -> Result<Self::Output> {
         let run =
             if self.setup.op == Op::Send { Reliable::sends::<T> } else { Reliable::one_sided };
-        let peers = reliable::peers(&self.setup.part);
+        let peers = reliable::peers(&self.setup.role);
         self.open(config, &peers, run)
     }
 
     fn datagram<T: Datagram + 'static>(self, config: &T::Config) -> Result<Self::Output> {
-        let peers = &self.setup.part.partners;
-        self.open(config, peers, Lossy::step::<T>)
+        let peers = &self.setup.role.partners;
+        self.open(config, peers, Unreliable::step::<T>)
     }
 }
 
@@ -69,42 +67,50 @@ impl Connector<'_> {
         self,
         config: &T::Config,
         peers: &[usize],
-        run: fn(&mut S, Post<T>, Step) -> Result<Outcome>,
-    ) -> Result<Connection<Step, Outcome>> {
+        run: fn(&mut S, StepContext<T>, Step) -> Result<PairReply>,
+    ) -> Result<Connection<Step, PairReply>> {
         // In this order, the links close before their buffers are freed.
         let mut owned = (T::connect(config, self.rank, peers)?, S::default());
-        let (setup, mut watch) = (self.setup.clone(), self.rank.timer());
+        let (setup, mut timer) = (self.setup.clone(), self.rank.timer());
         Ok(Connection {
             description: owned.0.describe(),
             serve: Box::new(move |rank, meter, step| {
                 // A borrow of the whole pair makes the closure keep it as one value.
                 let (transport, state) = std::convert::identity(&mut owned);
-                watch.reset(setup.part.pattern.halves(setup.op));
-                run(state, Post { rank, setup: &setup, transport, watch: &mut watch, meter }, step)
+                timer.reset(setup.role.pattern.halves(setup.op));
+                run(
+                    state,
+                    StepContext { rank, setup: &setup, transport, timer: &mut timer, meter },
+                    step,
+                )
             }),
         })
     }
 }
 
-/// Meets every rank that this one has a link to.
-fn meet_all(rank: &mut Rank, part: &Part, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
-    let neighbours = || part.partners.iter().chain(&part.parent).chain(&part.children);
+/// Waits for every rank that this one has a link to.
+fn barrier_before(
+    rank: &mut Rank,
+    role: &Role,
+    mut meanwhile: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    let neighbours = || role.partners.iter().chain(&role.parent).chain(&role.children);
     neighbours().try_for_each(|&peer| send_mail(rank, peer, &()))?;
     neighbours().try_for_each(|&peer| rank.await_mail(peer, &mut meanwhile))
 }
 
-/// Meets the partners after a round. The leader writes first, so that no mail disturbs its timing.
-fn part_ways(
+/// Waits for the partners after a step. The leader writes first, so that no mail disturbs its timing.
+fn barrier_after(
     rank: &mut Rank,
-    part: &Part,
+    role: &Role,
     mut meanwhile: impl FnMut() -> Result<()>,
 ) -> Result<()> {
-    if part.leads {
-        part.partners.iter().try_for_each(|&partner| send_mail(rank, partner, &()))?;
+    if role.leads {
+        role.partners.iter().try_for_each(|&partner| send_mail(rank, partner, &()))?;
     }
-    part.partners.iter().try_for_each(|&partner| rank.await_mail(partner, &mut meanwhile))?;
-    part.partners
+    role.partners.iter().try_for_each(|&partner| rank.await_mail(partner, &mut meanwhile))?;
+    role.partners
         .iter()
-        .filter(|_| !part.leads)
+        .filter(|_| !role.leads)
         .try_for_each(|&partner| send_mail(rank, partner, &()))
 }

@@ -1,177 +1,200 @@
 //! One step on a reliable transport: buffers, the barriers around the timed loops, and the checks.
 
-use super::carrier::{Announced, Carrier, Immediate, Polled, Sends, Silent};
+use super::buffers::{Alternating, Contents, PeerBuffers};
 use super::flow::Flow;
-use super::lane::{Contents, Lane, Turns};
-use super::notices::{Gate, Notices};
-use super::round::Round;
-use super::{Post, meet_all, part_ways};
+use super::patterns::StepRunner;
+use super::signals::{LeaderTree, Signals};
+use super::transfer::{
+    OneSided, PolledWrite, Sends, TransferMethod, WriteThenSend, WriteWithImmediate,
+};
+use super::{StepContext, barrier_after, barrier_before};
 use crate::benchmarks::layout::Layout;
+use crate::catalog::Op;
 use crate::measure::payload::Payload;
-use crate::protocol::pair::{Op, Outcome, Part, Setup, Step, Timing};
+use crate::protocol::pair::{PairReply, Role, Setup, Step, Timing};
 use fabbench_fabric::{Exposed, Messaging, Result, Rma, send_mail};
 
-/// Two links to each partner, for data and for notices, then those of the gate.
-pub fn peers(part: &Part) -> Vec<usize> {
-    let partners = part.partners.iter().flat_map(|&partner| [partner, partner]);
-    partners.chain(part.parent).chain(part.children.iter().copied()).collect()
+/// Two links to each partner, for data and for signals, then those of the leaders' tree.
+pub fn peers(role: &Role) -> Vec<usize> {
+    let partners = role.partners.iter().flat_map(|&partner| [partner, partner]);
+    partners.chain(role.parent).chain(role.children.iter().copied()).collect()
 }
 
 /// What lasts from one step to the next. The first step makes it, once the rank is finally pinned.
 #[derive(Default)]
 pub struct Reliable {
-    lanes: Vec<Lane>,
-    gate: Gate,
+    partners: Vec<PeerBuffers>,
+    leaders: LeaderTree,
     /// The longest write whose arrival both ends may see by polling memory.
     longest_polled: usize,
 }
 
 impl Reliable {
-    pub fn sends<T: Messaging>(&mut self, mut post: Post<T>, step: Step) -> Result<Outcome> {
-        if self.lanes.is_empty() {
-            self.build(&mut post, step, 1)?;
+    pub fn sends<T: Messaging>(
+        &mut self,
+        mut context: StepContext<T>,
+        step: Step,
+    ) -> Result<PairReply> {
+        if self.partners.is_empty() {
+            self.build(&mut context, step, 1)?;
         }
-        if post.setup.handling.hands_on() {
-            self.run::<T, Sends, true>(post, step)
+        if context.setup.handling.touches_data() {
+            self.run::<T, Sends, true>(context, step)
         } else {
-            self.run::<T, Sends, false>(post, step)
+            self.run::<T, Sends, false>(context, step)
         }
     }
 
-    pub fn one_sided<T: Rma>(&mut self, mut post: Post<T>, step: Step) -> Result<Outcome> {
-        if self.lanes.is_empty() {
-            self.build_exposed(&mut post, step)?;
+    pub fn one_sided<T: Rma>(
+        &mut self,
+        mut context: StepContext<T>,
+        step: Step,
+    ) -> Result<PairReply> {
+        if self.partners.is_empty() {
+            self.build_exposed(&mut context, step)?;
         }
-        let Setup { op, handling, part, .. } = post.setup;
+        let Setup { op, handling, role, .. } = context.setup;
         let needs_arrivals =
-            !part.pattern.is_stream() || !post.transport.complete_writes_have_arrived();
-        match (op, handling.hands_on()) {
+            !role.pattern.is_stream() || !context.transport.complete_writes_have_arrived();
+        match (op, handling.touches_data()) {
             (Op::Write, false) if (1..=self.longest_polled).contains(&step.size) => {
-                self.lanes.iter_mut().for_each(Lane::swap_with_spare);
-                let outcome = self.run::<T, Polled, false>(post, step);
-                self.lanes.iter_mut().for_each(Lane::swap_with_spare);
-                outcome
+                self.partners.iter_mut().for_each(PeerBuffers::swap_with_spare);
+                let reply = self.run::<T, PolledWrite, false>(context, step);
+                self.partners.iter_mut().for_each(PeerBuffers::swap_with_spare);
+                reply
             }
-            (Op::Write, false) if needs_arrivals => self.run::<T, Immediate, false>(post, step),
-            (Op::Write, true) => self.run::<T, Announced, true>(post, step),
-            (Op::WriteImm, false) => self.run::<T, Immediate, false>(post, step),
-            (Op::WriteImm, true) => self.run::<T, Immediate, true>(post, step),
-            (_, false) => self.run::<T, Silent, false>(post, step),
-            (_, true) => self.run::<T, Silent, true>(post, step),
+            (Op::Write, false) if needs_arrivals => {
+                self.run::<T, WriteWithImmediate, false>(context, step)
+            }
+            (Op::Write, true) => self.run::<T, WriteThenSend, true>(context, step),
+            (Op::WriteImm, false) => self.run::<T, WriteWithImmediate, false>(context, step),
+            (Op::WriteImm, true) => self.run::<T, WriteWithImmediate, true>(context, step),
+            (_, false) => self.run::<T, OneSided, false>(context, step),
+            (_, true) => self.run::<T, OneSided, true>(context, step),
         }
     }
 
     fn build<T: Messaging>(
         &mut self,
-        post: &mut Post<T>,
+        context: &mut StepContext<T>,
         step: Step,
-        editions: usize,
+        generations: usize,
     ) -> Result<()> {
-        let Post { transport, setup, watch, .. } = post;
-        let (outboxes, inboxes) = setup.part.buffers(setup.op, setup.handling);
-        let pings = setup.part.pattern.is_ping_pong();
-        // A second inbox costs cache, and only RC needs a receive posted while the last is handled.
-        let inboxes = if pings && !setup.posts_receives_early { 1 } else { inboxes };
-        for (index, &partner) in setup.part.partners.iter().enumerate() {
-            let counts = (outboxes * editions, if setup.op == Op::Send { inboxes } else { 0 });
-            self.lanes.push(Lane::new(*transport, partner, 2 * index, counts, step.capacity)?);
-            watch.beat();
+        let StepContext { transport, setup, timer, .. } = context;
+        let (send_buffers, receive_buffers) = setup.role.buffers(setup.op, setup.handling);
+        let pings = setup.role.pattern.is_ping_pong();
+        // A second receive buffer costs cache, and only RC needs a receive posted while the last is handled.
+        let receive_buffers =
+            if pings && !setup.posts_receives_early { 1 } else { receive_buffers };
+        for (index, &partner) in setup.role.partners.iter().enumerate() {
+            let counts = (
+                send_buffers * generations,
+                if setup.op == Op::Send { receive_buffers } else { 0 },
+            );
+            self.partners.push(PeerBuffers::new(
+                *transport,
+                partner,
+                2 * index,
+                counts,
+                step.capacity,
+            )?);
+            timer.show_progress();
         }
-        let mut gate = (2 * self.lanes.len()..peers(&setup.part).len())
-            .map(|link| Notices::new(*transport, link));
-        self.gate.parent = setup.part.parent.and_then(|_| gate.next()).transpose()?;
-        self.gate.children = gate.collect::<Result<_>>()?;
+        let mut leaders = (2 * self.partners.len()..peers(&setup.role).len())
+            .map(|link| Signals::new(*transport, link));
+        self.leaders.parent = setup.role.parent.and_then(|_| leaders.next()).transpose()?;
+        self.leaders.children = leaders.collect::<Result<_>>()?;
         Ok(())
     }
 
-    fn build_exposed<T: Rma>(&mut self, post: &mut Post<T>, step: Step) -> Result<()> {
-        let Setup { op, handling, part, .. } = post.setup;
+    fn build_exposed<T: Rma>(&mut self, context: &mut StepContext<T>, step: Step) -> Result<()> {
+        let Setup { op, handling, role, .. } = context.setup;
         let may_poll = *op == Op::Write
-            && part.pattern.is_ping_pong()
-            && !handling.hands_on()
+            && role.pattern.is_ping_pong()
+            && !handling.touches_data()
             && handling.cold_bytes == 0;
-        let longest = if may_poll { post.transport.longest_polled_write(0) } else { 0 };
-        self.build(post, step, 1 + usize::from(longest > 0))?;
-        let remotes = |own: &Turns<Exposed>| Vec::from_iter(own.0.iter().map(Exposed::remote));
-        for lane in &mut self.lanes {
-            for _ in 0..part.buffers(*op, *handling).1 {
-                let buffer = post.transport.allocate_unregistered(step.capacity)?;
-                lane.exposed.0.push(post.transport.expose(buffer)?);
+        let longest = if may_poll { context.transport.longest_polled_write(0) } else { 0 };
+        self.build(context, step, 1 + usize::from(longest > 0))?;
+        let remotes =
+            |own: &Alternating<Exposed>| Vec::from_iter(own.0.iter().map(Exposed::remote));
+        for buffers in &mut self.partners {
+            for _ in 0..role.buffers(*op, *handling).1 {
+                let buffer = context.transport.allocate_unregistered(step.capacity)?;
+                buffers.exposed.0.push(context.transport.expose(buffer)?);
             }
             if longest > 0 {
-                let buffer = post.transport.allocate_unregistered(step.capacity.min(longest))?;
-                lane.spare.0.0.push(post.transport.expose_for_polling(buffer)?);
+                let buffer = context.transport.allocate_unregistered(step.capacity.min(longest))?;
+                buffers.spare.0.0.push(context.transport.expose_for_polling(buffer)?);
             }
-            let offer = (remotes(&lane.exposed), remotes(&lane.spare.0), longest);
-            send_mail(post.rank, lane.partner, &offer)?;
+            let offer = (remotes(&buffers.exposed), remotes(&buffers.spare.0), longest);
+            send_mail(context.rank, buffers.partner, &offer)?;
         }
-        for lane in &mut self.lanes {
+        for buffers in &mut self.partners {
             let (plain, polled, partners_longest) =
-                post.rank.await_mail(lane.partner, || Ok(()))?;
-            (lane.remotes, lane.spare.1) = (Turns(plain), Turns(polled));
+                context.rank.await_mail(buffers.partner, || Ok(()))?;
+            (buffers.remotes, buffers.spare.1) = (Alternating(plain), Alternating(polled));
             self.longest_polled = longest.min(partners_longest);
         }
         Ok(())
     }
 
-    fn run<T: Messaging, C: Carrier<T>, const HANDS_ON: bool>(
+    fn run<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>(
         &mut self,
-        post: Post<T>,
+        context: StepContext<T>,
         step: Step,
-    ) -> Result<Outcome> {
-        let Post { rank, setup, transport, watch, meter } = post;
-        let Setup { part, op, handling, interval, .. } = setup;
+    ) -> Result<PairReply> {
+        let StepContext { rank, setup, transport, timer, meter } = context;
+        let Setup { role, op, handling, interval, .. } = setup;
         let layout = Layout::new(step.size, step.window, *handling);
-        let total = if part.probe.is_some() { u64::MAX } else { step.warm_up + step.samples };
-        let answered = part.pattern.is_ping_pong() && C::SEEN && !HANDS_ON;
+        let total = if role.load_for.is_some() { u64::MAX } else { step.warm_up + step.samples };
+        let answered = role.pattern.is_ping_pong() && M::NOTIFIES_TARGET && !TOUCHES_DATA;
         let unsignalled = if answered { total - 1 } else { 0 };
         let mut flows = Vec::new();
-        for lane in &mut self.lanes {
+        for buffers in &mut self.partners {
             let (own, partners) =
-                (Payload::new(step.seed, rank.number), Payload::new(step.seed, lane.partner));
+                (Payload::new(step.seed, rank.number), Payload::new(step.seed, buffers.partner));
             let contents =
                 Contents { op: *op, handling: *handling, layout, step, own, partners, unsignalled };
-            lane.fill(&contents, C::EDITIONS)?;
-            watch.beat();
-            flows.push(Flow::<T, C, HANDS_ON>::new(lane, contents, total));
+            buffers.fill(&contents, M::GENERATIONS)?;
+            timer.show_progress();
+            flows.push(Flow::<T, M, TOUCHES_DATA>::new(buffers, contents, total));
         }
-        let mut round = Round {
+        let mut runner = StepRunner {
             transport,
             flows,
-            gate: &mut self.gate,
-            watch,
-            part,
+            leaders: &mut self.leaders,
+            timer,
+            role,
             step,
             interval: *interval,
         };
-        round.arm()?;
-        meet_all(rank, part, || round.transport.progress())?;
+        runner.post_receives()?;
+        barrier_before(rank, role, || runner.transport.progress())?;
 
-        let loaders = || part.loaders.iter().copied().filter(|_| step.loaded);
-        loaders().try_for_each(|loader| rank.await_mail(loader, || Ok(())))?;
-        let times = meter.time(|| match part.probe {
-            Some(probe) if part.leads => round.lead_load(rank, probe).map(|()| None),
-            Some(_) => round.follow_load(rank).map(|()| None),
-            None if part.leads => round.lead().map(Some),
-            None => round.follow().map(|()| None),
+        let load_leaders = || role.load_leaders.iter().copied().filter(|_| step.loaded);
+        load_leaders().try_for_each(|loader| rank.await_mail(loader, || Ok(())))?;
+        let times = meter.time(|| match role.load_for {
+            Some(load_for) if role.leads => runner.lead_load(rank, load_for).map(|()| None),
+            Some(_) => runner.follow_load(rank).map(|()| None),
+            None if role.leads => runner.lead().map(Some),
+            None => runner.follow().map(|()| None),
         })?;
-        loaders().try_for_each(|loader| send_mail(rank, loader, &()))?;
+        load_leaders().try_for_each(|loader| send_mail(rank, loader, &()))?;
 
-        round.flush()?;
-        part_ways(rank, part, || round.transport.progress())?;
-        round
-            .flows
-            .iter_mut()
-            .try_for_each(|flow| flow.lane.check_ends(&flow.contents, flow.total, C::EDITIONS))?;
+        runner.flush()?;
+        barrier_after(rank, role, || runner.transport.progress())?;
+        runner.flows.iter_mut().try_for_each(|flow| {
+            flow.buffers.check_ends(&flow.contents, flow.total, M::GENERATIONS)
+        })?;
         let timing = times.map(|(elapsed, until_all)| Timing {
-            samples: round.watch.samples(),
+            samples: runner.timer.samples(),
             elapsed,
             until_all,
         });
-        Ok(Outcome {
+        Ok(PairReply {
             timing,
-            arrival: C::ARRIVAL.filter(|_| *op == Op::Write),
-            ..Outcome::default()
+            arrival: M::ARRIVAL.filter(|_| *op == Op::Write),
+            ..PairReply::default()
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Ping-pong over a lossy link.
 
-use super::end::{End, Kind};
-use crate::measure::timer::Stopwatch;
+use super::endpoint::{Endpoint, Kind};
+use crate::measure::timer::Timer;
 use fabbench_fabric::{Datagram, Result};
 
 /// Exchanges whose late replies are still told apart.
@@ -9,7 +9,7 @@ const REMEMBERED: usize = 64;
 
 /// Answers the pings that have arrived. `newest` is the last one answered.
 #[inline]
-pub fn echo<T: Datagram>(end: &mut End<T>, newest: &mut u64, watch: &Stopwatch) -> Result<()> {
+pub fn echo<T: Datagram>(end: &mut Endpoint<T>, newest: &mut u64, timer: &Timer) -> Result<()> {
     let (mut asked, mut count) = ([0; REMEMBERED], 0);
     end.receive(*newest, |_, window, _| {
         asked[count % REMEMBERED] = window;
@@ -18,7 +18,7 @@ pub fn echo<T: Datagram>(end: &mut End<T>, newest: &mut u64, watch: &Stopwatch) 
     for &window in &asked[..count.min(REMEMBERED)] {
         end.send(Kind::Data, window)?;
         *newest = window;
-        watch.beat();
+        timer.show_progress();
     }
     Ok(())
 }
@@ -39,46 +39,46 @@ impl Pings {
     /// Runs until `count` exchanges have been answered, and returns how many others were not.
     pub fn run<T: Datagram>(
         &mut self,
-        end: &mut End<T>,
+        end: &mut Endpoint<T>,
         count: u64,
         warming_up: bool,
-        watch: &mut Stopwatch,
+        timer: &mut Timer,
     ) -> Result<u64> {
         let first = self.next;
         (self.unanswered, self.answered) = ([None; REMEMBERED], 0);
-        watch.start();
+        timer.start();
         while self.answered < count {
-            let (window, started) = (self.next, watch.now());
+            let (window, started) = (self.next, timer.now());
             end.send(Kind::Data, window)?;
             self.unanswered[window as usize % REMEMBERED] = Some((window, started));
             self.next += 1;
-            if !self.await_replies(end, started, watch, |pings| {
+            if !self.await_replies(end, started, timer, |pings| {
                 pings.unanswered[window as usize % REMEMBERED].is_none()
             })? {
-                end.patience.learn(end.patience.limit());
+                end.loss_timeout.learn(end.loss_timeout.limit());
             }
         }
         if !warming_up {
-            self.await_replies(end, watch.now(), watch, |pings| {
+            self.await_replies(end, timer.now(), timer, |pings| {
                 pings.next - first == pings.answered
             })?;
         }
         Ok(self.next - first - self.answered)
     }
 
-    /// Records replies until `enough` holds. Returns false if patience runs out first.
+    /// Records replies until `enough` holds. Returns false if the loss timeout passes first.
     #[inline]
     fn await_replies<T: Datagram>(
         &mut self,
-        end: &mut End<T>,
+        end: &mut Endpoint<T>,
         since: u64,
-        watch: &mut Stopwatch,
+        timer: &mut Timer,
         enough: impl Fn(&Self) -> bool,
     ) -> Result<bool> {
-        let deadline = since + end.patience.limit();
+        let deadline = since + end.loss_timeout.limit();
         while !enough(self) {
             let (mut replies, mut count) = ([0; REMEMBERED], 0);
-            watch.wait(|| {
+            timer.wait(|| {
                 end.receive(self.next, |_, window, _| {
                     let slot = &mut self.unanswered[window as usize % REMEMBERED];
                     if let Some((_, started)) = slot.take_if(|(asked, _)| *asked == window) {
@@ -86,16 +86,16 @@ impl Pings {
                         count += 1;
                     }
                 })?;
-                Ok(count > 0 || watch.now() > deadline)
+                Ok(count > 0 || timer.now() > deadline)
             })?;
             if count == 0 {
                 return Ok(false);
             }
             for &started in &replies[..count] {
-                watch.count_from(started);
-                let ticks = watch.split();
-                watch.record(ticks);
-                end.patience.learn(ticks);
+                timer.count_from(started);
+                let ticks = timer.split();
+                timer.record(ticks);
+                end.loss_timeout.learn(ticks);
                 self.answered += 1;
             }
         }

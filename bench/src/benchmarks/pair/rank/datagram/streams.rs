@@ -1,7 +1,7 @@
 //! Streams over a lossy link.
 
-use super::end::{End, Kind};
-use crate::measure::timer::Stopwatch;
+use super::endpoint::{Endpoint, Kind};
+use crate::measure::timer::Timer;
 use crate::protocol::pair::Step;
 use fabbench_fabric::{Datagram, Result};
 use std::ops::Range;
@@ -30,53 +30,53 @@ impl Streams {
     /// Returns the time from the first timed post until all the timed data was accounted for.
     pub fn send_all<T: Datagram>(
         &mut self,
-        end: &mut End<T>,
+        end: &mut Endpoint<T>,
         leads: bool,
         two_way: bool,
-        watch: &mut Stopwatch,
+        timer: &mut Timer,
     ) -> Result<Duration> {
-        self.send(end, self.timed.start, watch)?;
+        self.send(end, self.timed.start, timer)?;
         // The follower's timed data leaves only once the leader's clock runs.
         let (ended, seen) = if leads { (self.timed.start, 0) } else { (0, self.timed.start + 1) };
-        watch.wait(|| {
-            self.poll(end, watch).map(|()| !two_way || self.ended >= ended && self.seen >= seen)
+        timer.wait(|| {
+            self.poll(end, timer).map(|()| !two_way || self.ended >= ended && self.seen >= seen)
         })?;
-        self.send(end, self.timed.end, watch)?;
-        watch.wait(|| self.poll(end, watch).map(|()| !two_way || self.ended >= self.timed.end))?;
-        Ok(watch.since_start())
+        self.send(end, self.timed.end, timer)?;
+        timer.wait(|| self.poll(end, timer).map(|()| !two_way || self.ended >= self.timed.end))?;
+        Ok(timer.since_start())
     }
 
     fn send<T: Datagram>(
         &mut self,
-        end: &mut End<T>,
+        end: &mut Endpoint<T>,
         until: u64,
-        watch: &mut Stopwatch,
+        timer: &mut Timer,
     ) -> Result<()> {
-        let mut launched = self.acknowledged;
-        watch.start();
+        let mut posted = self.acknowledged;
+        timer.start();
         for window in self.acknowledged..until {
-            while launched < until.min(window + end.step.depth) {
-                end.send(Kind::Data, launched)?;
-                launched += 1;
+            while posted < until.min(window + end.step.depth) {
+                end.send(Kind::Data, posted)?;
+                posted += 1;
             }
-            let mut deadline = watch.now() + end.patience.limit();
-            watch.wait(|| {
-                self.poll(end, watch)?;
-                if self.acknowledged <= window && watch.now() > deadline {
-                    end.send(Kind::Reminder, launched - 1)?;
-                    deadline = watch.now() + end.patience.limit();
+            let mut deadline = timer.now() + end.loss_timeout.limit();
+            timer.wait(|| {
+                self.poll(end, timer)?;
+                if self.acknowledged <= window && timer.now() > deadline {
+                    end.send(Kind::Reminder, posted - 1)?;
+                    deadline = timer.now() + end.loss_timeout.limit();
                 }
                 Ok(self.acknowledged > window)
             })?;
-            let ticks = watch.split();
-            watch.record(ticks);
-            end.patience.learn(ticks);
+            let ticks = timer.split();
+            timer.record(ticks);
+            end.loss_timeout.learn(ticks);
         }
         Ok(())
     }
 
     #[inline]
-    pub fn poll<T: Datagram>(&mut self, end: &mut End<T>, watch: &Stopwatch) -> Result<()> {
+    pub fn poll<T: Datagram>(&mut self, end: &mut Endpoint<T>, timer: &Timer) -> Result<()> {
         let (window_len, mut answer) = (end.step.window, false);
         end.receive(self.acknowledged.max(self.ended), |kind, window, place| {
             if kind == Kind::Acknowledgement {
@@ -90,7 +90,7 @@ impl Streams {
         })?;
         if answer {
             end.send(Kind::Acknowledgement, self.ended - 1)?;
-            watch.beat();
+            timer.show_progress();
         }
         Ok(())
     }

@@ -1,30 +1,30 @@
-//! The real timed loops: on a fake clock for their formulas, and under a counting allocator.
+//! The two-sided timed loops: on a fake clock for their formulas, and under a counting allocator.
 
-use super::carrier::Sends;
-use super::flow::Flow;
-use super::lane::{Contents, Lane};
-use super::notices::Gate;
-use super::round::Round;
 use crate::benchmarks::layout::Layout;
+use crate::benchmarks::pair::rank::buffers::{Contents, PeerBuffers};
+use crate::benchmarks::pair::rank::flow::Flow;
+use crate::benchmarks::pair::rank::patterns::StepRunner;
+use crate::benchmarks::pair::rank::signals::LeaderTree;
+use crate::benchmarks::pair::rank::transfer::{Sends, TransferMethod};
 use crate::benchmarks::{figures, pair::roles};
-use crate::catalog::Test;
+use crate::catalog::{Op, Pattern, Test};
 use crate::measure::payload::Payload;
 use crate::measure::payload::Verify;
-use crate::measure::timer::Stopwatch;
-use crate::protocol::pair::{Addresses, Handling, Op, Outcome, Part, Pattern, Step, Timing};
+use crate::measure::timer::Timer;
+use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Step, Timing};
 use fabbench_fabric::{
-    Buffer, Burst, Description, Lent, Mailbox, Messaging, Received, Result, Sent, ThreadMailbox,
-    Transport, exchange, shm, tcp,
+    Burst, Lent, Mailbox, Messaging, Received, Result, Sent, ThreadMailbox, Transport, exchange,
+    shm, tcp,
 };
 use fabbench_results::{Row, Series};
 use quanta::{Clock, Mock};
 use std::sync::Arc;
 use std::time::Duration;
 
-const PLAIN: Handling =
+pub const PLAIN: Handling =
     Handling { verify: Verify::Ends, touch: false, cold_bytes: 0, addresses: Addresses::Same };
 /// One way, in nanoseconds. The fake link also takes a nanosecond a byte: 1000 MB/s.
-const DELAY: u64 = 1000;
+pub const DELAY: u64 = 1000;
 
 /// A link and the partner behind it. Waiting for something moves the clock to when it happens.
 struct FakeLink {
@@ -51,19 +51,7 @@ impl FakeLink {
 }
 
 impl Transport for FakeLink {
-    type Config = ();
-
-    fn connect((): &(), _: &mut dyn Mailbox, _: &[usize]) -> Result<Self> {
-        unreachable!()
-    }
-
-    fn describe(&self) -> Description {
-        unreachable!()
-    }
-
-    fn register(&mut self, _: &mut Buffer) -> Result<()> {
-        Ok(())
-    }
+    super::unconnected!();
 
     fn progress(&mut self) -> Result<()> {
         Ok(())
@@ -103,25 +91,29 @@ unsafe impl Messaging for FakeLink {
     }
 }
 
-fn step(test: &Test, size: usize, samples: u64, handling: Handling) -> Step {
-    let (window, depth) = (test.window(size), if handling.hands_on() { 1 } else { test.depth() });
+pub fn step(test: &Test, size: usize, samples: u64, handling: Handling) -> Step {
+    let (window, depth) =
+        (test.window(size), if handling.touches_data() { 1 } else { test.depth() });
     let capacity = Layout::new(size, window, handling).capacity(handling);
     Step { size, window, depth, warm_up: 3, samples, seed: 1, capacity, loaded: false }
 }
 
-/// Sets up one rank's round, and gives it to `run` armed.
-fn with_round<T: Messaging, const HANDS_ON: bool, R>(
+/// Sets up one rank's step, and gives it to `run` with its first receives posted.
+pub fn with_runner<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool, R>(
     transport: &mut T,
-    mut watch: Stopwatch,
-    (rank, part): &(usize, Part),
-    (step, handling): (Step, Handling),
-    run: impl FnOnce(&mut Round<T, Sends, HANDS_ON>) -> R,
+    mut timer: Timer,
+    (rank, role): &(usize, Role),
+    (op, step, handling): (Op, Step, Handling),
+    expose: impl FnOnce(&mut PeerBuffers),
+    run: impl FnOnce(&mut StepRunner<T, M, TOUCHES_DATA>) -> R,
 ) -> R {
-    let mut lane =
-        Lane::new(transport, 1 - rank, 0, part.buffers(Op::Send, handling), step.capacity).unwrap();
+    let (sending, receiving) = role.buffers(op, handling);
+    let counts = (sending * M::GENERATIONS as usize, if op == Op::Send { receiving } else { 0 });
+    let mut buffers = PeerBuffers::new(transport, 1 - rank, 0, counts, step.capacity).unwrap();
+    expose(&mut buffers);
     let (own, partners) = (Payload::new(1, *rank), Payload::new(1, 1 - rank));
     let contents = Contents {
-        op: Op::Send,
+        op,
         handling,
         layout: Layout::new(step.size, step.window, handling),
         step,
@@ -129,24 +121,24 @@ fn with_round<T: Messaging, const HANDS_ON: bool, R>(
         partners,
         unsignalled: 0,
     };
-    lane.fill(&contents, 1).unwrap();
-    watch.reset(part.pattern.halves(Op::Send));
-    let flows = vec![Flow::new(&mut lane, contents, step.warm_up + step.samples)];
+    buffers.fill(&contents, M::GENERATIONS).unwrap();
+    timer.reset(role.pattern.halves(op));
+    let flows = vec![Flow::new(&mut buffers, contents, step.warm_up + step.samples)];
     let interval = Duration::from_micros(10);
-    let mut round = Round {
+    let mut runner = StepRunner {
         transport,
         flows,
-        gate: &mut Gate::default(),
-        watch: &mut watch,
-        part,
+        leaders: &mut LeaderTree::default(),
+        timer: &mut timer,
+        role,
         step,
         interval,
     };
-    round.arm().unwrap();
-    run(&mut round)
+    runner.post_receives().unwrap();
+    run(&mut runner)
 }
 
-fn fake_outcome(test: &Test, step: Step, stall: (u64, u64)) -> Outcome {
+fn fake_reply(test: &Test, step: Step, stall: (u64, u64)) -> PairReply {
     let (clock, mock) = Clock::mock();
     let (pattern, size) = (test.pattern, step.size as u64);
     let mut link = FakeLink {
@@ -158,36 +150,37 @@ fn fake_outcome(test: &Test, step: Step, stall: (u64, u64)) -> Outcome {
         receives: [0; 2],
         stall,
     };
-    let watch = Stopwatch::new(clock, Arc::default(), false);
-    with_round::<_, false, _>(
+    let timer = Timer::new(clock, Arc::default(), false);
+    with_runner::<_, Sends, false, _>(
         &mut link,
-        watch,
+        timer,
         &roles::pairs(pattern, &[(0, 1)])[0],
-        (step, PLAIN),
-        |round| {
-            let (elapsed, until_all) = round.lead().unwrap();
-            Outcome {
-                timing: Some(Timing { samples: round.watch.samples(), elapsed, until_all }),
-                ..Outcome::default()
+        (Op::Send, step, PLAIN),
+        |_| (),
+        |runner| {
+            let (elapsed, until_all) = runner.lead().unwrap();
+            PairReply {
+                timing: Some(Timing { samples: runner.timer.samples(), elapsed, until_all }),
+                ..PairReply::default()
             }
         },
     )
 }
 
-fn row(test: &Test, step: &Step, outcomes: &[Outcome]) -> Row {
+fn row(test: &Test, step: &Step, replies: &[PairReply]) -> Row {
     let series =
         Series { sample: figures::sample_kind(test.pattern, Op::Send), ..Series::default() };
-    Row::of(&series, &[figures::pair(test, Op::Send, step, outcomes)])
+    Row::of(&series, &[figures::pair(test, Op::Send, step, replies)])
 }
 
 fn fake_row(name: &str, size: usize, samples: u64) -> Row {
     let test = Test::find(name).unwrap();
     let step = step(&test, size, samples, PLAIN);
-    row(&test, &step, &[fake_outcome(&test, step, (0, 0))])
+    row(&test, &step, &[fake_reply(&test, step, (0, 0))])
 }
 
 #[track_caller]
-fn assert_rate(row: &Row, bytes: u64, nanos: u64) {
+pub fn assert_rate(row: &Row, bytes: u64, nanos: u64) {
     let (found, exact) = (row.bandwidth_mb_s.unwrap(), bytes as f64 / nanos as f64 * 1000.0);
     // Rows keep seven figures.
     assert!((found / exact - 1.0).abs() < 1e-6, "{found} MB/s, not {exact}");
@@ -204,7 +197,7 @@ fn latency_is_half_a_round_trip_and_keeps_every_sample() {
 fn one_slow_exchange_is_the_maximum_and_counts_in_the_mean() {
     let test = Test::find("latency").unwrap();
     let step = step(&test, 500, 100, PLAIN);
-    let row = row(&test, &step, &[fake_outcome(&test, step, (50, 200_000))]);
+    let row = row(&test, &step, &[fake_reply(&test, step, (50, 200_000))]);
     assert_eq!([row.min_us, row.mean_us, row.max_us], [Some(1.5), Some(2.5), Some(101.5)]);
 }
 
@@ -239,17 +232,17 @@ fn imb_divides_the_size_by_half_a_ping_pong_and_by_a_whole_ping_ping() {
 
 #[test]
 fn several_pairs_count_the_slowest_but_under_osus_name_the_mean() {
-    let outcome = |micros, all| {
+    let reply = |micros, all| {
         let (elapsed, until_all) = (Duration::from_micros(micros), Duration::from_micros(all));
-        Outcome {
+        PairReply {
             timing: Some(Timing { samples: [1].into_iter().collect(), elapsed, until_all }),
-            ..Outcome::default()
+            ..PairReply::default()
         }
     };
     for (name, nanos) in [("multi-bw", 300_000), ("osu_mbw_mr", 200_000)] {
         let test = Test::find(name).unwrap();
         assert_rate(
-            &row(&test, &step(&test, 1000, 1, PLAIN), &[outcome(100, 300), outcome(300, 0)]),
+            &row(&test, &step(&test, 1000, 1, PLAIN), &[reply(100, 300), reply(300, 0)]),
             128_000,
             nanos,
         );
@@ -261,12 +254,12 @@ fn lost_datagrams_are_no_bandwidth_and_long_runs_do_not_overflow() {
     let test = Test::find("bw").unwrap();
     let elapsed = Duration::from_secs(57 * 3600);
     let timing = Some(Timing { samples: [1].into_iter().collect(), elapsed, until_all: elapsed });
-    let outcomes = [
-        Outcome { timing, ..Outcome::default() },
-        Outcome { lost: Some(1 << 39), ..Outcome::default() },
+    let replies = [
+        PairReply { timing, ..PairReply::default() },
+        PairReply { lost: Some(1 << 39), ..PairReply::default() },
     ];
     let row =
-        row(&test, &Step { size: 5 << 30, window: 1, ..step(&test, 8, 1 << 40, PLAIN) }, &outcomes);
+        row(&test, &Step { size: 5 << 30, window: 1, ..step(&test, 8, 1 << 40, PLAIN) }, &replies);
     let exact = (1u64 << 39) as f64 * (5u64 << 30) as f64 / elapsed.as_secs_f64() / 1e6;
     assert!((row.bandwidth_mb_s.unwrap() / exact - 1.0).abs() < 1e-6);
     assert_eq!(row.lost, Some(1 << 39));
@@ -277,11 +270,11 @@ fn a_stall_shows_in_every_paced_exchange_that_it_delays() {
     // Exchanges take 10 us and are due as often, so the three after a stall of 21 us are as late.
     let test = Test::find("paced-latency").unwrap();
     let step = Step { warm_up: 1, ..step(&test, 4000, 10, PLAIN) };
-    let row = row(&test, &step, &[fake_outcome(&test, step, (8, 21_000))]);
+    let row = row(&test, &step, &[fake_reply(&test, step, (8, 21_000))]);
     assert_eq!([row.min_us, row.max_us, row.mean_us], [Some(10.0), Some(31.0), Some(18.4)]);
 }
 
-fn allocations<T: Messaging<Config: Sync>, const HANDS_ON: bool>(
+fn allocations<T: Messaging<Config: Sync>, const TOUCHES_DATA: bool>(
     config: &T::Config,
     name: &str,
     size: usize,
@@ -289,20 +282,27 @@ fn allocations<T: Messaging<Config: Sync>, const HANDS_ON: bool>(
 ) -> u64 {
     let test = Test::find(name).unwrap();
     let counts = ThreadMailbox::run(2, Duration::from_secs(60), |mailbox| {
-        let (cast, partner) =
+        let (role, partner) =
             (&roles::pairs(test.pattern, &[(0, 1)])[mailbox.rank()], 1 - mailbox.rank());
         let mut transport = T::connect(config, mailbox, &[partner, partner]).unwrap();
-        let watch = Stopwatch::new(Clock::new(), Arc::default(), true);
+        let timer = Timer::new(Clock::new(), Arc::default(), true);
         // Enough to lap the rings.
         let step = step(&test, size, 600 / test.window(size), handling);
-        with_round::<_, HANDS_ON, _>(&mut transport, watch, cast, (step, handling), |round| {
-            let count = allocation_counter::measure(|| {
-                if cast.1.leads { round.lead().map(drop) } else { round.follow() }.unwrap()
-            });
-            round.flush().unwrap();
-            exchange(mailbox, &[partner], |_| ()).unwrap();
-            count.count_total
-        })
+        with_runner::<_, Sends, TOUCHES_DATA, _>(
+            &mut transport,
+            timer,
+            role,
+            (Op::Send, step, handling),
+            |_| (),
+            |runner| {
+                let count = allocation_counter::measure(|| {
+                    if role.1.leads { runner.lead().map(drop) } else { runner.follow() }.unwrap()
+                });
+                runner.flush().unwrap();
+                exchange(mailbox, &[partner], |_| ()).unwrap();
+                count.count_total
+            },
+        )
     });
     counts.iter().sum()
 }

@@ -1,16 +1,17 @@
 //! One rank's buffers and links towards one partner, and what goes into those buffers.
 
-use super::notices::Notices;
+use super::signals::Signals;
 use crate::benchmarks::layout::Layout;
+use crate::catalog::Op;
 use crate::measure::payload::Verify;
 use crate::measure::payload::{Area, Payload, read_touched, verification_failed, write_touched};
-use crate::protocol::pair::{Handling, Op, Step};
+use crate::protocol::pair::{Handling, Step};
 use fabbench_fabric::{Buffer, Burst, Exposed, Lent, Messaging, Remote, Result};
 
 /// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
-pub struct Turns<B>(pub Vec<B>);
+pub struct Alternating<B>(pub Vec<B>);
 
-impl<B> Turns<B> {
+impl<B> Alternating<B> {
     #[inline]
     pub fn get(&self, index: u64) -> &B {
         &self.0[index as usize & (self.0.len() - 1)]
@@ -23,20 +24,20 @@ impl<B> Turns<B> {
     }
 }
 
-pub struct Lane {
+pub struct PeerBuffers {
     pub partner: usize,
     pub link: usize,
-    pub notices: Notices,
+    pub signals: Signals,
     /// The local side of what this rank posts. Empty if it posts no data.
-    pub outboxes: Turns<Lent>,
+    pub send_buffers: Alternating<Lent>,
     /// Where the partner's sends land.
-    pub inboxes: Turns<Lent>,
+    pub receive_buffers: Alternating<Lent>,
     /// What the partner's one-sided operations act on.
-    pub exposed: Turns<Exposed>,
+    pub exposed: Alternating<Exposed>,
     /// The partner's exposed buffers.
-    pub remotes: Turns<Remote>,
+    pub remotes: Alternating<Remote>,
     /// In write latency: the same pair for the other way of seeing an arrival.
-    pub spare: (Turns<Exposed>, Turns<Remote>),
+    pub spare: (Alternating<Exposed>, Alternating<Remote>),
 }
 
 /// What one step's buffers should hold.
@@ -66,8 +67,8 @@ impl Contents {
     }
 }
 
-impl Lane {
-    /// Takes `link` and the next one, and allocates so many (outboxes, inboxes).
+impl PeerBuffers {
+    /// Takes `link` and the next one, and allocates so many (send buffers, receive buffers).
     pub fn new(
         transport: &mut impl Messaging,
         partner: usize,
@@ -79,17 +80,17 @@ impl Lane {
             (0..count)
                 .map(|_| transport.allocate(capacity).map(Buffer::lend))
                 .collect::<Result<_>>()
-                .map(Turns)
+                .map(Alternating)
         };
         Ok(Self {
             partner,
             link,
-            outboxes: allocate(counts.0)?,
-            inboxes: allocate(counts.1)?,
-            exposed: Turns(Vec::new()),
-            remotes: Turns(Vec::new()),
-            spare: (Turns(Vec::new()), Turns(Vec::new())),
-            notices: Notices::new(transport, link + 1)?,
+            send_buffers: allocate(counts.0)?,
+            receive_buffers: allocate(counts.1)?,
+            exposed: Alternating(Vec::new()),
+            remotes: Alternating(Vec::new()),
+            spare: (Alternating(Vec::new()), Alternating(Vec::new())),
+            signals: Signals::new(transport, link + 1)?,
         })
     }
 
@@ -99,17 +100,17 @@ impl Lane {
     }
 
     /// Before a step: sources get their payload, and destinations something that cannot pass for it.
-    pub fn fill(&mut self, contents: &Contents, editions: u64) -> Result<()> {
+    pub fn fill(&mut self, contents: &Contents, generations: u64) -> Result<()> {
         let (extent, poison) = (contents.layout.extent(), contents.partners.poison());
-        for (turn, outbox) in self.outboxes.0.iter_mut().enumerate() {
+        for (turn, outbox) in self.send_buffers.0.iter_mut().enumerate() {
             let payload = if contents.op.fetches() {
                 poison
             } else {
-                contents.own.edition(turn as u64 % editions)
+                contents.own.generation(turn as u64 % generations)
             };
             payload.fill(&mut Area::Own(outbox.borrow_back()?), extent.clone())?;
         }
-        for inbox in &mut self.inboxes.0 {
+        for inbox in &mut self.receive_buffers.0 {
             poison.fill(&mut Area::Own(inbox.borrow_back()?), extent.clone())?;
         }
         self.exposed.0.iter().try_for_each(|exposed| match contents.op {
@@ -122,9 +123,9 @@ impl Lane {
         })
     }
 
-    /// In a hands-on loop, before window `index` is posted.
+    /// In a loop that touches data, before window `index` is posted.
     pub fn handle_outgoing(&mut self, contents: &Contents, index: u64) -> Result<()> {
-        let bytes = self.outboxes.get_mut(index).borrow_back()?;
+        let bytes = self.send_buffers.get_mut(index).borrow_back()?;
         contents.layout.messages(index).try_for_each(|message| {
             if contents.handling.verify != Verify::All {
                 write_touched(&mut bytes[message], index as u8);
@@ -133,18 +134,18 @@ impl Lane {
             let payload = if contents.op.fetches() {
                 contents.partners.poison()
             } else {
-                contents.own.edition(index)
+                contents.own.generation(index)
             };
             payload.fill(&mut Area::Own(bytes), message)
         })
     }
 
-    /// In a hands-on loop, once the partner's window `index` has arrived.
+    /// In a loop that touches data, once the partner's window `index` has arrived.
     pub fn handle_incoming(&mut self, contents: &Contents, index: u64) -> Result<()> {
         if contents.handling.verify == Verify::All {
-            return self.check_delivered(contents, index, contents.partners.edition(index));
+            return self.check_delivered(contents, index, contents.partners.generation(index));
         }
-        let bytes = self.inboxes.get_mut(index).borrow_back()?;
+        let bytes = self.receive_buffers.get_mut(index).borrow_back()?;
         for message in contents.layout.messages(index) {
             read_touched(&bytes[message]);
         }
@@ -153,8 +154,8 @@ impl Lane {
 
     /// After a step of `total` windows: checks what is still in the buffers.
     ///
-    /// `editions` is the number of outboxes that the partner sent from in turn.
-    pub fn check_ends(&mut self, contents: &Contents, total: u64, editions: u64) -> Result<()> {
+    /// `generations` is the number of send buffers that the partner sent from in turn.
+    pub fn check_ends(&mut self, contents: &Contents, total: u64, generations: u64) -> Result<()> {
         if contents.op.is_atomic() {
             self.check_counter(contents, total)?;
         }
@@ -164,13 +165,13 @@ impl Lane {
         let kept = if contents.handling.touch { 1 } else { contents.layout.places().min(total) };
         (total - kept..total).try_for_each(|index| {
             if contents.op.fetches() {
-                return if self.outboxes.0.is_empty() {
+                return if self.send_buffers.0.is_empty() {
                     Ok(())
                 } else {
                     self.check_fetched(contents, index)
                 };
             }
-            let payload = contents.partners.edition(index % editions);
+            let payload = contents.partners.generation(index % generations);
             self.check_delivered(
                 contents,
                 index,
@@ -180,8 +181,8 @@ impl Lane {
     }
 
     fn check_delivered(&mut self, contents: &Contents, index: u64, payload: Payload) -> Result<()> {
-        let area = match (self.inboxes.0.is_empty(), self.exposed.0.is_empty()) {
-            (false, _) => Area::Own(self.inboxes.get_mut(index).borrow_back()?),
+        let area = match (self.receive_buffers.0.is_empty(), self.exposed.0.is_empty()) {
+            (false, _) => Area::Own(self.receive_buffers.get_mut(index).borrow_back()?),
             (_, false) => Area::Exposed(self.exposed.get(index)),
             _ => return Ok(()),
         };
@@ -190,7 +191,7 @@ impl Lane {
 
     /// Checks what this rank's own reads or atomics of window `index` brought back.
     pub fn check_fetched(&mut self, contents: &Contents, index: u64) -> Result<()> {
-        let bytes = self.outboxes.get_mut(index).borrow_back()?;
+        let bytes = self.send_buffers.get_mut(index).borrow_back()?;
         let mut messages = contents.layout.messages(index);
         if contents.op == Op::Read {
             let area = Area::Own(bytes);

@@ -7,7 +7,7 @@ pub const MOST_AT_ONCE: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Route {
+pub enum ExchangePattern {
     /// To the next rank in a ring.
     Sendrecv,
     /// The same, with what arrives taking the place of what is sent.
@@ -25,7 +25,7 @@ pub enum Route {
     Corandom,
 }
 
-impl Route {
+impl ExchangePattern {
     /// The messages that a rank sends in an iteration, on average.
     pub fn messages(self) -> usize {
         match self {
@@ -96,7 +96,7 @@ impl Route {
 }
 
 /// Says, in the same way on every rank, what happens in one iteration after another.
-pub trait Course {
+pub trait Partners {
     /// Calls `swap` for each of this rank's turns, with a number that both ends give it, the ranks
     /// to send to and the ranks to receive from.
     fn iterate<E>(
@@ -113,9 +113,9 @@ pub struct Fixed {
 }
 
 impl Fixed {
-    pub fn new(route: Route, rank: usize, ranks: usize) -> Self {
-        let (mut to, mut from) = (route.partners(rank, ranks), route.partners(rank, ranks));
-        if route.at_once() == 1 {
+    pub fn new(pattern: ExchangePattern, rank: usize, ranks: usize) -> Self {
+        let (mut to, mut from) = (pattern.partners(rank, ranks), pattern.partners(rank, ranks));
+        if pattern.at_once() == 1 {
             to.remove(0);
             from.pop();
         }
@@ -123,7 +123,7 @@ impl Fixed {
     }
 }
 
-impl Course for Fixed {
+impl Partners for Fixed {
     #[inline]
     fn iterate<E>(
         &mut self,
@@ -136,7 +136,7 @@ impl Course for Fixed {
 
 /// Every rank draws the same pairs, and acts on those that it is in.
 pub struct Pairs {
-    dice: fastrand::Rng,
+    random: fastrand::Rng,
     rank: usize,
     ranks: usize,
     /// 1 if the second of a pair sends too.
@@ -145,21 +145,21 @@ pub struct Pairs {
 }
 
 impl Pairs {
-    pub fn new(route: Route, rank: usize, ranks: usize, seed: u64) -> Self {
-        let replies = usize::from(route == Route::Birandom);
-        Self { dice: fastrand::Rng::with_seed(seed), rank, ranks, replies, turn: 0 }
+    pub fn new(pattern: ExchangePattern, rank: usize, ranks: usize, seed: u64) -> Self {
+        let replies = usize::from(pattern == ExchangePattern::Birandom);
+        Self { random: fastrand::Rng::with_seed(seed), rank, ranks, replies, turn: 0 }
     }
 }
 
-impl Course for Pairs {
+impl Partners for Pairs {
     #[inline]
     fn iterate<E>(
         &mut self,
         mut swap: impl FnMut(u64, &[usize], &[usize]) -> Result<(), E>,
     ) -> Result<(), E> {
         for _ in 0..self.ranks {
-            let first = self.dice.usize(..self.ranks);
-            let other = self.dice.usize(..self.ranks - 1);
+            let first = self.random.usize(..self.ranks);
+            let other = self.random.usize(..self.ranks - 1);
             let second = other + usize::from(other >= first);
             self.turn += 1;
             if self.rank == first {
@@ -174,7 +174,7 @@ impl Course for Pairs {
 
 /// Every rank shuffles the same ring.
 pub struct Shuffled {
-    dice: fastrand::Rng,
+    random: fastrand::Rng,
     rank: usize,
     ring: Vec<usize>,
     turn: u64,
@@ -182,17 +182,17 @@ pub struct Shuffled {
 
 impl Shuffled {
     pub fn new(rank: usize, ranks: usize, seed: u64) -> Self {
-        Self { dice: fastrand::Rng::with_seed(seed), rank, ring: (0..ranks).collect(), turn: 0 }
+        Self { random: fastrand::Rng::with_seed(seed), rank, ring: (0..ranks).collect(), turn: 0 }
     }
 }
 
-impl Course for Shuffled {
+impl Partners for Shuffled {
     #[inline]
     fn iterate<E>(
         &mut self,
         mut swap: impl FnMut(u64, &[usize], &[usize]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.dice.shuffle(&mut self.ring);
+        self.random.shuffle(&mut self.ring);
         let place = self.ring.iter().take_while(|&&rank| rank != self.rank).count();
         let [to, from] =
             [1, self.ring.len() - 1].map(|step| self.ring[(place + step) % self.ring.len()]);
@@ -209,22 +209,25 @@ mod tests {
     #[test]
     fn grids_are_as_square_as_they_can_be_and_wrap_around() {
         assert_eq!(
-            [4, 7, 12, 18].map(|ranks| Route::Stencil2d.grid(ranks)),
+            [4, 7, 12, 18].map(|ranks| ExchangePattern::Stencil2d.grid(ranks)),
             [[2, 2], [7, 1], [4, 3], [6, 3]]
         );
-        let cubes = [8, 10, 12, 27, 128].map(|ranks| Route::Stencil3d.grid(ranks));
+        let cubes = [8, 10, 12, 27, 128].map(|ranks| ExchangePattern::Stencil3d.grid(ranks));
         assert_eq!(cubes, [[2, 2, 2], [5, 2, 1], [3, 2, 2], [3, 3, 3], [8, 4, 4]]);
-        assert_eq!(Route::Stencil2d.partners(7, 12), [6, 4, 3, 11]);
-        assert_eq!(Route::Stencil3d.partners(0, 27), [2, 1, 6, 3, 18, 9]);
+        assert_eq!(ExchangePattern::Stencil2d.partners(7, 12), [6, 4, 3, 11]);
+        assert_eq!(ExchangePattern::Stencil3d.partners(0, 27), [2, 1, 6, 3, 18, 9]);
     }
 
     /// All that is sent in ten iterations as (turn, sender, receiver), once it is known to be received.
-    fn traffic<C: Course>(ranks: usize, course: impl Fn(usize) -> C) -> Vec<(u64, usize, usize)> {
+    fn traffic<C: Partners>(
+        ranks: usize,
+        partners: impl Fn(usize) -> C,
+    ) -> Vec<(u64, usize, usize)> {
         let (mut sent, mut received) = (Vec::new(), Vec::new());
         for rank in 0..ranks {
-            let mut course = course(rank);
+            let mut partners = partners(rank);
             for _ in 0..10 {
-                let Ok(()) = course.iterate(|turn, to, from| {
+                let Ok(()) = partners.iterate(|turn, to, from| {
                     sent.extend(to.iter().map(|&to| (turn, rank, to)));
                     received.extend(from.iter().map(|&from| (turn, from, rank)));
                     Ok::<_, Infallible>(())
@@ -239,24 +242,22 @@ mod tests {
 
     #[test]
     fn every_message_that_a_formula_counts_is_sent_to_a_partner_and_received() {
-        use Route::*;
-        for route in
+        use ExchangePattern::*;
+        for pattern in
             [Sendrecv, Replace, Exchange, Stencil2d, Stencil3d, Unirandom, Birandom, Corandom]
         {
-            for ranks in (2..=24).filter(|&ranks| !route.grid(ranks).contains(&1)) {
-                let sent = match route {
+            for ranks in (2..=24).filter(|&ranks| !pattern.grid(ranks).contains(&1)) {
+                let sent = match pattern {
                     Unirandom | Birandom => {
-                        traffic(ranks, |rank| Pairs::new(route, rank, ranks, 1))
+                        traffic(ranks, |rank| Pairs::new(pattern, rank, ranks, 1))
                     }
                     Corandom => traffic(ranks, |rank| Shuffled::new(rank, ranks, 1)),
-                    _ => traffic(ranks, |rank| Fixed::new(route, rank, ranks)),
+                    _ => traffic(ranks, |rank| Fixed::new(pattern, rank, ranks)),
                 };
-                assert_eq!(sent.len(), 10 * ranks * route.messages(), "{route:?} on {ranks}");
-                assert!(
-                    sent.iter()
-                        .all(|&(_, from, to)| from != to
-                            && route.partners(from, ranks).contains(&to))
-                );
+                assert_eq!(sent.len(), 10 * ranks * pattern.messages(), "{pattern:?} on {ranks}");
+                assert!(sent.iter().all(
+                    |&(_, from, to)| from != to && pattern.partners(from, ranks).contains(&to)
+                ));
             }
         }
     }

@@ -1,26 +1,26 @@
 //! The ways to move one window. Each is a type, so that a timed loop is compiled for it alone.
 
-use super::lane::{Contents, Lane};
-use crate::measure::timer::Stopwatch;
-use crate::protocol::pair::Op;
+use super::buffers::{Contents, PeerBuffers};
+use crate::catalog::Op;
+use crate::measure::timer::Timer;
 use fabbench_fabric::{Access, Burst, Messaging, Received, Result, Rma, Sent};
 use fabbench_results::Condition;
 
-pub trait Carrier<T: Messaging> {
+pub trait TransferMethod<T: Messaging> {
     /// Whether the target learns of each window, and so can reply to it.
-    const SEEN: bool = true;
+    const NOTIFIES_TARGET: bool = true;
     /// How it learns, where there is a choice.
     const ARRIVAL: Option<Condition> = None;
-    /// Outboxes that take turns.
-    const EDITIONS: u64 = 1;
+    /// Send buffers that take turns.
+    const GENERATIONS: u64 = 1;
 
     /// Posts window `index`.
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        watch: &Stopwatch,
+        timer: &Timer,
     ) -> Result<Sent>;
 
     /// The receives that one window takes at its target.
@@ -31,10 +31,15 @@ pub trait Carrier<T: Messaging> {
 
     /// Posts those receives.
     #[inline]
-    fn arm(transport: &mut T, lane: &Lane, contents: &Contents, _index: u64) -> Result<Received> {
+    fn post_receives(
+        transport: &mut T,
+        buffers: &PeerBuffers,
+        contents: &Contents,
+        _index: u64,
+    ) -> Result<Received> {
         transport.recv(
-            lane.link,
-            &lane.notices.nothing,
+            buffers.link,
+            &buffers.signals.empty,
             Burst::of(0).times(Self::receives(contents.step.window)),
         )
     }
@@ -43,7 +48,7 @@ pub trait Carrier<T: Messaging> {
     #[inline]
     fn arrived(
         transport: &mut T,
-        _: &Lane,
+        _: &PeerBuffers,
         _: &Contents,
         _index: u64,
         received: Received,
@@ -55,21 +60,30 @@ pub trait Carrier<T: Messaging> {
 /// Send and receive.
 pub struct Sends;
 
-impl<T: Messaging> Carrier<T> for Sends {
+impl<T: Messaging> TransferMethod<T> for Sends {
     #[inline]
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        _: &Stopwatch,
+        _: &Timer,
     ) -> Result<Sent> {
-        transport.send(lane.link, lane.outboxes.get(index), contents.burst(index))
+        transport.send(buffers.link, buffers.send_buffers.get(index), contents.burst(index))
     }
 
     #[inline]
-    fn arm(transport: &mut T, lane: &Lane, contents: &Contents, index: u64) -> Result<Received> {
-        transport.recv(lane.link, lane.inboxes.get(index), contents.layout.burst(index))
+    fn post_receives(
+        transport: &mut T,
+        buffers: &PeerBuffers,
+        contents: &Contents,
+        index: u64,
+    ) -> Result<Received> {
+        transport.recv(
+            buffers.link,
+            buffers.receive_buffers.get(index),
+            contents.layout.burst(index),
+        )
     }
 }
 
@@ -77,32 +91,32 @@ impl<T: Messaging> Carrier<T> for Sends {
 fn access(
     transport: &mut impl Rma,
     access: Access,
-    lane: &Lane,
+    buffers: &PeerBuffers,
     contents: &Contents,
     index: u64,
 ) -> Result<Sent> {
     transport.access(
-        lane.link,
+        buffers.link,
         access,
-        lane.outboxes.get(index),
+        buffers.send_buffers.get(index),
         contents.burst(index),
-        lane.remotes.get(index),
+        buffers.remotes.get(index),
     )
 }
 
 /// Writes, reads or atomics, which the target does not see.
-pub struct Silent;
+pub struct OneSided;
 
-impl<T: Rma> Carrier<T> for Silent {
-    const SEEN: bool = false;
+impl<T: Rma> TransferMethod<T> for OneSided {
+    const NOTIFIES_TARGET: bool = false;
 
     #[inline]
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        _: &Stopwatch,
+        _: &Timer,
     ) -> Result<Sent> {
         let what = match contents.op {
             Op::Read => Access::Read,
@@ -113,44 +127,44 @@ impl<T: Rma> Carrier<T> for Silent {
             }
             Op::Send | Op::Write | Op::WriteImm => Access::Write,
         };
-        access(transport, what, lane, contents, index)
+        access(transport, what, buffers, contents, index)
     }
 }
 
 /// Writes with immediate data.
-pub struct Immediate;
+pub struct WriteWithImmediate;
 
-impl<T: Rma> Carrier<T> for Immediate {
+impl<T: Rma> TransferMethod<T> for WriteWithImmediate {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByImmediate);
 
     #[inline]
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        _: &Stopwatch,
+        _: &Timer,
     ) -> Result<Sent> {
-        access(transport, Access::WriteNotify, lane, contents, index)
+        access(transport, Access::WriteNotify, buffers, contents, index)
     }
 }
 
-/// Plain writes, and once they are complete a notice, so that the target can check each.
-pub struct Announced;
+/// Plain writes, and once they are complete a signal, so that the target can check each.
+pub struct WriteThenSend;
 
-impl<T: Rma> Carrier<T> for Announced {
+impl<T: Rma> TransferMethod<T> for WriteThenSend {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalBySend);
 
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        watch: &Stopwatch,
+        timer: &Timer,
     ) -> Result<Sent> {
-        let written = access(transport, Access::Write, lane, contents, index)?;
-        watch.wait(|| transport.poll_sent(written))?;
-        transport.send(lane.link, &lane.notices.nothing, Burst::of(0))
+        let written = access(transport, Access::Write, buffers, contents, index)?;
+        timer.wait(|| transport.poll_sent(written))?;
+        transport.send(buffers.link, &buffers.signals.empty, Burst::of(0))
     }
 
     fn receives(_: u64) -> u64 {
@@ -160,22 +174,22 @@ impl<T: Rma> Carrier<T> for Announced {
 
 /// One plain write, whose last byte the target watches. Only where that byte proves the rest.
 ///
-/// Two editions take turns, and they differ in every byte, so the byte awaited is never stale.
-pub struct Polled;
+/// Two generations take turns, and they differ in every byte, so the byte awaited is never stale.
+pub struct PolledWrite;
 
-impl<T: Rma> Carrier<T> for Polled {
+impl<T: Rma> TransferMethod<T> for PolledWrite {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByPolling);
-    const EDITIONS: u64 = 2;
+    const GENERATIONS: u64 = 2;
 
     #[inline]
-    fn launch(
+    fn post(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
-        _: &Stopwatch,
+        _: &Timer,
     ) -> Result<Sent> {
-        access(transport, Access::Write, lane, contents, index)
+        access(transport, Access::Write, buffers, contents, index)
     }
 
     #[inline]
@@ -184,21 +198,21 @@ impl<T: Rma> Carrier<T> for Polled {
     }
 
     #[inline]
-    fn arm(_: &mut T, _: &Lane, _: &Contents, _: u64) -> Result<Received> {
+    fn post_receives(_: &mut T, _: &PeerBuffers, _: &Contents, _: u64) -> Result<Received> {
         Ok(Received::default())
     }
 
     #[inline]
     fn arrived(
         transport: &mut T,
-        lane: &Lane,
+        buffers: &PeerBuffers,
         contents: &Contents,
         index: u64,
         _: Received,
     ) -> Result<bool> {
         let last = contents.step.size - 1;
         let here =
-            lane.exposed.get(0).load(last) == contents.partners.edition(index & 1).byte(last);
+            buffers.exposed.get(0).load(last) == contents.partners.generation(index & 1).byte(last);
         Ok(here || transport.progress().map(|()| false)?)
     }
 }

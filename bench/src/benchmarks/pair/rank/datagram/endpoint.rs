@@ -4,7 +4,7 @@
 
 use crate::measure::payload::Verify;
 use crate::measure::payload::{Area, Payload, verification_failed};
-use crate::measure::timer::Stopwatch;
+use crate::measure::timer::Timer;
 use crate::protocol::pair::Step;
 use fabbench_fabric::{Arrival, Burst, Datagram, Lent, Result, Sent};
 use std::time::Duration;
@@ -37,15 +37,15 @@ fn decode(number: u32, near: u64) -> (Kind, u64, u64) {
 
 /// How long to wait before taking a message for lost, in ticks: a few times what it usually takes.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct LossTimeout {
     usual: u64,
     least: u64,
     most: u64,
 }
 
-impl Patience {
-    fn new(watch: &Stopwatch) -> Self {
-        let ticks = |millis| watch.ticks(Duration::from_millis(millis));
+impl LossTimeout {
+    fn new(timer: &Timer) -> Self {
+        let ticks = |millis| timer.ticks(Duration::from_millis(millis));
         Self { usual: ticks(10), least: ticks(1), most: ticks(1000) }
     }
 
@@ -61,7 +61,7 @@ impl Patience {
 }
 
 /// Checks payloads where they land: all of them, or those of the warm-up and at least one.
-struct Inspector {
+struct Verifier {
     payload: Payload,
     expected: Vec<u8>,
     verify: Verify,
@@ -69,9 +69,9 @@ struct Inspector {
     failure: Result<()>,
 }
 
-impl Inspector {
+impl Verifier {
     #[inline]
-    fn inspect(&mut self, payload: &[u8], warming_up: bool) {
+    fn verify(&mut self, payload: &[u8], warming_up: bool) {
         let wanted = self.verify == Verify::All
             || self.verify == Verify::Ends && (warming_up || !self.checked);
         if wanted {
@@ -96,20 +96,20 @@ impl Inspector {
 }
 
 /// This rank's end of the link, for one step.
-pub struct End<'a, T> {
+pub struct Endpoint<'a, T> {
     transport: &'a mut T,
     outbox: &'a Lent,
     /// Where a window's messages lie in it.
     messages: Burst,
-    inspector: Inspector,
-    pub patience: Patience,
+    verifier: Verifier,
+    pub loss_timeout: LossTimeout,
     pub step: Step,
     /// The step's first window.
     pub first: u64,
     last_sent: Sent,
 }
 
-impl<'a, T: Datagram> End<'a, T> {
+impl<'a, T: Datagram> Endpoint<'a, T> {
     /// `partners` is what the partner's datagrams should hold.
     pub fn new(
         transport: &'a mut T,
@@ -118,25 +118,25 @@ impl<'a, T: Datagram> End<'a, T> {
         verify: Verify,
         step: Step,
         first: u64,
-        watch: &Stopwatch,
+        timer: &Timer,
     ) -> Self {
         let expected = (0..step.size).map(|offset| partners.byte(offset)).collect();
-        let inspector =
-            Inspector { payload: partners, expected, verify, checked: false, failure: Ok(()) };
+        let verifier =
+            Verifier { payload: partners, expected, verify, checked: false, failure: Ok(()) };
         Self {
             transport,
             outbox,
             messages,
-            inspector,
-            patience: Patience::new(watch),
+            verifier,
+            loss_timeout: LossTimeout::new(timer),
             step,
             first,
             last_sent: Sent::default(),
         }
     }
 
-    pub fn flush(&mut self, watch: &Stopwatch) -> Result<()> {
-        watch.wait(|| self.transport.poll_sent(self.last_sent))
+    pub fn flush(&mut self, timer: &Timer) -> Result<()> {
+        timer.wait(|| self.transport.poll_sent(self.last_sent))
     }
 
     #[inline]
@@ -154,12 +154,12 @@ impl<'a, T: Datagram> End<'a, T> {
             let (kind, window, place) = decode(number, near);
             if window.wrapping_sub(self.first) as i64 >= 0 {
                 if kind == Kind::Data {
-                    self.inspector.inspect(payload, window - self.first < self.step.warm_up);
+                    self.verifier.verify(payload, window - self.first < self.step.warm_up);
                 }
                 sink(kind, window, place);
             }
         })?;
-        std::mem::replace(&mut self.inspector.failure, Ok(()))
+        std::mem::replace(&mut self.verifier.failure, Ok(()))
     }
 }
 
