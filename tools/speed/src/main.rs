@@ -1,34 +1,34 @@
 //! Alternates fabbench with its peers and the floor, and prints ratios with their spread.
 #![forbid(unsafe_code)]
 
-mod contest;
-mod contests;
-mod stage;
+mod comparison;
+mod comparisons;
+mod runner;
 mod verdict;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use contests::Name;
+use comparisons::Name;
 use fabbench_lab::workspace_root;
-use stage::Stage;
+use runner::Runner;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use verdict::LEAST_TURNS;
+use verdict::MIN_TURNS;
 
 /// Times fabbench side by side with its peers, on CPUs 0 and 1. Run nothing else meanwhile.
 #[derive(Parser)]
 #[command(bin_name = "cargo speed")]
 struct Args {
-    /// Contests to run [default: all]
-    contests: Vec<Name>,
+    /// Comparisons to run [default: all]
+    comparisons: Vec<Name>,
     /// A folder with one MPI's mpirun and its OSU and IMB programs, and perhaps ucx_perftest; repeatable
     #[arg(long, value_name = "FOLDER")]
     mpi: Vec<PathBuf>,
-    /// Turns for each contestant
-    #[arg(long, default_value_t = 9)]
-    turns: usize,
-    /// Save each contestant's quartiles in results/speed
+    /// How often each tool runs [default: 9, or 3 for bandwidth on modelled links]
+    #[arg(long)]
+    turns: Option<usize>,
+    /// Save each tool's quartiles in results/speed
     #[arg(long)]
     record: bool,
     /// The program to time, in place of a fresh release build
@@ -44,36 +44,41 @@ fn main() -> Result<()> {
         !cfg!(debug_assertions),
         "the adapter model is built in this profile: use `cargo speed`"
     );
-    ensure!(args.turns >= LEAST_TURNS, "a verdict needs --turns {LEAST_TURNS} or more");
+    ensure!(
+        args.turns.is_none_or(|turns| turns >= MIN_TURNS),
+        "a verdict needs --turns {MIN_TURNS} or more"
+    );
     if !args.isolated {
         return isolate(&args);
     }
-    stage::output(Command::new("ip").args(["link", "set", "lo", "up"]))?;
+    runner::output(Command::new("ip").args(["link", "set", "lo", "up"]))?;
     let fabbench =
         args.fabbench.unwrap_or_else(|| workspace_root().join("target/release/fabbench"));
-    let stage = Stage::new(std::path::absolute(fabbench)?, &args.mpi)?;
-    let names = if args.contests.is_empty() {
+    let runner = Runner::new(std::path::absolute(fabbench)?, &args.mpi)?;
+    let names = if args.comparisons.is_empty() {
         clap::ValueEnum::value_variants()
     } else {
-        &args.contests[..]
+        &args.comparisons[..]
     };
     println!("{}", verdict::HEADING);
-    // One contest's failure need not cost the figures of the others.
+    // One comparison's failure need not cost the figures of the others.
     let mut failures = 0;
     for &name in names {
-        if let Err(error) = hold(name, &stage, args.turns, args.record) {
+        if let Err(error) =
+            compare(name, &runner, args.turns.unwrap_or(name.default_turns()), args.record)
+        {
             eprintln!("error: {name}: {error:#}");
             failures += 1;
         }
     }
-    ensure!(failures == 0, "{failures} of {} contests failed", names.len());
+    ensure!(failures == 0, "{failures} of {} comparisons failed", names.len());
     Ok(())
 }
 
-fn hold(name: Name, stage: &Stage, turns: usize, record: bool) -> Result<()> {
-    let contest = contests::build(name, stage).context("cannot set it up")?;
-    let observations = contest.hold(stage, turns)?;
-    let verdicts = contest.claims.iter().flat_map(|claim| claim.verdicts(&observations));
+fn compare(name: Name, runner: &Runner, turns: usize, record: bool) -> Result<()> {
+    let comparison = comparisons::build(name, runner).context("cannot set it up")?;
+    let observations = comparison.run(runner, turns)?;
+    let verdicts = comparison.goals.iter().flat_map(|goal| goal.verdicts(&observations));
     verdicts.for_each(|line| println!("{line}"));
     if record {
         let file = workspace_root().join(format!("results/speed/{name}.csv"));

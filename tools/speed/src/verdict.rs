@@ -1,6 +1,6 @@
 //! From observations to ratios.
 
-use crate::contest::{Observation, Placement};
+use crate::comparison::{Observation, Placement};
 use anyhow::Result;
 use fabbench_results::text::{figure, size};
 use statrs::statistics::Statistics;
@@ -14,7 +14,7 @@ pub const HEADING: &str = "\
 | Measure | Crossing, ns | fabbench | Other | Lead | Quartiles | Worst size | Target | Met |
 |---|---|---|---|---|---|---|---|---|";
 /// Fewer turns than this in one placement say too little.
-pub const LEAST_TURNS: usize = 3;
+pub const MIN_TURNS: usize = 3;
 
 /// What a lead must reach. A lead is the other's time over fabbench's, or fabbench's rate over the other's.
 #[derive(Clone, Copy)]
@@ -26,23 +26,23 @@ pub enum Target {
     Agree(f64),
 }
 
-pub struct Claim {
+pub struct Goal {
     pub title: String,
     /// Ends in its unit. Units with `/s` are rates.
     pub measure: String,
     pub sizes: RangeInclusive<u64>,
-    /// Whether the other is the floor, or else the best peer at each size.
-    pub against_floor: bool,
+    /// The tool to compare with. If `None`, it is the best peer at each size.
+    pub other: Option<&'static str>,
     pub target: Target,
 }
 
-impl Claim {
+impl Goal {
     pub fn new(title: impl Into<String>, measure: impl Into<String>, target: Target) -> Self {
         Self {
             title: title.into(),
             measure: measure.into(),
             sizes: 0..=u64::MAX,
-            against_floor: false,
+            other: None,
             target,
         }
     }
@@ -51,11 +51,11 @@ impl Claim {
         Self { sizes, ..self }
     }
 
-    pub fn against_floor(self) -> Self {
-        Self { against_floor: true, ..self }
+    pub fn against(self, tool: &'static str) -> Self {
+        Self { other: Some(tool), ..self }
     }
 
-    /// A row of the table for each placement in which every contestant ran every size often enough.
+    /// A row of the table for each placement in which every tool ran every size often enough.
     pub fn verdicts(&self, observations: &[Observation]) -> Vec<String> {
         let placements: BTreeSet<_> = observations.iter().map(|seen| seen.placement).collect();
         let rows: Vec<_> = placements
@@ -70,18 +70,20 @@ impl Claim {
     }
 
     fn verdict(&self, observations: &[Observation], placement: Placement) -> Option<String> {
-        let enters = |name: &str| name == FABBENCH || (name == FLOOR) == self.against_floor;
+        let is_compared = |name: &str| {
+            name == FABBENCH || self.other.map_or(name != FLOOR, |other| name == other)
+        };
         let relevant = observations.iter().filter(|seen| {
             let (measure, size, _) = &seen.figure;
-            *measure == self.measure && self.sizes.contains(size) && enters(&seen.contestant)
+            *measure == self.measure && self.sizes.contains(size) && is_compared(&seen.tool)
         });
         let series = group(
             relevant,
-            |seen| (seen.figure.1, &*seen.contestant),
+            |seen| (seen.figure.1, &*seen.tool),
             |seen| seen.placement == placement,
         );
         // Leaving a series out could leave out the best peer, or the worst size.
-        if series.values().any(|values| values.len() < LEAST_TURNS) {
+        if series.values().any(|values| values.len() < MIN_TURNS) {
             return None;
         }
         let is_rate = self.measure.contains("/s");
@@ -144,7 +146,7 @@ fn label(placement: Placement) -> String {
     placement.map(|nanos| nanos.to_string()).unwrap_or_default()
 }
 
-/// Writes each contestant's quartiles.
+/// Writes each tool's quartiles.
 pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
     path.parent().map(std::fs::create_dir_all).transpose()?;
     let mut file = csv::Writer::from_path(path)?;
@@ -152,7 +154,7 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
         "measure",
         "size_bytes",
         "crossing_ns",
-        "contestant",
+        "tool",
         "turns",
         "p25",
         "median",
@@ -160,18 +162,18 @@ pub fn record(observations: &[Observation], path: &Path) -> Result<()> {
     ])?;
     let series = group(
         observations.iter(),
-        |seen| (&*seen.figure.0, seen.figure.1, seen.placement, &*seen.contestant),
+        |seen| (&*seen.figure.0, seen.figure.1, seen.placement, &*seen.tool),
         |_| true,
     );
-    for ((measure, size, placement, contestant), values) in
-        series.iter().filter(|(_, values)| values.len() >= LEAST_TURNS)
+    for ((measure, size, placement, tool), values) in
+        series.iter().filter(|(_, values)| values.len() >= MIN_TURNS)
     {
         let [low, median, high] = [0.25, 0.5, 0.75].map(|share| figure(quantile(values, share)));
         file.write_record([
             *measure,
             &size.to_string(),
             &label(*placement),
-            contestant,
+            tool,
             &values.len().to_string(),
             &low,
             &median,
@@ -209,7 +211,7 @@ mod tests {
 
     fn observed(measure: &str, rows: &[(&str, u64, f64)]) -> Vec<Observation> {
         let observe = |&(name, size, value): &(&str, u64, f64)| Observation {
-            contestant: name.to_owned(),
+            tool: name.to_owned(),
             placement: None,
             steady: true,
             figure: (measure.to_owned(), size, value),
@@ -228,15 +230,23 @@ mod tests {
             ("a", 2, 9.0),
             ("b", 2, 1.0),
         ];
-        let times = Claim::new("t", "x us", Target::Mean(2.0)).verdicts(&observed("x us", &rows));
+        let times = Goal::new("t", "x us", Target::Mean(2.0)).verdicts(&observed("x us", &rows));
         assert!(
             times[0].ends_with("| 3.00 | 3.00 to 3.00 | 0.500 at 2 | 2.00; each 1 | no |"),
             "{times:?}"
         );
-        let rates = Claim::new("t", "x MB/s", Target::EverySize(0.05))
+        let rates = Goal::new("t", "x MB/s", Target::EverySize(0.05))
             .at(1..=1)
             .verdicts(&observed("x MB/s", &rows));
         assert!(rates[0].ends_with("| 0.05 | 0.05 to 0.05 |  | 0.05 | yes |"), "{rates:?}");
+    }
+
+    #[test]
+    fn a_named_tool_counts_although_another_is_better() {
+        let rows = [(FABBENCH, 1, 8.0), ("default", 1, 2.0), ("tuned", 1, 10.0)];
+        let goal = Goal::new("t", "x MB/s", Target::EverySize(3.0)).against("default");
+        let printed = goal.verdicts(&observed("x MB/s", &rows));
+        assert!(printed[0].ends_with("| 4.00 | 4.00 to 4.00 |  | 3.00 | yes |"), "{printed:?}");
     }
 
     #[test]
@@ -248,14 +258,14 @@ mod tests {
             (FABBENCH, 2, 9.0),
             ("slow", 2, 4.0),
         ];
-        let claim = Claim::new("t", "x us", Target::EverySize(1.0));
+        let goal = Goal::new("t", "x us", Target::EverySize(1.0));
         let spoilers: [fn(&mut Observation); 2] =
             [|seen| seen.steady = false, |seen| seen.placement = Some(260)];
-        assert!(claim.verdicts(&observed("x us", &rows))[0].ends_with("| no |"));
+        assert!(goal.verdicts(&observed("x us", &rows))[0].ends_with("| no |"));
         for (turn, spoil) in [1, 3].into_iter().zip(spoilers) {
             let mut observations = observed("x us", &rows);
             spoil(&mut observations[turn]);
-            let printed = claim.verdicts(&observations);
+            let printed = goal.verdicts(&observations);
             assert!(printed[0].contains("too few turns"), "{printed:?}");
         }
     }

@@ -3,12 +3,13 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use fabbench_model_spec::{Device, Link};
 use fabbench_sys::verbs::*;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::doorbells::Polling;
 use crate::events;
@@ -25,7 +26,8 @@ const SHORTEST_SLEEP_NS: u64 = 100_000;
 /// The real library waits for ever, in case another thread is about to acknowledge.
 const ACKNOWLEDGE_WITHIN: Duration = Duration::from_millis(500);
 
-static ADAPTER: Mutex<Adapter> = Mutex::new(Adapter {
+/// Unlocking this is a plain store. The standard mutex made each timed post a quarter slower.
+static ADAPTER: SpinMutex<Adapter, spin::Yield> = SpinMutex::new(Adapter {
     contexts: BTreeMap::new(),
     objects: BTreeMap::new(),
     completion_queues: BTreeMap::new(),
@@ -37,7 +39,7 @@ static ADAPTER: Mutex<Adapter> = Mutex::new(Adapter {
     watched: Vec::new(),
     wakes_at: 0,
 });
-static NEW_WORK: Condvar = Condvar::new();
+static THREAD: OnceLock<thread::Thread> = OnceLock::new();
 
 pub struct Adapter {
     pub contexts: BTreeMap<u32, &'static Device>,
@@ -119,8 +121,8 @@ struct Watch {
 }
 
 #[inline]
-pub fn adapter() -> MutexGuard<'static, Adapter> {
-    ADAPTER.lock().expect("a panic in the model aborts")
+pub fn adapter() -> SpinMutexGuard<'static, Adapter> {
+    ADAPTER.lock()
 }
 
 impl Adapter {
@@ -137,8 +139,7 @@ impl Adapter {
         if !process().host.moves_data {
             self.timed.get_or_insert_with(TimedLinks::new);
         }
-        static START: Once = Once::new();
-        START.call_once(start_thread);
+        THREAD.get_or_init(start_thread);
         Ok(())
     }
 
@@ -222,7 +223,7 @@ impl Adapter {
             self.busy.insert(qp_num);
             if due < self.wakes_at {
                 self.wakes_at = due;
-                NEW_WORK.notify_one();
+                THREAD.get().inspect(|thread| thread.unpark());
             }
         }
     }
@@ -304,7 +305,7 @@ impl Adapter {
 
 /// Forgets an object if the rules let it be destroyed. Returns the adapter, still locked, and the
 /// counts of the object's events.
-pub fn release(id: u32, what: &str) -> Result<(MutexGuard<'static, Adapter>, [u32; 2]), Errno> {
+pub fn release(id: u32, what: &str) -> Result<(SpinMutexGuard<'static, Adapter>, [u32; 2]), Errno> {
     let start = Instant::now();
     let (mut adapter, children, acknowledged, unacknowledged) = loop {
         let adapter = adapter();
@@ -330,30 +331,29 @@ pub fn release(id: u32, what: &str) -> Result<(MutexGuard<'static, Adapter>, [u3
 }
 
 /// Starts the thread with all signals blocked, since the program expects its own threads to get them.
-fn start_thread() {
+fn start_thread() -> thread::Thread {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    thread::Builder::new()
+    let started = thread::Builder::new()
         .name("adapter-model".into())
         .spawn(work)
         .expect("the model's thread starts");
     // SAFETY: the call above filled `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    started.thread().clone()
 }
 
 fn work() {
-    let mut adapter = adapter();
     loop {
+        let mut adapter = adapter();
         let sleep =
             adapter.work_unasked().saturating_sub(now()).clamp(SHORTEST_SLEEP_NS, LINK_CHECK_NS);
         adapter.wakes_at = now() + sleep;
-        adapter = NEW_WORK
-            .wait_timeout(adapter, Duration::from_nanos(sleep))
-            .expect("a panic in the model aborts")
-            .0;
+        drop(adapter);
+        thread::park_timeout(Duration::from_nanos(sleep));
     }
 }

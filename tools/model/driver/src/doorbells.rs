@@ -15,7 +15,7 @@ use crate::process::{broke, process};
 use crate::queues::Armed;
 
 /// After this many empty polls in a row, a thread lets others run: its peer may be waiting for its core.
-const PATIENT_POLLS: u32 = 100;
+const POLLS_BEFORE_YIELD: u32 = 100;
 
 type Start = unsafe extern "C" fn(*mut ibv_qp_ex);
 type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
@@ -237,7 +237,7 @@ fn yield_if_idle(found: bool) {
     thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
     if original().moves_data {
         EMPTY_POLLS.set(if found { 0 } else { EMPTY_POLLS.get().saturating_add(1) });
-        if EMPTY_POLLS.get() > PATIENT_POLLS {
+        if EMPTY_POLLS.get() > POLLS_BEFORE_YIELD {
             thread::yield_now();
         }
     }

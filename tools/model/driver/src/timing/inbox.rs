@@ -129,12 +129,19 @@ impl Sender {
 
     /// Adds a message and gives its number, unless the ring is full.
     #[inline]
-    pub fn send(&mut self, message: Message) -> Option<u64> {
+    pub fn send(&mut self, message: Message, is_only_sender: bool) -> Option<u64> {
         if !self.has_received(self.ring.get().sent.0.load(Relaxed).saturating_sub(MOST_WAITING)) {
             return None;
         }
         let ring = self.ring.get();
-        let before = ring.sent.0.fetch_add(1, Relaxed);
+        // An atomic addition waits for the previous message's cache line, so RC does without.
+        let before = if is_only_sender {
+            let before = ring.sent.0.load(Relaxed);
+            ring.sent.0.store(before + 1, Relaxed);
+            before
+        } else {
+            ring.sent.0.fetch_add(1, Relaxed)
+        };
         let slot = &ring.slots[(before % SLOTS) as usize];
         // SAFETY: no other sender has this slot, and the receiver has passed its last message.
         unsafe { *slot.message.get() = message };

@@ -203,7 +203,7 @@ impl TimedPair {
         let (opcode, immediate) = (entry.opcode, entry.immediate);
         let message =
             Message { arrives_at, length: length as u32, immediate, from: self.qp_num, opcode };
-        let count = self.peers[peer].send(message);
+        let count = self.peers[peer].send(message, !datagram);
         if let (Some(count), false) = (count, datagram) {
             self.delivered = count;
         }

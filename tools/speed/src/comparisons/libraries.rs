@@ -1,14 +1,15 @@
 //! libpsm2 against a bare loop, and libfabric against its own ping-pong.
 
-use crate::contest::Contest;
-use crate::stage::{Stage, output, serve_and_run, shell, tool};
+use crate::comparison::Comparison;
+use crate::runner::{Runner, output, serve_and_run, shell, tool_path};
 use crate::verdict::Target::EverySize;
-use crate::verdict::{Claim, FABBENCH, FLOOR};
+use crate::verdict::{FABBENCH, FLOOR, Goal};
 use anyhow::{Context, Result};
 
-pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
-    let (mut contest, placeholder) = (Contest::on_this_host(), tool("with-psm2-placeholder"));
-    let bare_loop = stage.compile("psm2", &["-lpsm2"])?;
+pub fn build(runner: &Runner) -> Result<Comparison<'_>> {
+    let (mut comparison, placeholder) =
+        (Comparison::on_this_host(), tool_path("with-psm2-placeholder"));
+    let bare_loop = runner.compile("psm2", &["-lpsm2"])?;
     // fi_pingpong times its connecting too, so on tcp it needs about a second of work.
     for (path, counts) in
         [("psm2", [300_000, 1000]), ("shm", [200_000, 1000]), ("tcp", [80_000, 2500])]
@@ -17,37 +18,37 @@ pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
         for (size, count) in [8, 1 << 20].into_iter().zip(counts) {
             let transport =
                 if path == "psm2" { path.to_owned() } else { format!("ofi --provider {path}") };
-            let ours = stage.fabbench(&format!(
+            let ours = runner.fabbench(&format!(
                 "p2p --transport {transport} --test latency --sizes {size} --iters {count}"
             ));
-            contest.enter_line(stage, FABBENCH, &measure, format!("{placeholder:?} {ours}"));
+            comparison.add_line(runner, FABBENCH, &measure, format!("{placeholder:?} {ours}"));
             let measure = measure.clone();
             if path == "psm2" {
                 let line = format!("{placeholder:?} {bare_loop:?} {size} {count} 0 1");
-                contest.enter(FLOOR, move || {
+                comparison.add(FLOOR, move || {
                     Ok(vec![(measure.clone(), size, output(&mut shell(&line))?.trim().parse()?)])
                 });
             } else {
-                contest.enter("fi_pingpong", move || {
+                comparison.add("fi_pingpong", move || {
                     Ok(vec![(measure.clone(), size, fi_pingpong(path, size, count)?)])
                 });
             }
         }
-        contest.claims.push(match path {
-            "psm2" => Claim::new(
+        comparison.goals.push(match path {
+            "psm2" => Goal::new(
                 "psm2 latency at 8 B and 1 MiB, against a bare loop",
                 measure,
                 EverySize(1.0 / 1.1),
             )
-            .against_floor(),
-            _ => Claim::new(
+            .against(FLOOR),
+            _ => Goal::new(
                 format!("ofi latency on {path} at 8 B and 1 MiB, against `fi_pingpong`"),
                 measure,
                 EverySize(1.0),
             ),
         });
     }
-    Ok(contest)
+    Ok(comparison)
 }
 
 /// Its mean half round trip in microseconds.

@@ -1,9 +1,9 @@
 //! A link of known rate, on which tests of the same definition must give the same figure.
 
 use super::figures;
-use crate::contest::Contest;
-use crate::stage::Stage;
-use crate::verdict::{Claim, FABBENCH, Target};
+use crate::comparison::Comparison;
+use crate::runner::Runner;
+use crate::verdict::{FABBENCH, Goal, Target};
 use anyhow::Result;
 use fabbench_lab::{Cluster, Rate};
 use std::rc::Rc;
@@ -18,13 +18,13 @@ const OVER_THE_LINK: &str = "--bind-to none --mca pml ob1 --mca btl tcp,self \
 /// BBR probes and backs off by itself, which moves a two-way figure by more than the margin.
 const STEADY_TCP: &str = "ip route replace 192.0.2.0/24 dev eth0 congctl reno";
 
-pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
+pub fn build(runner: &Runner) -> Result<Comparison<'_>> {
     let cluster = Rc::new(Cluster::start(2)?);
     for host in cluster.hosts() {
         cluster.shape_sending(host, Rate::mbit(400))?;
         cluster.run(host, STEADY_TCP, DEADLINE)?.checked()?;
     }
-    let mut contest = Contest::default();
+    let mut comparison = Comparison::default();
     let osu = ["osu_bw", "osu_bibw", "osu_mbw_mr"]
         .map(|test| (test, 3, format!("{test} -m 65536:131072 -i 3 -x 1")));
     let imb = [
@@ -41,23 +41,26 @@ pub fn contest(stage: &Stage) -> Result<Contest<'_>> {
     for (test, count, theirs) in osu.into_iter().chain(imb) {
         let (measure, mpi) = (
             format!("{test} MB/s"),
-            stage.mpis_with(theirs.split(' ').next().unwrap_or_default())?[0],
+            runner.mpis_with(theirs.split(' ').next().unwrap_or_default())?[0],
         );
-        let ours = stage.fabbench(&format!(
+        let ours = runner.fabbench(&format!(
             "p2p --hosts {HOSTS} --test {test} --sizes 64K:128K --iters {count} --rounds 1"
         ));
         let theirs = mpi.run(&format!("--host {HOSTS} {OVER_THE_LINK}"), &theirs);
-        contest.claims.push(Claim::new(
+        comparison.goals.push(Goal::new(
             format!("`{test}` on 400 Mb/s, 64 and 128 KiB"),
             &measure,
             Target::Agree(0.02),
         ));
-        for (contestant, line) in [(FABBENCH, ours), (&mpi.name, theirs)] {
+        for (tool, line) in [(FABBENCH, ours), (&mpi.name, theirs)] {
             let (cluster, measure) = (Rc::clone(&cluster), measure.clone());
-            contest.enter(contestant, move || {
-                figures(&measure, &stage.rows(&cluster.run("node01", &line, DEADLINE)?.checked()?)?)
+            comparison.add(tool, move || {
+                figures(
+                    &measure,
+                    &runner.rows(&cluster.run("node01", &line, DEADLINE)?.checked()?)?,
+                )
             });
         }
     }
-    Ok(contest)
+    Ok(comparison)
 }

@@ -1,4 +1,4 @@
-//! Runs the contestants' programs and reads what they print.
+//! Runs the tools' programs and reads what they print.
 
 use anyhow::{Context, Result, ensure};
 use fabbench_lab::workspace_root;
@@ -17,13 +17,13 @@ pub struct Mpi {
     pub folder: PathBuf,
 }
 
-pub struct Stage {
+pub struct Runner {
     pub fabbench: PathBuf,
     mpis: Vec<Mpi>,
     scratch: TempDir,
 }
 
-impl Stage {
+impl Runner {
     pub fn new(fabbench: PathBuf, mpi_folders: &[PathBuf]) -> Result<Self> {
         let mpi = |folder: &PathBuf| {
             let version = output(Command::new(folder.join("mpirun")).arg("--version"))?;
@@ -35,13 +35,13 @@ impl Stage {
                 .replace(['(', ')'], "");
             Ok(Mpi { name: name.trim().to_owned(), folder: std::path::absolute(folder)? })
         };
-        let stage = Self {
+        let runner = Self {
             fabbench,
             mpis: mpi_folders.iter().map(mpi).collect::<Result<_>>()?,
             scratch: tempfile::tempdir()?,
         };
-        stage.compile("host", &[])?;
-        Ok(stage)
+        runner.compile("host", &[])?;
+        Ok(runner)
     }
 
     /// The MPIs that have `program`. It is an error if none has.
@@ -133,6 +133,6 @@ pub fn serve_and_run(server: &mut Command, client: &mut Command) -> Result<Strin
     printed
 }
 
-pub fn tool(name: &str) -> PathBuf {
+pub fn tool_path(name: &str) -> PathBuf {
     workspace_root().join("tools").join(name)
 }

@@ -1,7 +1,7 @@
-//! Gives contestants turns, and notes the state of the machine during each.
+//! Runs the tools in turns, and notes the state of the machine during each.
 
-use crate::stage::Stage;
-use crate::verdict::Claim;
+use crate::runner::Runner;
+use crate::verdict::Goal;
 use anyhow::{Context, Result};
 
 /// A gap of this factor among the sorted crossing times separates two placements of the CPUs.
@@ -16,7 +16,7 @@ pub type Placement = Option<u64>;
 
 #[derive(Clone, Debug)]
 pub struct Observation {
-    pub contestant: String,
+    pub tool: String,
     pub placement: Placement,
     /// Whether the CPUs were still so placed when the turn ended. If not, the figure does not count.
     pub steady: bool,
@@ -26,46 +26,42 @@ pub struct Observation {
 type Turn<'a> = Box<dyn Fn() -> Result<Vec<Figure>> + 'a>;
 
 #[derive(Default)]
-pub struct Contest<'a> {
+pub struct Comparison<'a> {
     turns: Vec<(String, Turn<'a>)>,
-    pub claims: Vec<Claim>,
+    pub goals: Vec<Goal>,
     /// Whether figures depend on how fast a cache line crosses between the CPUs.
     pub watches_placement: bool,
 }
 
-impl<'a> Contest<'a> {
+impl<'a> Comparison<'a> {
     pub fn on_this_host() -> Self {
         Self { watches_placement: true, ..Self::default() }
     }
 
-    /// Adds one of a contestant's runs.
-    pub fn enter(&mut self, contestant: &str, turn: impl Fn() -> Result<Vec<Figure>> + 'a) {
-        self.turns.push((contestant.to_owned(), Box::new(turn)));
+    /// Adds one of a tool's runs.
+    pub fn add(&mut self, tool: &str, turn: impl Fn() -> Result<Vec<Figure>> + 'a) {
+        self.turns.push((tool.to_owned(), Box::new(turn)));
     }
 
     /// Runs everything `turns` times, in alternating order.
-    pub fn hold(&self, stage: &Stage, turns: usize) -> Result<Vec<Observation>> {
-        let crossing = || self.watches_placement.then(|| crossing_nanos(stage)).transpose();
+    pub fn run(&self, runner: &Runner, turns: usize) -> Result<Vec<Observation>> {
+        let crossing = || self.watches_placement.then(|| crossing_nanos(runner)).transpose();
         let (mut runs, mut before) = (Vec::new(), crossing()?);
         for turn in 0..turns {
             for place in 0..self.turns.len() {
-                let (contestant, run) =
+                let (tool, run) =
                     &self.turns[if turn % 2 == 0 { place } else { self.turns.len() - 1 - place }];
-                let figures = run().with_context(|| format!("in a turn of {contestant}"))?;
+                let figures = run().with_context(|| format!("in a turn of {tool}"))?;
                 let after = crossing()?;
-                runs.push((
-                    contestant.as_str(),
-                    [std::mem::replace(&mut before, after), after],
-                    figures,
-                ));
+                runs.push((tool.as_str(), [std::mem::replace(&mut before, after), after], figures));
             }
         }
         Ok(sort_by_placement(runs))
     }
 }
 
-fn crossing_nanos(stage: &Stage) -> Result<u64> {
-    let mut times: Vec<u64> = stage
+fn crossing_nanos(runner: &Runner) -> Result<u64> {
+    let mut times: Vec<u64> = runner
         .floor("line", &[8; 3])?
         .iter()
         .map(|(_, micros)| (micros * 1e3).round() as u64)
@@ -85,10 +81,10 @@ fn sort_by_placement(runs: Vec<(&str, [Placement; 2], Vec<Figure>)>) -> Vec<Obse
         groups.iter().find(|group| group.contains(&crossing)).map(|group| group[group.len() / 2])
     };
     let mut observations = Vec::new();
-    for (contestant, crossings, figures) in &runs {
+    for (tool, crossings, figures) in &runs {
         let [placement, after] = crossings.map(|crossing| crossing.and_then(typical));
         let observe = |figure: &Figure| Observation {
-            contestant: (*contestant).to_owned(),
+            tool: (*tool).to_owned(),
             placement,
             steady: placement == after,
             figure: figure.clone(),

@@ -1,12 +1,14 @@
-//! Who meets whom, at what.
+//! Which tools are compared, and on which tests.
 
 mod host;
 mod libraries;
+mod link;
 mod shaped;
 mod verbs;
 
-use crate::contest::{Contest, Figure};
-use crate::stage::{Stage, output, shell};
+use crate::comparison::{Comparison, Figure};
+use crate::runner::{Runner, output, shell};
+use crate::verdict::MIN_TURNS;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use fabbench_results::Row;
@@ -15,6 +17,14 @@ use std::time::Instant;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Name {
+    /// perftest's send bandwidth, on modelled links
+    LinkSend,
+    /// perftest's write bandwidth, on modelled links
+    LinkWrite,
+    /// perftest's read, two-way and UD bandwidth, on a modelled link
+    LinkOther,
+    /// perftest's 8-byte latencies, on a modelled link
+    LinkLatency,
     /// perftest, on soft-RoCE between two guests
     Rxe,
     /// perftest's 8-byte writes, on soft-RoCE within one guest
@@ -37,34 +47,47 @@ pub enum Name {
     Shaped,
 }
 
+impl Name {
+    /// Bandwidth on a modelled link varies little, and perftest needs half a second for each figure.
+    pub fn default_turns(self) -> usize {
+        if matches!(self, Self::LinkSend | Self::LinkWrite | Self::LinkOther) {
+            MIN_TURNS
+        } else {
+            9
+        }
+    }
+}
+
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
     }
 }
 
-pub fn build(name: Name, stage: &Stage) -> Result<Contest<'_>> {
+pub fn build(name: Name, runner: &Runner) -> Result<Comparison<'_>> {
     match name {
-        Name::Rxe => verbs::rxe(stage),
-        Name::RxeLoopback => verbs::rxe_loopback(stage),
-        Name::Osu => host::osu(stage),
-        Name::Touched => host::touched(stage),
-        Name::Small => host::small(stage),
-        Name::Collectives => host::collectives(stage),
-        Name::Tcp => host::tcp(stage),
-        Name::Start => host::start(stage),
-        Name::Libraries => libraries::contest(stage),
-        Name::Shaped => shaped::contest(stage),
+        Name::LinkSend => Ok(link::bandwidth(runner, &link::SEND)),
+        Name::LinkWrite => Ok(link::bandwidth(runner, &link::WRITE)),
+        Name::LinkOther => Ok(link::other_bandwidths(runner)),
+        Name::LinkLatency => Ok(link::latency(runner)),
+        Name::Rxe => verbs::rxe(runner),
+        Name::RxeLoopback => verbs::rxe_loopback(runner),
+        Name::Osu => host::osu(runner),
+        Name::Touched => host::touched(runner),
+        Name::Small => host::small(runner),
+        Name::Collectives => host::collectives(runner),
+        Name::Tcp => host::tcp(runner),
+        Name::Start => host::start(runner),
+        Name::Libraries => libraries::build(runner),
+        Name::Shaped => shaped::build(runner),
     }
 }
 
-impl<'a> Contest<'a> {
-    /// Enters a line of shell that prints rows.
-    fn enter_line(&mut self, stage: &'a Stage, contestant: &str, measure: &str, line: String) {
+impl<'a> Comparison<'a> {
+    /// Adds a line of shell that prints rows.
+    fn add_line(&mut self, runner: &'a Runner, tool: &str, measure: &str, line: String) {
         let measure = measure.to_owned();
-        self.enter(contestant, move || {
-            figures(&measure, &stage.rows(&output(&mut shell(&line))?)?)
-        });
+        self.add(tool, move || figures(&measure, &runner.rows(&output(&mut shell(&line))?)?));
     }
 }
 
