@@ -29,7 +29,8 @@ fn stand_in(source: &str, stack: Stack) -> TempDir {
 #[test]
 fn a_libpsm2_that_waits_for_an_adapter_is_named_and_not_waited_for() {
     require!(has_only(Stack::Psm2), "libpsm2, and no RDMA adapter");
-    let folder = stand_in(include_str!("../../../tools/sleeping-psm2.c"), Stack::Psm2);
+    let folder =
+        stand_in(include_str!("../../../tools/test-support/psm2/sleeping-psm2.c"), Stack::Psm2);
     let report = Report::of(doctor().env("LD_LIBRARY_PATH", folder.path()));
     let finding = report.fails_only("discovery", &["libpsm2 stalls", "libfabric", "FI_PROVIDER"]);
     assert!(!finding.message.contains("failed to appear"), "it was left to finish: {finding}");

@@ -42,7 +42,7 @@ pub fn has_library(name: &str) -> bool {
 
 /// Runs its arguments where libpsm2 starts without an adapter, and `/dev/shm` is private.
 pub fn placeholder() -> Command {
-    Command::new(workspace_root().join("tools/with-psm2-placeholder"))
+    Command::new(workspace_root().join("tools/test-support/psm2/with-psm2-placeholder"))
 }
 
 /// Whether libpsm2 can run under the [`placeholder`].

@@ -132,7 +132,3 @@ pub fn serve_and_run(server: &mut Command, client: &mut Command) -> Result<Strin
     server.wait()?;
     printed
 }
-
-pub fn tool_path(name: &str) -> PathBuf {
-    workspace_root().join("tools").join(name)
-}

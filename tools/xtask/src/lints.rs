@@ -11,7 +11,7 @@ use walkdir::{DirEntry, WalkDir};
 use crate::shell::{at_root, cargo};
 
 /// Outside the workspace, so no command on the workspace reaches it.
-const BASELINES: &str = "--manifest-path=tools/baselines/Cargo.toml";
+const BASELINES: &str = "--manifest-path=tools/speed/baselines/Cargo.toml";
 
 /// Each check with its name, quickest first.
 pub fn all() -> Result<Vec<(&'static str, Command)>> {

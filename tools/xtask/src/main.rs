@@ -9,7 +9,7 @@ mod package;
 mod pypi;
 mod setup;
 mod shell;
-mod tally;
+mod summary;
 mod test;
 
 use std::process::ExitCode;

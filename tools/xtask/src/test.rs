@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use fabbench_lab::workspace_root;
 
 use crate::shell::{cargo, succeed};
-use crate::tally::Tally;
+use crate::summary::Summary;
 use crate::{lints, package, setup};
 
 #[derive(clap::Args)]
@@ -21,34 +21,34 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     setup::run()?;
-    let mut tally = Tally::default();
+    let mut summary = Summary::default();
     if !args.long && args.filter.is_none() {
         for (name, mut check) in lints::all()? {
             eprintln!("== {name}");
             if let Err(error) = succeed(&mut check) {
                 eprintln!("{error:#}");
-                tally.fail(name);
+                summary.fail(name);
             }
         }
     }
     eprintln!("== tests");
     if succeed(&mut cargo_test("--no-run", args)).is_err() {
-        tally.fail("building the tests");
+        summary.fail("building the tests");
     } else {
-        run_tests(test_programs(args), &mut tally)?;
+        run_tests(test_programs(args), &mut summary)?;
         if !args.long {
             // Apart, because under a runner all doctests would share one process.
-            run_tests(cargo_test("--doc", args), &mut tally)?;
+            run_tests(cargo_test("--doc", args), &mut summary)?;
         }
     }
     if args.long && args.filter.is_none() {
         eprintln!("== packaging");
         if let Err(error) = package::run(&package::Args { all: true }) {
-            tally.fail(&format!("packaging: {error:#}"));
+            summary.fail(&format!("packaging: {error:#}"));
         }
     }
-    println!("\n{tally}");
-    Ok(ExitCode::from(u8::from(tally.failed() > 0)))
+    println!("\n{summary}");
+    Ok(ExitCode::from(u8::from(summary.failed() > 0)))
 }
 
 fn cargo_test(selection: &str, args: &Args) -> Command {
@@ -74,20 +74,20 @@ fn test_programs(args: &Args) -> Command {
     tests
 }
 
-fn run_tests(mut tests: Command, tally: &mut Tally) -> Result<()> {
+fn run_tests(mut tests: Command, summary: &mut Summary) -> Result<()> {
     let (output, writer) = io::pipe()?;
     tests.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     let mut cargo = tests.spawn().context("cannot start cargo")?;
     // Our copies of the pipe's writing end would keep it open.
     drop(tests);
-    let failed_before = tally.failed();
+    let failed_before = summary.failed();
     for line in BufReader::new(output).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
         println!("{line}");
-        tally.read(&line);
+        summary.read(&line);
     }
-    if !cargo.wait()?.success() && tally.failed() == failed_before {
-        tally.fail("cargo test");
+    if !cargo.wait()?.success() && summary.failed() == failed_before {
+        summary.fail("cargo test");
     }
     Ok(())
 }

@@ -8,7 +8,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-const PLACEHOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/with-psm2-placeholder");
+const PLACEHOLDER: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/test-support/psm2/with-psm2-placeholder");
 
 fn on_placeholder(count: usize, devices: Devices, work: impl FnOnce(&Config, &mut Rank)) {
     let check = "PATH=$PATH:/sbin ldconfig -p | grep -q libpsm2.so.2";

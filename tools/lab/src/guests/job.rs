@@ -39,9 +39,9 @@ impl<'a> Job<'a> {
         ["stdout", "stderr"].map(|stream| self.stem.with_extension(stream))
     }
 
-    /// Waits up to `patience` for the status, and leaves the command running if there is none yet.
-    pub fn status(&self, patience: Duration) -> Result<Option<i32>> {
-        self.machine.await_answer(patience, || self.code())
+    /// Waits up to `timeout` for the status, and leaves the command running if there is none yet.
+    pub fn status(&self, timeout: Duration) -> Result<Option<i32>> {
+        self.machine.await_answer(timeout, || self.code())
     }
 
     /// Waits for the command to end. At the deadline it is killed, and the error shows its output.

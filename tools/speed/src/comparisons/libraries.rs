@@ -1,14 +1,17 @@
 //! libpsm2 against a bare loop, and libfabric against its own ping-pong.
 
 use crate::comparison::Comparison;
-use crate::runner::{Runner, output, serve_and_run, shell, tool_path};
+use crate::runner::{Runner, output, serve_and_run, shell};
 use crate::verdict::Target::EverySize;
 use crate::verdict::{FABBENCH, FLOOR, Goal};
 use anyhow::{Context, Result};
+use fabbench_lab::workspace_root;
 
 pub fn build(runner: &Runner) -> Result<Comparison<'_>> {
-    let (mut comparison, placeholder) =
-        (Comparison::on_this_host(), tool_path("with-psm2-placeholder"));
+    let (mut comparison, placeholder) = (
+        Comparison::on_this_host(),
+        workspace_root().join("tools/test-support/psm2/with-psm2-placeholder"),
+    );
     let bare_loop = runner.compile("psm2", &["-lpsm2"])?;
     // fi_pingpong times its connecting too, so on tcp it needs about a second of work.
     for (path, counts) in

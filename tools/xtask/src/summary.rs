@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Summary {
     passed: usize,
     failed: usize,
     /// What failed: tests, test programs and checks.
@@ -17,7 +17,7 @@ pub struct Tally {
     failure_counted: bool,
 }
 
-impl Tally {
+impl Summary {
     pub fn read(&mut self, line: &str) {
         // With one test thread, the harness has already begun the line.
         let skip = line.split_once("SKIPPED ").and_then(|(_, rest)| rest.split_once(": needs "));
@@ -59,7 +59,7 @@ fn count(summary: &str, label: &str) -> usize {
     summary.split_once(label).and_then(number).unwrap_or(0)
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (need, tests) in &self.needs {
             writeln!(f, "Skipped {tests} that need {need}")?;
@@ -75,9 +75,9 @@ impl fmt::Display for Tally {
 #[cfg(test)]
 mod tests {
     fn summary(output: &str) -> String {
-        let mut tally = super::Tally::default();
-        output.lines().for_each(|line| tally.read(line.trim_start()));
-        tally.to_string()
+        let mut summary = super::Summary::default();
+        output.lines().for_each(|line| summary.read(line.trim_start()));
+        summary.to_string()
     }
 
     #[test]

@@ -8,7 +8,7 @@ use fabbench_lab::{Guests, Kernel};
 use std::time::{Duration, Instant};
 
 const SIZES: [usize; 7] = [1, 8, 220, 221, 4096, 4097, 1 << 20];
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 fn main() -> Result<()> {
     if std::env::args().nth(1).as_deref() == Some("here") {
@@ -17,7 +17,7 @@ fn main() -> Result<()> {
     let guests = Guests::boot(&Kernel::ALL)?;
     for host in guests.hosts() {
         let command = format!("uname -r && {:?} here", std::env::current_exe()?);
-        print!("{}", guests.run(host, &command, PATIENCE)?.checked()?);
+        print!("{}", guests.run(host, &command, TIMEOUT)?.checked()?);
     }
     Ok(())
 }
@@ -84,7 +84,7 @@ fn complete_one(queue: &ibverbs::CompletionQueue<'_>) -> Result<()> {
 }
 
 fn wait(mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !ready()? {
         ensure!(Instant::now() < deadline, "a request did not complete");
         std::thread::yield_now();

@@ -1,7 +1,7 @@
 /* A stand-in for libpsm2 10.x on a host with no adapter: whatever looks for one takes 15 s to fail.
  * If SLEEPING_PSM2_MARK names a file, loading the library creates it.
  *
- *   cc -shared -fPIC -o FOLDER/libpsm2.so.2 tools/sleeping-psm2.c; export LD_LIBRARY_PATH=FOLDER
+ *   cc -shared -fPIC -o FOLDER/libpsm2.so.2 tools/test-support/psm2/sleeping-psm2.c; export LD_LIBRARY_PATH=FOLDER
  */
 #include <stdio.h>
 #include <stdlib.h>
