@@ -8,7 +8,7 @@ mod transfers;
 use std::process::Command;
 use support::{Ended, FABBENCH, has_library, has_psm2, placeholder, run};
 
-const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools");
+const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/test-support/psm2");
 const NEEDS_PSM2: &str = "libpsm2 and user namespaces";
 
 /// Runs a script, in which `p2p` stands for `fabbench p2p`.
