@@ -44,7 +44,7 @@ pub struct JobArgs {
     /// Give up after this long without progress
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_time)]
     pub timeout: Duration,
-    /// Messages handed over in one call [default: 32 on verbs, 64 on tcp]
+    /// Messages handed over in one call [default: 64]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1 << 16), help_heading = "What")]
     pub batch: Option<usize>,
     #[command(flatten)]

@@ -109,7 +109,7 @@ pub fn with_runner<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool,
 ) -> R {
     let (sending, receiving) = role.buffers(op, handling);
     let counts = (sending * M::GENERATIONS as usize, if op == Op::Send { receiving } else { 0 });
-    let mut buffers = PeerBuffers::new(transport, 1 - rank, 0, counts, step.capacity).unwrap();
+    let mut buffers = PeerBuffers::new(transport, 1 - rank, [0, 1], counts, step.capacity).unwrap();
     expose(&mut buffers);
     let (own, partners) = (Payload::new(1, *rank), Payload::new(1, 1 - rank));
     let contents = Contents {

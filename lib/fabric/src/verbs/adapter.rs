@@ -300,10 +300,10 @@ mod tests {
     #[test]
     fn defaults_follow_what_is_set_and_shrink_to_fit() {
         let default = Config::default;
-        assert_eq!(shape(default(), 1 << 20), [128, 32, 64, 512, 528]);
+        assert_eq!(shape(default(), 1 << 20), [128, 64, 64, 512, 528]);
         let holding = |messages| shape(Config { in_flight: Some(messages), ..default() }, 1 << 20);
-        assert_eq!(holding(2000), [2000, 32, 64, 4000, 4016]);
-        assert_eq!(holding(usize::MAX), [16384, 32, 64, 16384, 16384]);
+        assert_eq!(holding(2000), [2000, 64, 64, 4000, 4016]);
+        assert_eq!(holding(usize::MAX), [16384, 64, 64, 16384, 16384]);
         assert_eq!(shape(default(), 100), [25, 13, 13, 59, 75]);
         assert_eq!(shape(Config { batch: Some(24), ..default() }, 1 << 20)[..3], [128, 24, 48]);
         assert_eq!(shape(Config { batch: Some(200), ..default() }, 1 << 20)[..3], [400, 200, 200]);

@@ -24,7 +24,7 @@ pub struct Config {
     pub service_level: Option<u8>,
     /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte.
     pub traffic_class: Option<u8>,
-    /// The most requests in one call of the provider. By default 32.
+    /// The most requests in one call of the provider. By default 64.
     pub batch: Option<usize>,
     /// Messages up to this size are copied into the request. By default 220, or less
     /// where the device or its vendor has a lower limit.

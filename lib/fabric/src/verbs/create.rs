@@ -41,7 +41,7 @@ impl Default for QueueOptions {
         Self {
             send_depth: 128,
             receive_depth: 512,
-            batch: 32,
+            batch: 64,
             signal_every: 64,
             inline: None,
             classic_posting: false,

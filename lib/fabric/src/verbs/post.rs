@@ -52,6 +52,15 @@ impl Marks {
         self.end - self.number
     }
 
+    /// Marks the next requests, up to `most` and short of the next signal.
+    #[inline]
+    fn unsignalled(&mut self, most: u64) -> impl ExactSizeIterator<Item = (u64, u32)> + use<> {
+        let Self { id, number: first, flags, .. } = *self;
+        let count = most.min(self.signal_at - first - 1);
+        self.number += count;
+        (0..count as u32).map(move |n| (id | u64::from((first + u64::from(n)) as u16), flags))
+    }
+
     #[inline]
     fn next(&mut self) -> (u64, u32) {
         let id = self.id | u64::from(self.number as u16);
@@ -232,39 +241,76 @@ impl Extended {
     #[inline(always)]
     unsafe fn single(&self, request: &Request, mark: (u64, u32)) -> Posted {
         // SAFETY: the caller vouches for the request.
-        unsafe { self.list(|| self.add(request, mark)) }
+        unsafe {
+            self.start()?;
+            self.add(request, mark).map_err(|code| self.abort(code))?;
+            self.complete()
+        }
     }
 
     #[inline(never)]
-    unsafe fn lists(&self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
+    unsafe fn lists(&self, request: Request, marks: &mut Marks, batch: u64) -> Posted {
+        // The usual verbs are spelled out, so that each gets a loop with no test of the verb in it.
+        let of = |verb| Request { verb, ..request };
+        // SAFETY: the caller vouches for the requests.
+        unsafe {
+            match request.verb {
+                Verb::Send => self.lists_of(of(Verb::Send), marks, batch),
+                Verb::Access { access: Access::Write, target } => {
+                    self.lists_of(of(Verb::Access { access: Access::Write, target }), marks, batch)
+                }
+                Verb::Access { access: Access::Read, target } => {
+                    self.lists_of(of(Verb::Access { access: Access::Read, target }), marks, batch)
+                }
+                _ => self.lists_of(request, marks, batch),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn lists_of(&self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
         while marks.left() > 0 {
+            let mut left = marks.left().min(batch);
             // SAFETY: the caller vouches for the requests.
             unsafe {
-                self.list(|| {
-                    for _ in 0..marks.left().min(batch) {
-                        self.add(&request, marks.next())?;
+                self.start()?;
+                while left > 0 {
+                    let unsignalled = marks.unsignalled(left - 1);
+                    left -= unsignalled.len() as u64 + 1;
+                    for mark in unsignalled {
+                        self.add(&request, mark).map_err(|code| self.abort(code))?;
                         request.advance();
                     }
-                    Ok(())
-                })?;
+                    self.add(&request, marks.next()).map_err(|code| self.abort(code))?;
+                    request.advance();
+                }
+                self.complete()?;
             }
         }
         Ok(())
     }
 
-    /// Posts what `build` adds, or nothing if that fails.
     #[inline(always)]
-    unsafe fn list(&self, build: impl FnOnce() -> Posted) -> Posted {
-        let queue_pair = self.0;
+    unsafe fn start(&self) -> Posted {
+        let qp = self.0;
         // SAFETY: the caller vouches for the queue pair.
-        unsafe {
-            call!(queue_pair.wr_start());
-            if let Err(code) = build() {
-                call!(queue_pair.wr_abort());
-                return Err(code);
-            }
-            posted(call!(queue_pair.wr_complete()))
-        }
+        unsafe { call!(qp.wr_start()) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn complete(&self) -> Posted {
+        let qp = self.0;
+        // SAFETY: the caller has started a list.
+        posted(unsafe { call!(qp.wr_complete()) })
+    }
+
+    /// Drops the list that was started, and passes the reason on.
+    #[cold]
+    unsafe fn abort(&self, code: c_int) -> c_int {
+        // SAFETY: the caller has started a list.
+        unsafe { (*self.0).wr_abort.inspect(|abort| abort(self.0)) };
+        code
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ use libc::c_int;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-const BATCH: u64 = 32;
+const BATCH: u64 = 64;
 
 type Post<T> = unsafe extern "C" fn(*mut T, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 

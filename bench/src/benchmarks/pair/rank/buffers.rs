@@ -68,11 +68,11 @@ impl Contents {
 }
 
 impl PeerBuffers {
-    /// Takes `link` and the next one, and allocates so many (send buffers, receive buffers).
+    /// Allocates so many (send buffers, receive buffers).
     pub fn new(
         transport: &mut impl Messaging,
         partner: usize,
-        link: usize,
+        [link, signal_link]: [usize; 2],
         counts: (usize, usize),
         capacity: usize,
     ) -> Result<Self> {
@@ -90,7 +90,7 @@ impl PeerBuffers {
             exposed: Alternating(Vec::new()),
             remotes: Alternating(Vec::new()),
             spare: (Alternating(Vec::new()), Alternating(Vec::new())),
-            signals: Signals::new(transport, link + 1)?,
+            signals: Signals::new(transport, signal_link)?,
         })
     }
 

@@ -13,10 +13,16 @@ use crate::catalog::Op;
 use crate::measure::payload::Payload;
 use crate::protocol::pair::{PairReply, Role, Setup, Step, Timing};
 use fabbench_fabric::{Exposed, Messaging, Result, Rma, send_mail};
+use std::iter::repeat_n;
 
-/// Two links to each partner, for data and for signals, then those of the leaders' tree.
+/// One for data and one for signals, except in ping-pong, which has no signals.
+fn links_per_partner(role: &Role) -> usize {
+    if role.pattern.is_ping_pong() { 1 } else { 2 }
+}
+
+/// The links to each partner, then those of the leaders' tree.
 pub fn peers(role: &Role) -> Vec<usize> {
-    let partners = role.partners.iter().flat_map(|&partner| [partner, partner]);
+    let partners = role.partners.iter().flat_map(|&rank| repeat_n(rank, links_per_partner(role)));
     partners.chain(role.parent).chain(role.children.iter().copied()).collect()
 }
 
@@ -82,6 +88,7 @@ impl Reliable {
     ) -> Result<()> {
         let StepContext { transport, setup, timer, .. } = context;
         let (send_buffers, receive_buffers) = setup.role.buffers(setup.op, setup.handling);
+        let links = links_per_partner(&setup.role);
         let pings = setup.role.pattern.is_ping_pong();
         // A second receive buffer costs cache, and only RC needs a receive posted while the last is handled.
         let receive_buffers =
@@ -94,13 +101,13 @@ impl Reliable {
             self.partners.push(PeerBuffers::new(
                 *transport,
                 partner,
-                2 * index,
+                [links * index, links * (index + 1) - 1],
                 counts,
                 step.capacity,
             )?);
             timer.show_progress();
         }
-        let mut leaders = (2 * self.partners.len()..peers(&setup.role).len())
+        let mut leaders = (links * self.partners.len()..peers(&setup.role).len())
             .map(|link| Signals::new(*transport, link));
         self.leaders.parent = setup.role.parent.and_then(|_| leaders.next()).transpose()?;
         self.leaders.children = leaders.collect::<Result<_>>()?;

@@ -35,6 +35,12 @@ fn queues<'a>(
     (count, shared.into_iter().chain(pairs.iter_mut().filter_map(ReadyPair::receives)))
 }
 
+/// The usual case: one queue pair, with a receive queue of its own.
+#[inline]
+fn only_queue(pairs: &mut [ReadyPair<Reliable>]) -> Option<&mut ReceiveQueue> {
+    if let [pair] = pairs { pair.receives() } else { None }
+}
+
 impl ReceiveBacklog {
     pub(super) fn new(shared: Option<SharedReceiveQueue>, depth: usize) -> Self {
         let backlog = VecDeque::with_capacity(BACKLOG);
@@ -55,10 +61,18 @@ impl ReceiveBacklog {
         burst: Burst,
     ) -> Result<u64> {
         let span = Span::new(buffer, burst, pairs[0].limits().max_message)?;
-        if burst.count > 0 {
-            self.accepted = self.accepted.saturating_add(burst.count);
-            self.backlog.push_back(Waiting { buffer: buffer.hold(), span, count: burst.count });
-            self.refill(pairs)?;
+        self.accepted = self.accepted.saturating_add(burst.count);
+        match only_queue(pairs) {
+            _ if burst.count == 0 => {}
+            Some(queue) if burst.count <= queue.room() && !self.is_waiting() => {
+                // SAFETY: the span was just checked for these receives.
+                unsafe { queue.post_span(buffer, span, burst.count) }?;
+                self.started += burst.count;
+            }
+            _ => {
+                self.backlog.push_back(Waiting { buffer: buffer.hold(), span, count: burst.count });
+                self.refill(pairs)?;
+            }
         }
         Ok(self.accepted)
     }
@@ -94,6 +108,14 @@ impl ReceiveBacklog {
     /// The count up to which every receive is complete.
     #[inline]
     pub(super) fn done(&mut self, pairs: &mut [ReadyPair<Reliable>]) -> u64 {
+        match only_queue(pairs) {
+            Some(queue) => queue.done(),
+            None => self.done_on_all(pairs),
+        }
+    }
+
+    #[inline(never)]
+    fn done_on_all(&mut self, pairs: &mut [ReadyPair<Reliable>]) -> u64 {
         let (width, all) = queues(&mut self.shared, pairs);
         all.zip(0..).map(|(queue, index)| queue.done() * width + index).min().unwrap_or(0)
     }
