@@ -105,7 +105,7 @@ impl Output {
         if !self.args.no_save {
             self.writer = Some(RunWriter::create(self.folder()?.as_deref(), info.clone())?);
         }
-        if self.printer.is_none() {
+        if self.printer.is_none() && self.args.prints_rows() {
             if matches!(self.args.format, Format::Csv | Format::Json) {
                 info.notes.iter().cloned().map(Remark::Note).for_each(tell);
                 info.warnings.iter().cloned().map(Remark::Warning).for_each(tell);
@@ -197,7 +197,10 @@ impl Output {
     fn end_run(&mut self, outcome: &Result<(), Failure>) -> Result<(), Failure> {
         self.bar.finish_and_clear();
         if let Some(writer) = self.writer.take() {
-            tell(format_args!("Saved in {}", writer.finish(why(outcome))?.display()));
+            let folder = writer.finish(why(outcome))?;
+            if !self.args.in_history {
+                tell(format_args!("Saved in {}", folder.display()));
+            }
         }
         Ok(())
     }

@@ -156,9 +156,17 @@ pub struct OutputArgs {
     /// Log each phase to standard error, with its time
     #[arg(long, short)]
     pub verbose: bool,
+    /// Whether the run is a night of a history.
+    #[arg(skip)]
+    pub in_history: bool,
 }
 
 impl OutputArgs {
+    /// A history's verdict takes the place of the table.
+    pub fn prints_rows(&self) -> bool {
+        !self.in_history || self.format != Format::Table
+    }
+
     /// Refuses repeats on ranks that cannot be started afresh.
     pub fn check(&self, placement: &Placement) -> Result<(), Failure> {
         refuse_if(

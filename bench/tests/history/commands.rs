@@ -11,10 +11,10 @@ fn show_prints_the_saved_csv() {
 
 #[test]
 fn compare_leaves_tonight_out_of_the_history_and_sets_the_status() {
-    assert!(Site::with_nights(8).expect(0, "compare nights nights/7").contains("7 against 1"));
+    assert!(Site::with_nights(8).expect(0, "compare nights nights/7").contains("is 7 good nights"));
     let site = Site::with_nights(9);
     let table = site.expect(1, "compare nights nights/8");
-    assert!(table.contains("kernel: 6.1 -> 6.12") && table.contains("1 regressed"), "{table}");
+    assert!(table.starts_with("Regression: 1 of 3") && table.contains("6.1 -> 6.12"), "{table}");
     site.expect(0, "compare nights nights/8 --threshold 50%");
     assert!(site.expect(3, "compare nights/0 nights/8").contains("noise cannot be estimated"));
 }
@@ -45,7 +45,7 @@ fn trend_names_the_night_and_its_cause_and_feeds_prometheus() {
     std::os::unix::fs::symlink("11", site.path("nights/latest")).unwrap();
     std::fs::write(site.path("nights/notes.txt"), "not a log").unwrap();
     let table = site.expect(1, "trend nights --prometheus fabric.prom");
-    for phrase in ["8 (2030-01-09)", "kernel: 6.1 -> 6.12", "12 nights", "notes.txt"] {
+    for phrase in ["8 (2030-01-09)", "kernel.release: 6.1 -> 6.12", "for 4 nights", "notes.txt"] {
         assert!(table.contains(phrase), "no {phrase} in {table}");
     }
     assert!(
@@ -61,4 +61,67 @@ fn bad_input_is_status_2_and_destroys_nothing() {
     assert!(site.expect(2, "trend nights --threshold 0.05").contains("0.05% or 5%"));
     assert!(site.expect(2, "report nights --out nights/0/results.csv").contains("something else"));
     assert!(site.read("nights/0/results.csv").starts_with("test,"));
+}
+
+#[test]
+fn a_regression_stays_until_it_is_accepted() {
+    let site = Site::with_nights(12);
+    let verdict = site.expect(1, "compare nights nights/11");
+    assert!(verdict.contains("for 4 nights since 8 (2030-01-09)"), "{verdict}");
+    assert!(verdict.lines().count() <= 24 && !verdict.contains("Other series"), "{verdict}");
+    assert!(site.expect(1, "compare nights nights/11 --all").contains("Other series"));
+    site.expect(0, "compare nights nights/7");
+    let shown = site.expect(0, "baseline nights");
+    assert!(shown.starts_with("The baseline of all 3 series starts at 0 (2030-01-01)"), "{shown}");
+
+    assert!(site.expect(0, "baseline nights --from nights/9").contains("starts at 9 (2030-01-10)"));
+    assert!(site.read("nights/baseline.txt").ends_with("\nfrom 9\n"));
+    for command in ["compare nights nights/11", "compare nights nights/9", "trend nights"] {
+        assert!(site.expect(0, command).starts_with("No regression in 3 series"), "{command}");
+    }
+    site.expect(1, "compare nights nights/8");
+}
+
+#[test]
+fn an_excluded_night_does_not_count() {
+    let site = Site::with_nights(9);
+    site.expect(1, "trend nights");
+    site.expect(0, "baseline nights --exclude 8");
+    assert!(site.expect(0, "trend nights").contains("over 8 nights"));
+    assert!(site.expect(2, "baseline nights --from 8").contains("is excluded"));
+    assert!(site.expect(2, "baseline nights --from 80").contains("not a run in nights"));
+    assert!(site.expect(2, "baseline nights --exclude nights").contains("not a run in nights"));
+}
+
+#[test]
+fn the_baseline_file_may_be_edited_by_hand() {
+    let site = Site::with_nights(12);
+    let write = |text: &str| std::fs::write(site.path("nights/baseline.txt"), text).unwrap();
+    write("\u{feff}# The new kernel\r\n\r\n  FROM\t./9/ \r\n");
+    site.expect(0, "trend nights");
+    write("from 99\n");
+    assert!(site.expect(1, "trend nights").contains("names 99, which is not in the history"));
+    write("\naccept 9\n");
+    assert!(site.expect(2, "trend nights").contains("line 2 is \"accept 9\""));
+}
+
+#[test]
+fn a_night_that_a_full_disk_left_empty_stops_nothing_and_does_not_pass() {
+    for emptied in [&["results.csv"][..], &["run.json"], &["results.csv", "run.json"]] {
+        let site = Site::with_nights(8);
+        let empty = |night: u64| {
+            for file in emptied {
+                std::fs::write(site.path(&format!("nights/{night}/{file}")), "").unwrap();
+            }
+        };
+        empty(3);
+        for command in ["compare nights nights/7", "trend nights", "report nights --out a.html"] {
+            site.expect(0, command);
+        }
+        empty(7);
+        assert!(site.expect(3, "compare nights nights/7").contains("disk is not full"));
+        assert!(site.expect(3, "trend nights --prometheus a.prom").contains("7 is incomplete"));
+        let metrics = site.read("a.prom");
+        assert!(metrics.contains("\nfabbench_status 3\n") && !metrics.contains("size_bytes"));
+    }
 }

@@ -8,7 +8,8 @@ fn the_report_is_self_contained_and_opens_with_the_verdict() {
     site.expect(0, "report nights nights/8 --out report.html");
     let page = site.read("report.html");
     let body = &page[page.find("<body>").unwrap()..];
-    let parts = ["Regression: ", "kernel: 6.1", "Trends", "Against message size", "Percentiles"];
+    let parts =
+        ["Regression: ", "kernel.release: 6.1", "Trends", "Against message size", "Percentiles"];
     assert!(parts.map(|part| body.find(part).expect(part)).is_sorted());
     for outside in ["<script", "<link", "src=", "href=", "could not be drawn"] {
         assert!(!page.contains(outside), "{outside}");
@@ -25,7 +26,7 @@ fn percentiles_are_drawn_when_each_night_had_other_hosts() {
     }
     site.expect(0, "report nights --out report.html");
     let page = site.read("report.html");
-    assert!(page.contains("pairs are pooled") && page.contains("Percentiles"));
+    assert!(page.contains("all pairs count as one") && page.contains("Percentiles"));
 }
 
 #[test]
@@ -52,8 +53,12 @@ fn chromium_finds_the_charts_and_takes_a_host_name_as_text() {
     let page = String::from_utf8_lossy(&output.stdout);
     assert!(page.contains("<title>fabbench: Regression: 1 of 3 series"), "{output:?}");
     assert!(page.contains("=a&lt;script&gt;") && !page.contains("<script"));
-    let captions =
-        ["median; the latest level", "bands reach p99", "latency, size 8<", "latency, size 4K<"];
+    let captions = [
+        "median; worse than the baseline",
+        "bands reach p99",
+        "latency, size 8<",
+        "latency, size 4K<",
+    ];
     for caption in captions {
         assert!(page.contains(caption), "{caption}");
     }

@@ -1,32 +1,34 @@
 //! A comparison, laid out.
 
-use fabbench_results::compare::{Comparison, FigureChange, SeriesChange, Verdict};
+use fabbench_results::compare::{Basis, Comparison, FigureChange, SeriesChange, Verdict};
 use fabbench_results::history::SeriesId;
 use fabbench_results::text::{figure, join, size};
 
 use crate::document::{optional, signed};
 use crate::junit::{Case, Status};
-use crate::{Document, Findings, Section, Sheet};
+use crate::{Document, FOR_MORE, Findings, SCREEN_LINES, Section, Sheet, regressions};
 
 impl Findings for Comparison {
     const SUITE: &str = "compare";
 
     fn document(&self) -> Document {
-        let with = |verdicts: &[Verdict]| {
-            sheet(self.series.iter().filter(|series| verdicts.contains(&series.verdict)))
+        let mut sections = regressions::sections(&self.regressions, usize::MAX);
+        sections.push(regressions::by_host(self));
+        sections.extend(tables(self));
+        document(self, sections)
+    }
+
+    fn table(&self) -> String {
+        let sections = match self.basis {
+            Basis::Nights => summary_of_night(self),
+            _ => {
+                let hosts =
+                    Vec::from_iter(self.regressions.iter().filter(|r| r.host.is_some()).cloned());
+                [regressions::sections(&hosts, regressions::BRIEF_CAUSES), tables(self).into()]
+                    .concat()
+            }
         };
-        Document {
-            outcome: self.outcome,
-            headline: self.headline.clone(),
-            problems: self.problems.clone(),
-            notes: self.notes.clone(),
-            sections: vec![
-                Section::sheet("Regressed", with(&[Verdict::Regressed])),
-                Section::sheet("Improved", with(&[Verdict::Improved])),
-                Section::sheet("Other series", with(&[Verdict::Inconclusive, Verdict::Unchanged])),
-                Section::list("What differs", &self.differences),
-            ],
-        }
+        document(self, sections).verdict_first(SCREEN_LINES, FOR_MORE)
     }
 
     fn records(&self) -> Sheet {
@@ -52,17 +54,68 @@ impl Findings for Comparison {
                 Verdict::Inconclusive => Status::Skipped,
                 Verdict::Improved | Verdict::Unchanged => Status::Passed,
             };
-            let message =
-                join(series.figures.iter().map(sentence).chain([series.caveat.clone()]), "; ");
+            let message = join(shown(series).map(sentence).chain([series.caveat.clone()]), "; ");
             Case { class: series.id.title(), name: size(series.id.size_bytes), status, message }
         });
         cases.chain(Case::problems(&self.problems)).collect()
     }
 }
 
+/// The verdict on a night that has just been measured, with a last line of the caller's.
+pub fn night(comparison: &Comparison, last_line: &str) -> String {
+    let document = document(comparison, summary_of_night(comparison));
+    format!("{}{last_line}\n", document.verdict_first(SCREEN_LINES - 1, "The report has more."))
+}
+
+fn document(comparison: &Comparison, sections: Vec<Section>) -> Document {
+    Document {
+        outcome: comparison.outcome,
+        headline: comparison.headline.clone(),
+        problems: comparison.problems.clone(),
+        notes: comparison.notes.clone(),
+        sections,
+    }
+}
+
+fn summary_of_night(comparison: &Comparison) -> Vec<Section> {
+    match &comparison.regressions[..] {
+        [] => vec![Section::list("Changed since the night before", &comparison.differences)],
+        all => regressions::sections(all, regressions::BRIEF_CAUSES),
+    }
+}
+
+fn tables(comparison: &Comparison) -> [Section; 4] {
+    let with = |verdicts: &[Verdict]| {
+        sheet(comparison.series.iter().filter(|series| verdicts.contains(&series.verdict)))
+    };
+    [
+        regressed(comparison),
+        Section::list("What differs", &comparison.differences),
+        Section::sheet("Improved", with(&[Verdict::Improved])),
+        Section::sheet("Other series", with(&[Verdict::Inconclusive, Verdict::Unchanged])),
+    ]
+}
+
+/// The series that regressed, the worst first.
+pub(crate) fn regressed(comparison: &Comparison) -> Section {
+    let worst =
+        |series: &'_ SeriesChange| series.worst_figure().map(|at| series.figures[at].clone());
+    let mut all = Vec::from_iter(
+        comparison.series.iter().filter_map(|series| Some((worst(series)?, series))),
+    );
+    all.sort_by(|a, b| b.0.severity_cmp(&a.0));
+    Section::sheet("Regressed", sheet(all.into_iter().map(|(_, series)| series)))
+}
+
+/// Secondary figures are shown only if they changed.
+fn shown(series: &SeriesChange) -> impl Iterator<Item = &FigureChange> {
+    let changed = |of: &FigureChange| matches!(of.verdict, Verdict::Regressed | Verdict::Improved);
+    series.figures.iter().filter(move |of| !of.secondary || changed(of))
+}
+
 fn sheet<'a>(series: impl Iterator<Item = &'a SeriesChange>) -> Sheet {
     let rows = series.flat_map(|series| {
-        series.figures.iter().map(|of| {
+        shown(series).map(|of| {
             let interval = of.interval_pct.map(|ends| ends.map(signed).join(" to "));
             vec![
                 series.id.title(),
@@ -72,22 +125,17 @@ fn sheet<'a>(series: impl Iterator<Item = &'a SeriesChange>) -> Sheet {
                 figure(of.new),
                 signed(of.change_pct),
                 interval.unwrap_or("unknown".into()),
-                signed(of.alarm_pct),
+                if (-99.0..2000.0).contains(&of.alarm_pct) {
+                    signed(of.alarm_pct)
+                } else {
+                    "too noisy".into()
+                },
                 of.verdict.to_string(),
             ]
         })
     });
-    let headings = [
-        "series",
-        "figure",
-        "size",
-        "base",
-        "new",
-        "change",
-        "90% interval",
-        "alarm at",
-        "verdict",
-    ];
+    let headings =
+        ["series", "figure", "size", "base", "new", "change", "90% interval", "limit", "verdict"];
     Sheet { headings: headings.into(), figures: 2..8, rows: rows.collect() }
 }
 

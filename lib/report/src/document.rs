@@ -62,6 +62,21 @@ impl Section {
         Self { title: title.into(), body: Body::Sheet(sheet) }
     }
 
+    /// The title and the first lines or rows.
+    fn text(&self, most: usize) -> String {
+        let shown = self.len().min(most);
+        let body = match &self.body {
+            Body::List(lines) => bullets("  ", &lines[..shown], printable),
+            Body::Sheet(sheet) => sheet.table(shown, presets::NOTHING, printable),
+        };
+        let part = if shown < self.len() {
+            format!(" (the first {shown} of {} lines)", self.len())
+        } else {
+            String::new()
+        };
+        format!("{}{part}\n{body}", printable(&self.title))
+    }
+
     pub(crate) fn len(&self) -> usize {
         match &self.body {
             Body::List(lines) => lines.len(),
@@ -73,14 +88,37 @@ impl Section {
 impl Document {
     /// For a terminal, where the last line is the one that stays in view.
     pub fn text(&self) -> String {
-        let sections = self.filled().map(|Section { title, body }| {
-            let body = match body {
-                Body::List(lines) => bullets("  ", lines, printable),
-                Body::Sheet(sheet) => sheet.table(presets::NOTHING, printable),
-            };
-            format!("{}\n{body}\n\n", printable(title))
-        });
+        let sections = self.filled().map(|section| section.text(usize::MAX) + "\n\n");
         sections.collect::<String>() + &self.summary() + "\n"
+    }
+
+    /// For a terminal or a mail: the verdict first, and then as much as fits in about `lines`.
+    ///
+    /// `for_more` tells how to see what was left out, if anything was.
+    pub fn verdict_first(&self, lines: usize, for_more: &str) -> String {
+        /// No one section may crowd out those that follow it.
+        const SECTION_SHARE: usize = 3;
+        let first = |all: &[String]| all[..all.len().min(lines / 8)].to_vec();
+        let (problems, notes) = (first(&self.problems), first(&self.notes));
+        let mut whole = problems.len() + notes.len() == self.problems.len() + self.notes.len();
+        let mut left = lines.saturating_sub(problems.len() + notes.len() + 3);
+        let mut parts = vec![join(
+            [printable(&self.headline), bullets("Problem: ", &problems, printable)],
+            "\n",
+        )];
+        for section in self.filled() {
+            let frame = if matches!(section.body, Body::Sheet(_)) { 3 } else { 2 };
+            let shown = section.len().min(lines / SECTION_SHARE).min(left.saturating_sub(frame));
+            whole &= shown == section.len();
+            if shown == 0 {
+                break;
+            }
+            left -= frame + shown;
+            parts.push(section.text(shown));
+        }
+        let for_more = if whole { "" } else { for_more };
+        parts.push(join([&bullets("Note: ", &notes, printable), for_more], "\n"));
+        join(parts, "\n\n") + "\n"
     }
 
     /// The notes, the problems and the headline, a line each.
@@ -95,7 +133,7 @@ impl Document {
         let sections = self.filled().map(|Section { title, body }| {
             let body = match body {
                 Body::List(lines) => bullets("- ", lines, escape),
-                Body::Sheet(sheet) => sheet.table(presets::ASCII_MARKDOWN, escape),
+                Body::Sheet(sheet) => sheet.table(usize::MAX, presets::ASCII_MARKDOWN, escape),
             };
             format!("### {}\n\n{body}", escape(title))
         });
@@ -113,10 +151,10 @@ impl Document {
 }
 
 impl Sheet {
-    fn table(&self, preset: &str, clean: fn(&str) -> String) -> String {
+    fn table(&self, most: usize, preset: &str, clean: fn(&str) -> String) -> String {
         let mut table = Table::new();
         table.load_preset(preset).set_header(&self.headings);
-        table.add_rows(self.rows.iter().map(|row| row.iter().map(|cell| clean(cell))));
+        table.add_rows(self.rows.iter().take(most).map(|row| row.iter().map(|cell| clean(cell))));
         for column in table.column_iter_mut().filter(|column| self.figures.contains(&column.index))
         {
             column.set_cell_alignment(CellAlignment::Right);
@@ -151,9 +189,13 @@ fn escape(text: &str) -> String {
         .collect()
 }
 
-/// A change with its sign: `+4.2%`.
+/// A change with its sign, or as a factor if it is very large: `+4.2%`, `12x`.
 pub(crate) fn signed(percent: f64) -> String {
-    format!("{percent:+.1}%")
+    if percent < 900.0 {
+        format!("{percent:+.1}%")
+    } else {
+        format!("{:.0}x", 1.0 + percent / 100.0)
+    }
 }
 
 /// A cell that is empty where the value does not apply.

@@ -5,20 +5,29 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod baseline;
 mod comparison;
 mod document;
 pub mod html;
 pub mod junit;
 mod prometheus;
+mod regressions;
 mod trend;
 
+pub use baseline::baseline;
+pub use comparison::night;
 pub use document::{Body, Document, Section, Sheet};
 pub use prometheus::prometheus;
+
+/// The lines of a terminal that nobody has resized.
+pub const SCREEN_LINES: usize = 24;
+/// The last line of findings that did not fit on a screen.
+pub const FOR_MORE: &str = "There is more: see it with --all.";
 
 /// How findings are printed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
-    /// Aligned columns, with the verdict last
+    /// For people to read
     #[default]
     Table,
     /// One line per figure
@@ -40,6 +49,11 @@ pub trait Findings: serde::Serialize {
     /// What people read.
     fn document(&self) -> Document;
 
+    /// What people read in a terminal.
+    fn table(&self) -> String {
+        self.document().text()
+    }
+
     /// What a spreadsheet reads.
     fn records(&self) -> Sheet;
 
@@ -49,7 +63,7 @@ pub trait Findings: serde::Serialize {
     /// The whole output in one format.
     fn render(&self, format: Format) -> std::io::Result<String> {
         Ok(match format {
-            Format::Table => self.document().text(),
+            Format::Table => self.table(),
             Format::Markdown => self.document().markdown(),
             Format::Csv => self.records().csv()?,
             Format::Json => serde_json::to_string_pretty(self)? + "\n",

@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod baseline;
 mod catalog;
 mod cell;
 mod changes;
@@ -29,6 +30,7 @@ mod info;
 mod memory;
 mod print;
 mod read;
+mod replace;
 mod row;
 mod samples;
 mod series;
@@ -45,6 +47,7 @@ pub use info::{FORMAT_VERSION, Host, LostHost, RunInfo};
 pub use memory::{Memory, MemoryKind};
 pub use print::{Format, Printer, write_out};
 pub use read::{Curve, Run, curves};
+pub use replace::replace_file;
 pub use row::Row;
 pub use samples::{Recorder, Samples};
 pub use series::{Round, SampleKind, Series, Traffic};

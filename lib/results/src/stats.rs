@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use statrs::distribution::{ContinuousCDF, Normal, StudentsT};
 use statrs::function::gamma::digamma;
-use statrs::statistics::{Data, Median, Statistics};
+use statrs::statistics::Statistics;
 
 /// The chance of a false alarm that a whole report is designed for.
 pub(crate) const FALSE_ALARM_RATE: f64 = 0.005;
@@ -14,18 +14,45 @@ pub(crate) const LEAST_VARIANCE: f64 = 1e-6;
 pub(crate) const LEAST_POOLED: usize = 8;
 
 pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    Data::new(values.into_iter().collect::<Vec<_>>()).median()
+    quantile(&mut Vec::from_iter(values), 0.5)
 }
 
-/// The standard deviation of one value, from steps between neighbours, ignoring a few large ones.
-pub(crate) fn noise_from_steps(values: &[f64]) -> f64 {
+/// Interpolates between the two nearest values. Not a number if there are none.
+fn quantile(values: &mut [f64], share: f64) -> f64 {
+    let Some(last) = values.len().checked_sub(1) else { return f64::NAN };
+    let place = share * last as f64;
+    let (_, low, above) = values.select_nth_unstable_by(place as usize, f64::total_cmp);
+    let high = above.iter().copied().reduce(f64::min).unwrap_or(*low);
+    *low + (high - *low) * place.fract()
+}
+
+/// The standard deviation of one value of a sequence, whatever steps and spikes the sequence has.
+///
+/// The median step between neighbours is right for a steady sequence. Where a link flips between
+/// two levels, most steps are large. Then the nearby pairs that are on one level are used: at
+/// least a quarter of all nearby pairs are.
+pub(crate) fn robust_noise(values: &[f64]) -> Option<f64> {
     const MEDIAN_STEP_IN_DEVIATIONS: f64 = 0.9539;
-    median(values.windows(2).map(|pair| (pair[1] - pair[0]).abs())) / MEDIAN_STEP_IN_DEVIATIONS
+    const ONE_LEVEL_IN_QUARTILES: f64 = 8.0;
+    const MARGIN: f64 = 1.25;
+    const ENOUGH_VALUES: usize = 120;
+    let values = &values[values.len().saturating_sub(ENOUGH_VALUES)..];
+    let steps = |lag: usize| values.iter().zip(values.iter().skip(lag)).map(|(a, b)| (a - b).abs());
+    let mut nearby = Vec::from_iter((1..=4).flat_map(steps));
+    let limit = ONE_LEVEL_IN_QUARTILES * quantile(&mut nearby, 0.25);
+    nearby.retain(|step| *step <= limit);
+    let step = median(steps(1)).min(MARGIN * quantile(&mut nearby, 0.5));
+    (values.len() > 1).then_some(step / MEDIAN_STEP_IN_DEVIATIONS)
 }
 
 /// The normal deviate that is exceeded with this chance.
 pub(crate) fn normal_bound(chance: f64) -> f64 {
     -Normal::standard().inverse_cdf(chance)
+}
+
+/// The value of Student's t that is exceeded with this chance.
+pub(crate) fn student_bound(freedom: f64, chance: f64) -> f64 {
+    StudentsT::new(0.0, 1.0, freedom).map_or(f64::INFINITY, |t| -t.inverse_cdf(chance))
 }
 
 /// Student's t quantiles, remembered because thousands of series ask for the same few.
@@ -35,9 +62,8 @@ pub(crate) struct StudentBounds(HashMap<(u64, u64), f64>);
 impl StudentBounds {
     /// The value that is exceeded with this chance.
     pub fn get(&mut self, freedom: f64, chance: f64) -> f64 {
-        *self.0.entry((freedom.to_bits(), chance.to_bits())).or_insert_with(|| {
-            StudentsT::new(0.0, 1.0, freedom).map_or(f64::INFINITY, |t| -t.inverse_cdf(chance))
-        })
+        let key = (freedom.to_bits(), chance.to_bits());
+        *self.0.entry(key).or_insert_with(|| student_bound(freedom, chance))
     }
 }
 
@@ -56,6 +82,11 @@ impl Variance {
             squares += group.variance() * (group.len() - 1) as f64;
             freedom += (group.len() - 1) as f64;
         }
+        Self::of(squares, freedom)
+    }
+
+    /// From a sum of squared distances.
+    pub fn of(squares: f64, freedom: f64) -> Self {
         Self {
             value: if freedom > 0.0 { (squares / freedom).max(LEAST_VARIANCE) } else { 0.0 },
             freedom,

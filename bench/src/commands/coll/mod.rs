@@ -5,6 +5,7 @@ mod plan;
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
 use crate::catalog::{COLLECTIVES, Test, find_collectives};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs};
+use crate::commands::history::HistoryArgs;
 use crate::control::OnFault;
 use crate::driver;
 use crate::exit::{Failure, Status, print};
@@ -49,6 +50,8 @@ pub struct Args {
     job: JobArgs,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    history: HistoryArgs,
 }
 
 /// What one word of `--test` stands for.
@@ -83,11 +86,15 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     if args.list {
         return print(listing()).map(|()| Status::Fine);
     }
+    args.history.around("coll", &args.job.hosts, &args.output, |output| make_runs(&args, output))
+}
+
+fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
     let placement = args.job.hosts.resolve(DefaultRanks::EverySlot)?;
     args.job.check(&placement)?;
-    args.output.check(&placement)?;
-    let plan = Plan::new(&args, placement.size())?;
-    Output::runs(&args.output, |output| {
+    output.check(&placement)?;
+    let plan = Plan::new(args, placement.size())?;
+    Output::runs(output, |output| {
         let mut job = Job::start(&args.job, &placement, "coll", Purpose::default())?;
         job.notes.extend(plan.notes.iter().cloned());
         plan.tests.iter().try_for_each(|test| {
@@ -97,6 +104,5 @@ pub fn run(args: Args) -> Result<Status, Failure> {
             driver::run(&mut job, vec![benchmark], &plan, test.rounds, OnFault::Abort, output)
                 .map(drop)
         })
-    })?;
-    Ok(Status::Fine)
+    })
 }

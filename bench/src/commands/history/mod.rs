@@ -1,18 +1,23 @@
-//! The commands that read saved results: `show`, `compare`, `trend` and `report`.
+//! The commands that read saved results: `show`, `compare`, `trend`, `baseline` and `report`.
 
+mod baseline;
+mod nightly;
 mod show;
 
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fabbench_report::{Findings, Format, html, prometheus};
 use fabbench_results::compare::{Outcome, compare};
 use fabbench_results::history::History;
+use fabbench_results::replace_file;
 use fabbench_results::trend::{LEAST_NIGHTS, trend};
-use fabbench_results::write_out;
 
-use crate::exit::{Failure, Status, tell};
+pub use self::nightly::HistoryArgs;
+use crate::exit::{Failure, Status, print, tell, unprintable};
+
+const METRICS_START: &str = "# HELP fabbench_";
+const PAGE_START: &str = "<!DOCTYPE html>";
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -20,8 +25,10 @@ pub enum Command {
     Show(show::Args),
     /// Say whether results got worse, by more than noise explains
     Compare(CompareArgs),
-    /// Find the nights on which results changed and stayed changed
+    /// Judge a history's last night, and find the nights on which results changed
     Trend(TrendArgs),
+    /// Show a history's baseline, accept a new one, or exclude a night
+    Baseline(baseline::Args),
     /// Write one HTML file with the verdict and charts
     Report(ReportArgs),
 }
@@ -34,9 +41,8 @@ pub struct CompareArgs {
     new: PathBuf,
     #[command(flatten)]
     threshold: Threshold,
-    /// How to print the findings
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    format: Format,
+    #[command(flatten)]
+    printing: Printing,
 }
 
 #[derive(Debug, clap::Args)]
@@ -48,9 +54,8 @@ pub struct TrendArgs {
     last: Option<u32>,
     #[command(flatten)]
     threshold: Threshold,
-    /// How to print the findings
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    format: Format,
+    #[command(flatten)]
+    printing: Printing,
     /// Also write the latest figures to this file, in Prometheus' text format
     #[arg(long, value_name = "FILE")]
     prometheus: Option<PathBuf>,
@@ -66,6 +71,27 @@ pub struct ReportArgs {
     out: PathBuf,
     #[command(flatten)]
     threshold: Threshold,
+}
+
+#[derive(Debug, clap::Args)]
+struct Printing {
+    /// How to print the findings
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    format: Format,
+    /// Print every series, and not only what fits on a screen
+    #[arg(long)]
+    all: bool,
+}
+
+impl Printing {
+    fn conclude(&self, findings: &impl Findings) -> Result<Status, Failure> {
+        if !self.all || self.format != Format::Table {
+            return conclude(findings, self.format);
+        }
+        let document = findings.document();
+        print(document.verdict_first(usize::MAX, ""))?;
+        Ok(status_of(document.outcome))
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -92,51 +118,52 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Show(args) => show::run(&args),
         Command::Compare(args) => run_compare(&args),
         Command::Trend(args) => run_trend(&args),
+        Command::Baseline(args) => baseline::run(&args),
         Command::Report(args) => run_report(&args),
     }
 }
 
 fn run_compare(args: &CompareArgs) -> Result<Status, Failure> {
-    let (mut base, new) = (History::open(&args.base)?, History::open(&args.new)?);
-    base.exclude(&new);
+    let (base, new) = (History::open(&args.base)?, History::open(&args.new)?);
     let comparison = compare(&base, &new, args.threshold.percent).map_err(Failure::bad_input)?;
-    conclude(&comparison, args.format)
+    args.printing.conclude(&comparison)
 }
 
 fn run_trend(args: &TrendArgs) -> Result<Status, Failure> {
     let history = History::open(&args.folder)?;
-    let trend = trend(&history, args.threshold.percent, args.last.map(|nights| nights as usize));
+    let mut trend =
+        trend(&history, args.threshold.percent, args.last.map(|nights| nights as usize));
+    trend.require_least_nights();
     if let Some(path) = &args.prometheus {
-        save(path, &prometheus(&trend), "# HELP fabbench_")?;
+        save(path, &prometheus(&trend), METRICS_START)?;
     }
-    conclude(&trend, args.format)
+    args.printing.conclude(&trend)
 }
 
 fn run_report(args: &ReportArgs) -> Result<Status, Failure> {
     let inputs = args.inputs.iter().map(|path| History::open(path));
-    let page = html::report(&inputs.collect::<Result<Vec<_>, _>>()?, args.threshold.percent)?;
-    save(&args.out, &page, "<!DOCTYPE html>")?;
+    let page = html::report(&inputs.collect::<Result<Vec<_>, _>>()?, args.threshold.percent);
+    save(&args.out, &page, PAGE_START)?;
     tell(format_args!("Report saved in {}", args.out.display()));
     Ok(Status::Fine)
 }
 
 /// Prints findings, and gives the status that their verdict calls for.
 pub fn conclude(findings: &impl Findings, format: Format) -> Result<Status, Failure> {
-    let text = findings.render(format).map_err(unprintable)?;
-    write_out(&mut io::stdout(), text.as_bytes()).map_err(unprintable)?;
+    print(findings.render(format).map_err(unprintable)?)?;
     let document = findings.document();
     if matches!(format, Format::Csv | Format::Junit) {
         tell(document.summary());
     }
-    Ok(match document.outcome {
+    Ok(status_of(document.outcome))
+}
+
+fn status_of(outcome: Outcome) -> Status {
+    match outcome {
         Outcome::Pass => Status::Fine,
         Outcome::Regression => Status::VerdictFailed,
         Outcome::Undecided => Status::Incomplete,
-    })
-}
-
-fn unprintable(cause: io::Error) -> Failure {
-    Failure::incomplete(format_args!("cannot write to standard output: {cause}"))
+    }
 }
 
 /// Replaces a file in one step, so that a web server or a collector never reads half of it.
@@ -152,12 +179,8 @@ fn save(path: &Path, text: &str, signature: &str) -> Result<(), Failure> {
         if path.is_symlink() || (path.exists() && !path.is_file()) {
             return std::fs::write(path, text);
         }
-        let folder = path.parent().unwrap_or(Path::new("."));
-        std::fs::create_dir_all(folder)?;
-        let as_umask_allows = std::fs::Permissions::from_mode(0o666);
-        let mut file = tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path).map(drop).map_err(io::Error::from)
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        replace_file(path, |file| file.write_all(text.as_bytes()))
     };
     write().map_err(|cause| {
         Failure::bad_input(format_args!("cannot write {}: {cause}", path.display()))

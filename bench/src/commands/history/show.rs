@@ -7,8 +7,7 @@ use fabbench_results::history::visit;
 use fabbench_results::text::printable;
 use fabbench_results::{Format, Printer, Run};
 
-use super::unprintable;
-use crate::exit::{Failure, Status, tell};
+use crate::exit::{Failure, Status, tell, unprintable};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

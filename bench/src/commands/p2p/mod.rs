@@ -8,6 +8,7 @@ use crate::benchmarks::pair::{PairBenchmark, roles};
 use crate::catalog::exchange::ExchangePattern;
 use crate::catalog::{Op, P2P_TESTS, Test};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
+use crate::commands::history::HistoryArgs;
 use crate::control::OnFault;
 use crate::driver;
 use crate::exit::{Failure, Status, print};
@@ -47,6 +48,8 @@ pub struct Args {
     job: JobArgs,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    history: HistoryArgs,
 }
 
 pub fn run(args: Args) -> Result<Status, Failure> {
@@ -55,13 +58,17 @@ pub fn run(args: Args) -> Result<Status, Failure> {
             P2P_TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
         return print(lines).map(|()| Status::Fine);
     }
-    let plan = Plan::new(&args)?;
+    args.history.around("p2p", &args.job.hosts, &args.output, |output| make_runs(&args, output))
+}
+
+fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
+    let plan = Plan::new(args)?;
     let placement = place(&args.job.hosts, &plan)?;
     args.job.check(&placement)?;
-    args.output.check(&placement)?;
+    output.check(&placement)?;
     plan.check_ranks(placement.size())?;
     let purpose = Purpose { one_sided: plan.is_one_sided(), ..Purpose::default() };
-    Output::runs(&args.output, |output| {
+    Output::runs(output, |output| {
         let mut job = Job::start(&args.job, &placement, "p2p", purpose)?;
         let result = plan.tests.iter().try_for_each(|test| measure(&mut job, &plan, test, output));
         // The first two hosts are in every first measurement.
@@ -69,8 +76,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
             return result;
         }
         first_of(result, output.amend(|info| job.describe_later_hosts(info)))
-    })?;
-    Ok(Status::Fine)
+    })
 }
 
 fn measure(

@@ -8,9 +8,11 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::chart::{Chart, Line, Scale};
 
-/// The figures that moved most in each change, latest first, then one figure of each test.
+/// The worst figure of each regression, those that moved most in the latest changes, and then one
+/// figure of each test.
 pub(super) fn charts(trend: &Trend) -> Vec<Chart> {
     const PER_EVENT: usize = 2;
+    const MOST_OF_A_KIND: usize = 8;
     let moved = trend.events.iter().rev().flat_map(|event| {
         let mut series = HashSet::new();
         event
@@ -19,7 +21,12 @@ pub(super) fn charts(trend: &Trend) -> Vec<Chart> {
             .filter(move |step| series.insert(&trend.tracks[step.track].id))
             .take(PER_EVENT)
     });
-    let mut chosen: IndexSet<usize> = moved.map(|step| step.track).collect();
+    let worst = trend.regressions.iter().take(MOST_OF_A_KIND).filter_map(|regression| {
+        let metric = regression.worst_figure.metric;
+        trend.tracks.iter().position(|track| track.metric == metric && track.id == regression.worst)
+    });
+    let mut chosen: IndexSet<usize> =
+        worst.chain(moved.map(|step| step.track).take(MOST_OF_A_KIND)).collect();
     let mut of_test = IndexMap::new();
     for (index, track) in trend.tracks.iter().enumerate().filter(|(_, track)| track.current) {
         // Latency is judged at its smallest size, and bandwidth at its largest.
@@ -34,29 +41,42 @@ pub(super) fn charts(trend: &Trend) -> Vec<Chart> {
 }
 
 fn chart(trend: &Trend, track: &Track) -> Chart {
-    let last = track.points.last().map_or(0, |(night, _)| *night);
+    let values = trend.values(track);
+    let last = values.last().map_or(0, |(night, _)| *night);
     let marks: Vec<f64> = track.levels.iter().skip(1).map(|l| l.from_night as f64 - 0.5).collect();
-    let mut edges = vec![track.levels[0].from_night as f64];
+    let mut edges = Vec::from_iter(values.first().map(|(night, _)| *night as f64));
     edges.extend(marks.iter().chain([&(last as f64)]));
     let steps = track.levels.iter().zip(edges.windows(2));
     let level = steps.flat_map(|(level, ends)| [(ends[0], level.value), (ends[1], level.value)]);
-    let nightly = track.points.iter().map(|(night, value)| (*night as f64, *value));
+    let nightly = values.iter().map(|(night, value)| (*night as f64, *value));
+    let baseline = track
+        .baseline
+        .iter()
+        .flat_map(|of| [of.from_night, last].map(|night| (night as f64, of.value)));
     let line = |name: &str, points| Line { name: name.into(), points, bands: Vec::new() };
     let unit = if track.metric == Metric::Bandwidth { "MB/s" } else { "microseconds" };
-    let state = if track.regressed { "; the latest level is a regression" } else { "" };
+    let state = if track.regressed { "; worse than the baseline" } else { "" };
     Chart {
         title: track.id.name(),
         caption: format!("{}{state}", track.metric),
         x: (Scale::Dates(days(trend)), "night"),
         y: (Scale::Linear, unit),
-        lines: vec![line("each night", nightly.collect()), line("level", level.collect())],
+        lines: vec![
+            line("each night", nightly.collect()),
+            line("lasting level", level.collect()),
+            line("baseline", baseline.collect()),
+        ],
         marks,
     }
 }
 
-/// Each night's day, or its number if the day is unknown.
+/// Each night's day, or its number if the day is unknown or always the same.
 fn days(trend: &Trend) -> Vec<String> {
     let plain = |day: &&str| day.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    let days = trend.nights.iter().map(|night| night.date.get(..10).filter(plain));
-    days.enumerate().map(|(index, day)| day.map_or((index + 1).to_string(), Into::into)).collect()
+    let days = Vec::from_iter(trend.nights.iter().map(|night| night.date.get(..10).filter(plain)));
+    let several = days.first() != days.last();
+    let label = |(index, day): (usize, &Option<&str>)| {
+        day.filter(|_| several).map_or((index + 1).to_string(), Into::into)
+    };
+    days.iter().enumerate().map(label).collect()
 }

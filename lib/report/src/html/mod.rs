@@ -9,7 +9,7 @@ mod sizes;
 use fabbench_results::compare::Outcome;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-pub use self::runs::report;
+pub use self::runs::{history_report, report};
 use crate::{Body, Document, Section, Sheet};
 
 /// A browser copes with this many rows in a table; the other formats hold them all.

@@ -27,6 +27,11 @@ pub(super) fn sweeps<'a>(overlays: &'a [Overlay<'a>]) -> Tests<'a> {
         let mut places = IndexMap::<SeriesId, usize>::new();
         for series in present {
             let id = &overlay.history.series[series];
+            let is_drawn =
+                |pairs: &IndexSet<_>| id.src.is_empty() || pairs.contains(&(&*id.src, &*id.dst));
+            if !overlay.pairs.as_ref().is_none_or(is_drawn) {
+                continue;
+            }
             let sweeps = tests.entry((id.common_test(), id.sample)).or_default();
             // A sweep goes on through changes of algorithm, unless they share a size.
             let mut key =

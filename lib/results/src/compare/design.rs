@@ -13,6 +13,8 @@ const LEAST_BOOT_FREEDOM: usize = 3;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Basis {
+    /// The spread between the good nights of a history.
+    Nights,
     /// The spread between boots. A log or a bare CSV file counts as one.
     Boots,
     /// The spread between separately started commands, all in one boot.
@@ -37,7 +39,7 @@ pub(super) struct Design<'a> {
 impl<'a> Design<'a> {
     pub fn of(base: &'a History, new: &'a History) -> Self {
         let mut sides: [Unit; 2] = [base, new].map(|side| side.runs.iter().collect());
-        let boots = group(&sides, |run| &run.boot);
+        let boots = group(&sides, |run| run.boot);
         let shares_boot = |run: &&Entry| boots[1].len() == 1 && run.boot == boots[1][0][0].boot;
         let same_boot = freedom(&boots) < LEAST_BOOT_FREEDOM && sides[0].iter().any(shares_boot);
         if !same_boot && freedom(&boots) > 0 {
@@ -45,7 +47,7 @@ impl<'a> Design<'a> {
         }
         sides[0].retain(|run| !same_boot || shares_boot(run));
         let unused = base.runs.len() - sides[0].len();
-        let batches = group(&sides, |run| &run.batch);
+        let batches = group(&sides, |run| run.batch);
         let (basis, units) = match freedom(&batches) {
             LEAST_BATCH_FREEDOM.. => (Basis::Batches, batches),
             _ => (Basis::Runs, sides.map(|runs| runs.into_iter().map(|run| vec![run]).collect())),
@@ -59,9 +61,9 @@ impl<'a> Design<'a> {
     }
 }
 
-fn group<'a>(sides: &[Unit<'a>; 2], key: fn(&Entry) -> &String) -> [Vec<Unit<'a>>; 2] {
+fn group<'a>(sides: &[Unit<'a>; 2], key: fn(&Entry) -> u64) -> [Vec<Unit<'a>>; 2] {
     sides.each_ref().map(|runs| {
-        let mut groups = IndexMap::<&String, Unit>::new();
+        let mut groups = IndexMap::<u64, Unit>::new();
         runs.iter().for_each(|run| groups.entry(key(run)).or_default().push(run));
         groups.into_values().collect()
     })

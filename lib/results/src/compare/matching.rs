@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use indexmap::IndexSet;
+
 use crate::Condition;
-use crate::history::{History, SeriesId};
+use crate::history::SeriesId;
 
 /// Positions of series on the two sides.
-pub(super) struct Matching {
+pub(crate) struct Matching {
     pub pairs: Vec<(usize, usize)>,
     pub only_base: BTreeSet<usize>,
     pub only_new: BTreeSet<usize>,
@@ -27,23 +29,27 @@ const RELAXATIONS: [fn(&mut SeriesId); 6] = [
 ];
 
 /// Pairs what is identical, then whatever has exactly one counterpart among the rest.
-pub(super) fn match_series(base: &History, new: &History) -> Matching {
-    let present = |side: &History| side.runs.iter().flat_map(|run| run.series()).collect();
-    let mut found =
-        Matching { pairs: Vec::new(), only_base: present(base), only_new: present(new) };
+pub(crate) fn match_series(
+    [base, new]: [&IndexSet<SeriesId>; 2],
+    [only_base, only_new]: [BTreeSet<usize>; 2],
+) -> Matching {
+    let mut found = Matching { pairs: Vec::new(), only_base, only_new };
     for steps in 1..=RELAXATIONS.len() {
+        if found.only_base.is_empty() || found.only_new.is_empty() {
+            break;
+        }
         let mut candidates = HashMap::<SeriesId, [Vec<usize>; 2]>::new();
         let sides = [(base, &found.only_base), (new, &found.only_new)];
-        for (side, (history, unmatched)) in sides.into_iter().enumerate() {
+        for (side, (ids, unmatched)) in sides.into_iter().enumerate() {
             for &series in unmatched {
-                let mut id = history.series[series].clone();
+                let mut id = ids[series].clone();
                 RELAXATIONS[..steps].iter().for_each(|relax| relax(&mut id));
                 candidates.entry(id).or_default()[side].push(series);
             }
         }
         for [old, now] in candidates.values() {
             if let (&[old], &[now]) = (&old[..], &now[..])
-                && !conflict(base.series[old].ranks, new.series[now].ranks)
+                && !conflict(base[old].ranks, new[now].ranks)
             {
                 found.pairs.push((old, now));
                 found.only_base.remove(&old);
@@ -69,6 +75,7 @@ pub(super) fn caveat(base: &SeriesId, new: &SeriesId) -> String {
     let parts = [
         ("tool", base.tool.clone(), new.tool.clone()),
         ("test", base.test.clone(), new.test.clone()),
+        ("transport", base.transport.clone(), new.transport.clone()),
         ("op", base.op.clone(), new.op.clone()),
         ("algorithm", base.algorithm.clone(), new.algorithm.clone()),
         ("ranks", number(base.ranks), number(new.ranks)),
@@ -76,9 +83,13 @@ pub(super) fn caveat(base: &SeriesId, new: &SeriesId) -> String {
         ("method", base.conditions.describe(), new.conditions.describe()),
     ];
     let stated = |text: &str| if text.is_empty() { "unstated" } else { text }.to_owned();
-    let differing = parts.iter().filter(|(_, old, now)| old != now);
+    // Other tools do not name their transport.
+    let counts = |what: &str| what != "transport" || base.tool == new.tool;
+    let differing = parts.iter().filter(|(what, old, now)| old != now && counts(what));
     crate::text::join(
-        differing.map(|(what, old, now)| format!("{what} {} against {}", stated(now), stated(old))),
+        differing.map(|(what, old, now)| {
+            format!("{what} was {} and is now {}", stated(old), stated(now))
+        }),
         ", ",
     )
 }

@@ -2,7 +2,9 @@
 
 mod design;
 mod matching;
+pub(crate) mod nightly;
 mod noise;
+mod regressions;
 mod summary;
 mod verdict;
 
@@ -12,11 +14,16 @@ use serde::Serialize;
 
 pub use self::design::Basis;
 use self::design::Design;
-use self::matching::{Matching, caveat, match_series};
+pub(crate) use self::matching::match_series;
+use self::matching::{Matching, caveat};
+use self::nightly::Assessed;
 use self::noise::{Budget, Margins, Observed};
-use self::verdict::Judge;
-pub use self::verdict::{ALLOWANCE, FigureChange, TAIL_ALLOWANCE, Verdict};
-use crate::history::{Difference, History, Metric, SeriesId, differences};
+pub use self::regressions::Regression;
+pub(crate) use self::regressions::rebooted;
+pub use self::verdict::{ALLOWANCE, FigureChange, SERIOUS, TAIL_ALLOWANCE, Verdict};
+use self::verdict::{Judge, Noise};
+use crate::baseline::{Baseline, Timeline};
+use crate::history::{Difference, Entry, History, Metric, SeriesId, differences};
 use crate::stats::LEAST_POOLED;
 
 /// What a whole report comes to.
@@ -58,6 +65,8 @@ pub struct Comparison {
     pub threshold_pct: f64,
     /// Where the estimate of noise comes from.
     pub basis: Basis,
+    /// The series that got worse, grouped by host, link or test. The largest group is first.
+    pub regressions: Vec<Regression>,
     /// What differs in hosts and options.
     pub differences: Vec<Difference>,
     /// The series that both sides have.
@@ -76,6 +85,8 @@ pub struct SeriesChange {
     pub caveat: String,
     /// Regressed if any figure is; otherwise the first figure's verdict.
     pub verdict: Verdict,
+    /// If it regressed in a history, the first night of that.
+    pub since: Option<String>,
     /// Its figures, the main one first.
     pub figures: Vec<FigureChange>,
 }
@@ -83,8 +94,9 @@ pub struct SeriesChange {
 /// The sides have nothing to compare.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the sides have no series in common: the baseline has {base}, the new side {new}. \
-     Series match when test, size, ranks and what a sample times agree, and only one fits"
+    "the two sides have no series in common. The baseline has {base}. The new side has {new}. \
+     Two series match if they have the same test, size, number of ranks and kind of sample, and \
+     no other series fits"
 )]
 pub struct NothingInCommon {
     base: String,
@@ -96,95 +108,170 @@ struct Figure<'a> {
     pair: usize,
     id: &'a SeriesId,
     metric: Metric,
+    secondary: bool,
     observed: Observed,
+    /// Present in a history.
+    baseline: Option<&'a Baseline>,
 }
 
 /// Compares `new` with `base`. Changes below `threshold_pct` percent do not matter.
+///
+/// If `base` is a history of nights, `new` is judged against its accepted baseline. Otherwise all
+/// runs of both sides count. Runs that both sides hold count only as new.
 pub fn compare(
     base: &History,
     new: &History,
     threshold_pct: f64,
 ) -> Result<Comparison, NothingInCommon> {
+    if is_history(base, new) {
+        let (history, first_new) = base.followed_by(new);
+        let timeline = Timeline::new(history, first_new, threshold_pct);
+        let assessed = timeline.map(|column| Assessed::of(&timeline, column));
+        if base.surrounds(new) || assessed.iter().any(|figure| figure.baseline.is_some()) {
+            return Ok(nightly::compare(&timeline, &assessed));
+        }
+    }
+    let mut base = base.clone();
+    base.exclude(new);
+    compare_sides(&base, new, threshold_pct)
+}
+
+/// Whether `new` is the next night of `base`, and not the other side of an experiment.
+fn is_history(base: &History, new: &History) -> bool {
+    let has_tool = |run: &Entry| base.runs.iter().any(|known| known.setup.tool == run.setup.tool);
+    let same_tools = new.runs.iter().all(|run| run.failure.is_some() || has_tool(run));
+    let has_decisions = base.decisions.iter().next().is_some();
+    same_tools
+        && (base.surrounds(new) || has_decisions || (base.commands() > 1 && new.commands() == 1))
+}
+
+fn compare_sides(
+    base: &History,
+    new: &History,
+    threshold_pct: f64,
+) -> Result<Comparison, NothingInCommon> {
     let design = Design::of(base, new);
-    let matching = match_series(base, new);
-    let figures = observe(&design, &matching, base, new);
-    if figures.is_empty() && new.runs.iter().all(|run| run.failure.is_none()) {
+    let present = [base, new].map(|side| side.runs.iter().flat_map(Entry::series).collect());
+    let matching = match_series([&base.series, &new.series], present);
+    let figures = observe(&design, &matching, [base, new]);
+    let is_whole = |run: &Entry| run.failure.is_none() && run.oversubscribed.is_empty();
+    let base_is_trusted = base.runs.iter().all(|run| run.oversubscribed.is_empty());
+    if figures.is_empty()
+        && new.runs.iter().all(is_whole)
+        && (matching.pairs.is_empty() || base_is_trusted)
+    {
         return Err(NothingInCommon { base: summary::contents(base), new: summary::contents(new) });
     }
-    let (margins, errors_for_alarm) = margins(&figures);
-    let judge = Judge {
-        threshold_pct,
-        errors_for_alarm,
-        noise_known: design.basis != Basis::Allowance,
-        identical: figures.iter().all(|figure| figure.observed.change() == 0.0),
-    };
-    let judged: Vec<_> = figures.iter().zip(margins).collect();
-    let series = judged.chunk_by(|a, b| a.0.pair == b.0.pair).map(|of_series| {
-        let (old, now) = matching.pairs[of_series[0].0.pair];
-        let figures = of_series.iter().map(|(f, m)| judge.figure(f.id, f.metric, &f.observed, *m));
-        series_change(&base.series[old], &new.series[now], figures.collect())
+    let noise = if design.basis == Basis::Allowance { Noise::Unknown } else { Noise::BetweenRuns };
+    let mut judged = judge(&figures, noise, threshold_pct).into_iter();
+    let series = figures.chunk_by(|a, b| a.pair == b.pair).map(|of_series| {
+        let (old, now) = matching.pairs[of_series[0].pair];
+        let (old, now) = (&base.series[old], &new.series[now]);
+        SeriesChange::new(
+            now.clone(),
+            caveat(old, now),
+            judged.by_ref().take(of_series.len()).collect(),
+        )
     });
-    let mut comparison = Comparison {
-        outcome: Outcome::Undecided,
-        headline: String::new(),
-        problems: Vec::new(),
-        notes: Vec::new(),
-        threshold_pct,
-        basis: design.basis,
-        differences: differences(&design.runs(0), &design.runs(1)),
-        series: series.collect(),
-        missing: missing(&matching, base, new),
-    };
-    comparison.notes =
-        summary::notes(&comparison, &design, &matching, [base, new], judge.identical);
-    summary::conclude(&mut comparison, [base, new]);
+    let mut comparison = Comparison::new(design.basis, threshold_pct, series.collect());
+    comparison.differences = differences(&design.runs(0), &design.runs(1));
+    comparison.missing = missing(&matching, base, new);
+    comparison.regressions = regressions::group(&comparison.series, &[]);
+    summary::conclude_sides(&mut comparison, &design, &matching, [base, new]);
     Ok(comparison)
 }
 
 impl Comparison {
+    fn new(basis: Basis, threshold_pct: f64, series: Vec<SeriesChange>) -> Self {
+        Self {
+            outcome: Outcome::Undecided,
+            headline: String::new(),
+            problems: Vec::new(),
+            notes: Vec::new(),
+            threshold_pct,
+            basis,
+            regressions: Vec::new(),
+            differences: Vec::new(),
+            series,
+            missing: Vec::new(),
+        }
+    }
+
     /// How many series have this verdict.
     pub fn count(&self, verdict: Verdict) -> usize {
         self.series.iter().filter(|series| series.verdict == verdict).count()
     }
 }
 
-fn observe<'a>(
-    design: &Design,
-    matching: &Matching,
-    base: &History,
-    new: &'a History,
-) -> Vec<Figure<'a>> {
+impl SeriesChange {
+    fn new(id: SeriesId, caveat: String, figures: Vec<FigureChange>) -> Self {
+        let regressed = figures.iter().any(|figure| figure.verdict == Verdict::Regressed);
+        let verdict = if regressed { Verdict::Regressed } else { figures[0].verdict };
+        Self { id, caveat, verdict, since: None, figures }
+    }
+
+    /// The position of the figure that regressed most, if any did.
+    pub fn worst_figure(&self) -> Option<usize> {
+        let regressed =
+            (0..self.figures.len()).filter(|at| self.figures[*at].verdict == Verdict::Regressed);
+        regressed.max_by(|a, b| self.figures[*a].severity_cmp(&self.figures[*b]))
+    }
+}
+
+fn observe<'a>(design: &Design, matching: &Matching, sides: [&'a History; 2]) -> Vec<Figure<'a>> {
     let mut figures = Vec::new();
     for (pair, &(old, now)) in matching.pairs.iter().enumerate() {
-        let id = &new.series[now];
+        let ids = [&sides[0].series[old], &sides[1].series[now]];
+        let id = ids[1];
         // Tools count the bytes of a timed operation in different ways.
-        let comparable = id.is_stream() || id.tool == base.series[old].tool;
-        let on_both_sides = |metric| {
-            let has = |side: usize, series| {
-                design.units[side].iter().flatten().any(|run| run.cost(series, metric).is_some())
-            };
-            has(0, old) && has(1, now) && (comparable || metric != Metric::Bandwidth)
+        let comparable = id.is_stream() || id.tool == ids[0].tool;
+        let cost = |side: usize, run: &Entry, metric| {
+            run.cost([old, now][side], metric).filter(|_| run.trusts(ids[side]))
         };
-        for metric in Metric::judged(on_both_sides) {
-            let observed = Observed::of(&design.units, [old, now], metric);
-            figures.extend(observed.map(|observed| Figure { pair, id, metric, observed }));
+        let on_both_sides = |metric| {
+            let has = |side: usize| {
+                design.units[side].iter().flatten().any(|run| cost(side, run, metric).is_some())
+            };
+            has(0) && has(1) && (comparable || metric != Metric::Bandwidth)
+        };
+        for (metric, secondary) in Metric::judged(on_both_sides) {
+            let observed = Observed::of(&design.units, |side, run| cost(side, run, metric));
+            figures.extend(observed.map(|observed| Figure {
+                pair,
+                id,
+                metric,
+                secondary,
+                observed,
+                baseline: None,
+            }));
         }
     }
     figures
 }
 
+fn judge(figures: &[Figure], noise: Noise, threshold_pct: f64) -> Vec<FigureChange> {
+    let (margins, errors_for_alarm) = margins(figures);
+    let all = Vec::from_iter(figures.iter().zip(margins));
+    let judge = Judge::new(&all, errors_for_alarm, noise, threshold_pct);
+    all.into_iter().map(|(figure, margins)| judge.figure(figure, margins)).collect()
+}
+
 /// Pools each test's figures over its sizes and pairs, and small tests with each other.
 fn margins(figures: &[Figure]) -> (Vec<Margins>, f64) {
     let mut tests = BTreeMap::<_, Vec<usize>>::new();
-    for (index, Figure { id, metric, .. }) in figures.iter().enumerate() {
-        tests.entry((*metric, Some((&id.test, &id.transport, &id.op)))).or_default().push(index);
+    for (index, Figure { id, metric, secondary, .. }) in figures.iter().enumerate() {
+        let test = Some((&id.test, &id.transport, &id.op));
+        tests.entry((*secondary, *metric, test)).or_default().push(index);
     }
     let mut families = BTreeMap::<_, Vec<usize>>::new();
-    for ((metric, test), members) in tests {
+    for ((secondary, metric, test), members) in tests {
         let test = test.filter(|_| members.len() >= LEAST_POOLED);
-        families.entry((metric, test)).or_default().extend(members);
+        families.entry((secondary, metric, test)).or_default().extend(members);
     }
-    let mut budget = Budget::new(figures.len(), families.len());
+    // Secondary figures need so large a change that they add little chance of a false alarm.
+    let primary = figures.iter().filter(|figure| !figure.secondary).count();
+    let mut budget =
+        Budget::new(primary, families.keys().filter(|(secondary, ..)| !secondary).count());
     let mut margins = BTreeMap::new();
     for members in families.values() {
         let family: Vec<_> = members.iter().map(|index| &figures[*index].observed).collect();
@@ -193,17 +280,11 @@ fn margins(figures: &[Figure]) -> (Vec<Margins>, f64) {
     (margins.into_values().collect(), budget.errors_for_alarm())
 }
 
-fn series_change(base: &SeriesId, new: &SeriesId, figures: Vec<FigureChange>) -> SeriesChange {
-    let regressed = figures.iter().any(|figure| figure.verdict == Verdict::Regressed);
-    let verdict = if regressed { Verdict::Regressed } else { figures[0].verdict };
-    SeriesChange { id: new.clone(), caveat: caveat(base, new), verdict, figures }
-}
-
 /// The baseline's unmatched series that the new side should have had.
 fn missing(matching: &Matching, base: &History, new: &History) -> Vec<SeriesId> {
-    let plans: HashSet<_> = new.runs.iter().map(|run| &run.setup.plan).collect();
+    let plans: HashSet<_> = new.runs.iter().map(|run| run.setup.plan).collect();
     let tests: HashSet<_> = new.series.iter().map(|id| (&id.tool, &id.test, id.ranks)).collect();
-    let a_plan_is_unknown = plans.iter().any(|plan| plan.is_empty());
+    let a_plan_is_unknown = plans.contains(&None);
     let mut expected = HashSet::new();
     for run in &base.runs {
         let plan = &run.setup.plan;
@@ -212,7 +293,7 @@ fn missing(matching: &Matching, base: &History, new: &History) -> Vec<SeriesId> 
             let id = &base.series[*series];
             tests.contains(&(&id.tool, &id.test, id.ranks))
         };
-        if plan.is_empty() || a_plan_is_unknown {
+        if plan.is_none() || a_plan_is_unknown {
             expected.extend(run.series().filter(same_test));
         } else if plans.contains(plan) {
             expected.extend(run.series());

@@ -1,4 +1,4 @@
-//! How far apart two sides can be by chance. All values are costs: see [`Metric::cost`].
+//! How far apart two sides can be by chance. All values are logarithms, and higher is worse.
 //!
 //! Noise has a part that all series of a run share, which pooling cannot estimate any better,
 //! and a part that is each series' own, which it can. They get separate quantiles.
@@ -6,7 +6,8 @@
 use statrs::statistics::Statistics;
 
 use super::design::Unit;
-use crate::history::Metric;
+use crate::baseline::Baseline;
+use crate::history::Entry;
 use crate::stats::{FALSE_ALARM_RATE, LEAST_POOLED, StudentBounds, Variance, median, normal_bound};
 
 /// Each tail of a series' own 90% interval.
@@ -14,8 +15,8 @@ const INTERVAL_TAIL: f64 = 0.05;
 
 /// One figure of one series, on both sides.
 pub(super) struct Observed {
-    /// Each unit's mean, or `None` where it lacks the series.
-    by_unit: [Vec<Option<f64>>; 2],
+    /// Each side's units by position, with their distance from the side's mean.
+    deviations: [Vec<(u32, f32)>; 2],
     pub means: [f64; 2],
     pub counts: [f64; 2],
     /// Between units.
@@ -25,29 +26,46 @@ pub(super) struct Observed {
 }
 
 impl Observed {
-    pub fn of(units: &[Vec<Unit>; 2], series: [usize; 2], metric: Metric) -> Option<Self> {
+    /// `cost` gives the figure of one run of one side.
+    pub fn of(units: &[Vec<Unit>; 2], cost: impl Fn(usize, &Entry) -> Option<f64>) -> Option<Self> {
         let costs = [0, 1].map(|side| {
-            let of =
-                |unit: &Unit| unit.iter().filter_map(|r| r.cost(series[side], metric)).collect();
-            units[side].iter().map(of).collect::<Vec<Vec<f64>>>()
+            let of = |unit: &Unit| Vec::from_iter(unit.iter().filter_map(|run| cost(side, run)));
+            Vec::from_iter(
+                (0..).zip(units[side].iter().map(of)).filter(|(_, runs)| !runs.is_empty()),
+            )
         });
-        let by_unit = costs.each_ref().map(|units| {
-            units.iter().map(|runs| (!runs.is_empty()).then(|| runs.mean())).collect::<Vec<_>>()
+        let over_units = |of: fn(&Vec<f64>) -> f64| {
+            costs.each_ref().map(|units| units.iter().map(|(_, runs)| of(runs)).mean())
+        };
+        let (means, thinness) =
+            (over_units(|runs| runs.mean()), over_units(|runs| 1.0 / runs.len() as f64));
+        let deviations = [0, 1].map(|side| {
+            Vec::from_iter(
+                costs[side].iter().map(|(unit, runs)| (*unit, (runs.mean() - means[side]) as f32)),
+            )
         });
-        let present = by_unit.each_ref().map(|means| present(means.iter().copied()));
-        let counts = present.each_ref().map(|means| means.len() as f64);
-        let repeats = Variance::within(costs.iter().flatten().map(Vec::as_slice));
-        let thinness = costs.each_ref().map(|units| {
-            units.iter().filter(|runs| !runs.is_empty()).map(|runs| 1.0 / runs.len() as f64).mean()
-        });
+        let counts = costs.each_ref().map(|units| units.len() as f64);
+        let repeats = Variance::within(costs.iter().flatten().map(|(_, runs)| runs.as_slice()));
         let thinner = usize::from(thinness[1] > thinness[0]);
         (counts[0] > 0.0 && counts[1] > 0.0).then(|| Self {
-            means: present.each_ref().map(|means| means.mean()),
-            variance: Variance::within(present.iter().map(Vec::as_slice)),
+            variance: variance(&deviations, |_, _| 0.0),
             unevenness: repeats.value * (thinness[0] - thinness[1]).abs() / counts[thinner],
-            by_unit,
+            deviations,
+            means,
             counts,
         })
+    }
+
+    /// The last night of a history, against its good nights.
+    pub fn against(baseline: &Baseline) -> Self {
+        let deviations = [baseline.deviations.clone(), Vec::new()];
+        Self {
+            variance: variance(&deviations, |_, _| 0.0),
+            deviations,
+            means: [baseline.level, baseline.latest],
+            counts: [baseline.nights as f64, 1.0],
+            unevenness: baseline.unevenness,
+        }
     }
 
     pub fn change(&self) -> f64 {
@@ -63,19 +81,15 @@ impl Observed {
     fn skewness(&self, of_unit: f64) -> f64 {
         of_unit * (self.counts[1].powi(-2) - self.counts[0].powi(-2)) / self.error(1.0).powi(3)
     }
-
-    /// The variance between units once each unit's shared offset is taken out.
-    fn own_variance(&self, shared: &[Vec<f64>; 2]) -> Variance {
-        let rest = [0, 1].map(|side| {
-            let units = self.by_unit[side].iter().zip(&shared[side]);
-            present(units.map(|(cost, offset)| Some((*cost)? - offset)))
-        });
-        Variance::within(rest.iter().map(Vec::as_slice))
-    }
 }
 
-fn present(values: impl Iterator<Item = Option<f64>>) -> Vec<f64> {
-    values.flatten().filter(|value| value.is_finite()).collect()
+/// The variance between units, once each unit's `offset` is taken out.
+fn variance(deviations: &[Vec<(u32, f32)>; 2], offset: impl Fn(usize, usize) -> f64) -> Variance {
+    let rest = [0, 1].map(|side| {
+        let units = deviations[side].iter();
+        Vec::from_iter(units.map(|(unit, by)| f64::from(*by) - offset(side, *unit as usize)))
+    });
+    Variance::within(rest.iter().map(Vec::as_slice))
 }
 
 /// How uncertain one change is.
@@ -147,11 +161,15 @@ impl Budget {
             return vec![f64::INFINITY; family.len()];
         }
         let offsets = shared_offsets(family);
-        let known = offsets.each_ref().map(|side| present(side.iter().copied().map(Some)));
+        let known = offsets
+            .each_ref()
+            .map(|side| Vec::from_iter(side.iter().copied().filter(|by| by.is_finite())));
         let shared = Variance::within(known.iter().map(Vec::as_slice));
         let shared_bound = self.bounds.get(shared.freedom, self.per_family);
-        let own: Vec<Variance> =
-            family.iter().map(|figure| figure.own_variance(&offsets)).collect();
+        let own: Vec<Variance> = family
+            .iter()
+            .map(|f| variance(&f.deviations, |side, unit| offsets[side][unit]))
+            .collect();
         let typical = Variance::typical(&own);
         let alarm = |(figure, own): (&&Observed, Variance)| {
             let own = own.pooled_with(typical);
@@ -170,10 +188,12 @@ const SHARED_CAUTION: usize = 4;
 /// How far each unit lies from its side's mean, in the median over all series.
 fn shared_offsets(family: &[&Observed]) -> [Vec<f64>; 2] {
     [0, 1].map(|side| {
-        let offset = |unit: usize| {
-            median(family.iter().filter_map(|f| Some(f.by_unit[side][unit]? - f.means[side])))
-        };
-        (0..family[0].by_unit[side].len()).map(offset).collect()
+        let mut by_unit = Vec::<Vec<f32>>::new();
+        for &(unit, by) in family.iter().flat_map(|figure| &figure.deviations[side]) {
+            by_unit.resize(by_unit.len().max(unit as usize + 1), Vec::new());
+            by_unit[unit as usize].push(by);
+        }
+        by_unit.into_iter().map(|all| median(all.into_iter().map(f64::from))).collect()
     })
 }
 
@@ -181,11 +201,11 @@ fn shared_offsets(family: &[&Observed]) -> [Vec<f64>; 2] {
 fn skewness(family: &[&Observed], typical: Variance) -> f64 {
     let (mut cubes, mut weight) = (0.0, 0.0);
     for (figure, side) in family.iter().flat_map(|figure| [(figure, 0), (figure, 1)]) {
-        let count = figure.counts[side];
+        let count = figure.deviations[side].len() as f64;
         if count >= 3.0 {
             let noise = figure.variance.pooled_with(typical).value.sqrt();
-            let costs = figure.by_unit[side].iter().flatten();
-            cubes += costs.map(|cost| ((cost - figure.means[side]) / noise).powi(3)).sum::<f64>();
+            let deviations = figure.deviations[side].iter();
+            cubes += deviations.map(|(_, by)| (f64::from(*by) / noise).powi(3)).sum::<f64>();
             weight += (count - 1.0) * (count - 2.0) / count;
         }
     }

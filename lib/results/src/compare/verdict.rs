@@ -1,14 +1,20 @@
 //! From a change and its margins to a verdict.
 
+use std::cmp::Ordering;
+
 use serde::Serialize;
 
+use super::Figure;
 use super::noise::{Margins, Observed};
-use crate::history::{Metric, SeriesId};
+use crate::baseline::{Baseline, LARGE_CHANGE};
+use crate::history::Metric;
 
 /// Where noise is unknown, a figure must be this many times worse or better for a verdict.
 pub const ALLOWANCE: f64 = 1.5;
 /// The same for p99, which differs far more between runs.
 pub const TAIL_ALLOWANCE: f64 = 3.0;
+/// A slowdown by this factor must not pass, even if noise keeps it from being a regression.
+pub const SERIOUS: f64 = 1.25;
 /// Units a side from which noise can be estimated well enough.
 const UNITS_TO_ESTIMATE: u64 = 5;
 
@@ -44,75 +50,168 @@ pub struct FigureChange {
     pub alarm_pct: f64,
     /// The verdict.
     pub verdict: Verdict,
+    /// Whether it is inconclusive, but so much worse that the report cannot pass.
+    pub suspect: bool,
+    /// Whether it is a mean beside a median, or p99.9: only a very large change in it counts.
+    pub secondary: bool,
     /// If inconclusive, about how many independent runs a side would settle it.
     pub repeats_needed: Option<u64>,
 }
 
+impl FigureChange {
+    /// How many times worse it has become. Below one if it is better.
+    pub fn slowdown(&self) -> f64 {
+        (self.metric.cost(self.new) - self.metric.cost(self.base)).exp()
+    }
+
+    /// Orders by slowdown, with medians and bandwidths above tails.
+    pub fn severity_cmp(&self, other: &Self) -> Ordering {
+        let is_main = |figure: &Self| !figure.secondary && figure.metric != Metric::P99;
+        is_main(self).cmp(&is_main(other)).then(self.slowdown().total_cmp(&other.slowdown()))
+    }
+}
+
+/// What is known about the noise between the sides.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Noise {
+    Unknown,
+    BetweenRuns,
+    BetweenNights,
+}
+
 /// What all figures of a report are judged by.
 pub(super) struct Judge {
-    pub threshold_pct: f64,
-    pub errors_for_alarm: f64,
-    /// False if only the allowance stands for the noise between the sides.
-    pub noise_known: bool,
+    threshold_pct: f64,
+    errors_for_alarm: f64,
+    noise: Noise,
     /// Whether both sides hold the very same figures.
-    pub identical: bool,
+    identical: bool,
+    /// Whether most of last night's regressions are gone. The few that seem to last are then noise,
+    /// unless they raise an alarm by themselves.
+    repaired: bool,
 }
 
 impl Judge {
-    pub fn figure(
-        &self,
-        id: &SeriesId,
-        metric: Metric,
-        observed: &Observed,
-        margins: Margins,
-    ) -> FigureChange {
+    pub fn new(
+        figures: &[(&Figure, Margins)],
+        errors_for_alarm: f64,
+        noise: Noise,
+        threshold_pct: f64,
+    ) -> Self {
+        let identical = figures.iter().all(|(figure, _)| figure.observed.change() == 0.0);
+        let judge = Self { threshold_pct, errors_for_alarm, noise, identical, repaired: false };
+        let open =
+            Vec::from_iter(figures.iter().filter_map(|(f, margins)| judge.lasts(f, margins)));
+        Self { repaired: 4 * open.iter().filter(|lasts| **lasts).count() < open.len(), ..judge }
+    }
+
+    pub fn figure(&self, figure: &Figure, margins: Margins) -> FigureChange {
+        let &Figure { metric, secondary, ref observed, .. } = figure;
         let [base, new] = observed.means.map(|cost| metric.value(cost));
         let change = observed.change();
-        let rounding = (id.resolution(metric, base) / base.min(new)).ln_1p();
-        let allowance = if metric == Metric::P99 { TAIL_ALLOWANCE } else { ALLOWANCE };
-        let generous = allowance.ln() + self.errors_for_alarm * margins.error;
+        let least = metric.least_changes(self.threshold_pct, secondary);
+        let rounding = (figure.id.resolution(metric, base) / base.min(new)).ln_1p();
+        let by_reboot = figure.baseline.map_or(0.0, |baseline| baseline.reboot_allowance);
         let [better, worse] = [0, 1].map(|way| {
-            let chance = if self.noise_known { margins.alarm[way].min(generous) } else { generous };
-            (chance + rounding).max(metric.thresholds(self.threshold_pct)[way])
+            (self.by_chance(metric, &margins, way) + rounding).max(least[way]).max(by_reboot)
         });
-        let interval = Some(margins.interval).filter(|width| self.noise_known && width.is_finite());
-        let interval_pct = interval.map(|width| {
-            let [a, b] = [change - width, change + width].map(|cost| metric.percent(cost));
-            [a.min(b), a.max(b)]
-        });
-        let within = |ends: [f64; 2]| ends.iter().all(|end| end.abs() < self.threshold_pct);
+        let interval = Some(margins.interval)
+            .filter(|width| self.noise != Noise::Unknown && width.is_finite());
+        let is_small = |width: f64| change - width > -least[0] && change + width < least[1];
+        let lasts =
+            !self.repaired && change > rounding && self.lasts(figure, &margins) == Some(true);
+        let suspect =
+            metric != Metric::P99 && !secondary && self.is_suspect(figure, interval, rounding);
+        let drifted = figure.baseline.filter(|baseline| has_drifted(baseline, least[1] + rounding));
+        let lasts = lasts
+            || drifted
+                .is_some_and(|baseline| baseline.sustained >= by_reboot && change >= least[1]);
+        let suspect = suspect || (drifted.is_some() && metric != Metric::P99);
         let verdict = match change {
             _ if self.identical => Verdict::Unchanged,
-            _ if change >= worse => Verdict::Regressed,
+            _ if change >= worse || lasts => Verdict::Regressed,
             _ if -change >= better => Verdict::Improved,
-            _ if interval_pct.is_some_and(within) => Verdict::Unchanged,
+            _ if interval.is_some_and(is_small) && !suspect => Verdict::Unchanged,
             _ => Verdict::Inconclusive,
         };
-        let repeats_needed = (verdict == Verdict::Inconclusive).then(|| match interval {
-            Some(_) => self.repeats_needed(metric, observed, margins),
+        let is_open = verdict == Verdict::Inconclusive;
+        let repeats_needed = (is_open && figure.baseline.is_none()).then(|| match interval {
+            Some(_) => self.repeats_needed(least[1], observed, margins),
             None => UNITS_TO_ESTIMATE,
         });
-        let (change_pct, alarm_pct) = (metric.percent(change), metric.percent(worse));
         FigureChange {
             metric,
             base,
             new,
-            change_pct,
-            interval_pct,
-            alarm_pct,
+            change_pct: metric.percent(change),
+            interval_pct: interval.map(|width| {
+                let [a, b] = [change - width, change + width].map(|cost| metric.percent(cost));
+                [a.min(b), a.max(b)]
+            }),
+            alarm_pct: metric.percent(worse),
             verdict,
+            suspect: is_open && suspect,
+            secondary,
             repeats_needed,
         }
     }
 
+    /// The change that noise stays below. A generous allowance stands in where little is known.
+    fn by_chance(&self, metric: Metric, margins: &Margins, way: usize) -> f64 {
+        let allowance = match (metric, self.noise) {
+            (Metric::P99, _) => TAIL_ALLOWANCE,
+            (_, Noise::BetweenNights) if margins.interval.is_finite() => SERIOUS,
+            _ => ALLOWANCE,
+        };
+        let generous = allowance.ln() + self.errors_for_alarm * margins.error;
+        if self.noise == Noise::Unknown { generous } else { margins.alarm[way].min(generous) }
+    }
+
+    /// If the night before was bad, whether this one is too. That needs less evidence than an alarm.
+    fn lasts(&self, figure: &Figure, margins: &Margins) -> Option<bool> {
+        let baseline = figure.baseline?;
+        let least = figure.metric.least_changes(self.threshold_pct, figure.secondary)[1];
+        let before =
+            baseline.open_regression.filter(|by| *by >= least.max(baseline.reboot_allowance))?;
+        let enough = match knows_noise(baseline) {
+            true => (before / 2.0).min(least.max(4.0 * margins.error)).max(2.0 * margins.error),
+            false => (before / 2.0).max(SERIOUS.ln()),
+        };
+        Some(figure.observed.change() >= enough)
+    }
+
+    fn is_suspect(&self, figure: &Figure, interval: Option<f64>, rounding: f64) -> bool {
+        const DEVIATIONS: f64 = 4.5;
+        let change = figure.observed.change() - rounding;
+        let least = figure.metric.least_changes(self.threshold_pct, false)[1];
+        match figure.baseline {
+            Some(baseline) => {
+                let noise = if knows_noise(baseline) { baseline.robust_noise } else { 0.0 };
+                change + baseline.drift >= LARGE_CHANGE.max(least).max(DEVIATIONS * noise)
+            }
+            None => change >= SERIOUS.ln() && interval.is_some_and(|width| change - width >= least),
+        }
+    }
+
     /// Enough to confirm the change seen, or to show that it is below the threshold.
-    fn repeats_needed(&self, metric: Metric, observed: &Observed, margins: Margins) -> u64 {
+    fn repeats_needed(&self, threshold: f64, observed: &Observed, margins: Margins) -> u64 {
         const ERRORS_IN_INTERVAL: f64 = 1.7;
-        let threshold = metric.thresholds(self.threshold_pct)[1];
         let size = observed.change().abs();
         let to_confirm = size.max(threshold) / self.errors_for_alarm;
         let error = to_confirm.max((threshold - size) / ERRORS_IN_INTERVAL);
         let needed = (2.0 * (margins.noise / error).powi(2)).ceil() as u64;
         needed.max(observed.counts[0].min(observed.counts[1]) as u64 + 1).max(UNITS_TO_ESTIMATE)
     }
+}
+
+pub(super) fn knows_noise(baseline: &Baseline) -> bool {
+    baseline.deviations.len() as u64 >= UNITS_TO_ESTIMATE
+}
+
+/// A slow drift raises the level a little, and the noise a lot, before it is found as a step.
+fn has_drifted(baseline: &Baseline, threshold: f64) -> bool {
+    const LEAST_DRIFT: f64 = 0.1;
+    const DEVIATIONS: f64 = 4.0;
+    let least = LEAST_DRIFT.max(threshold).max(DEVIATIONS * baseline.robust_noise);
+    knows_noise(baseline) && baseline.sustained >= least
 }

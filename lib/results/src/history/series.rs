@@ -116,22 +116,47 @@ pub enum Metric {
     Mean,
     /// The 99th percentile.
     P99,
-    /// The 99.9th percentile: drawn, but too unsteady to judge.
+    /// The 99.9th percentile.
+    #[strum(to_string = "p99.9")]
     P999,
     /// Payload per second.
     Bandwidth,
 }
 
 impl Metric {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Median, Self::Mean, Self::P99, Self::P999, Self::Bandwidth];
+
     /// The unit of its values.
     pub fn unit(self) -> &'static str {
         if self == Self::Bandwidth { "MB/s" } else { "us" }
     }
 
     /// The figures to judge, of those that are present. The first is the series' main one.
-    pub(crate) fn judged(present: impl Fn(Self) -> bool) -> Vec<Self> {
-        let centre = if present(Self::Median) { Self::Median } else { Self::Mean };
-        [centre, Self::P99, Self::Bandwidth].into_iter().filter(|metric| present(*metric)).collect()
+    ///
+    /// Each comes with whether it is secondary: so unsteady that only a very large change counts.
+    pub(crate) fn judged(present: impl Fn(Self) -> bool) -> Vec<(Self, bool)> {
+        let has_median = present(Self::Median);
+        let centre = if has_median { Self::Median } else { Self::Mean };
+        let primary = [centre, Self::P99, Self::Bandwidth].map(|metric| (metric, false));
+        let secondary = has_median.then_some(Self::Mean).into_iter().chain([Self::P999]);
+        let all = primary.into_iter().chain(secondary.map(|metric| (metric, true)));
+        all.filter(|(metric, _)| present(*metric)).collect()
+    }
+
+    /// A row's value, if it has one that means something.
+    pub(super) fn of(self, row: &Row) -> Option<f64> {
+        // The time of a window says nothing that its bandwidth does not.
+        let time = |value: Option<f64>| value.filter(|micros| !row.is_stream() && *micros > 0.0);
+        // Other tools print 0.00 for what is merely too small for two decimals.
+        let measured = matches!(row.tool.as_str(), "" | "fabbench") && row.size_bytes > 0;
+        match self {
+            Self::Median => time(row.p50_us),
+            Self::Mean => time(row.rank_avg_us.or(row.mean_us)),
+            Self::P99 => time(row.p99_us),
+            Self::P999 => time(row.p999_us),
+            Self::Bandwidth => row.bandwidth_mb_s.filter(|mb_s| measured || *mb_s > 0.0),
+        }
     }
 
     /// A value on the scale of the statistics: logarithmic, and higher is worse.
@@ -156,37 +181,20 @@ impl Metric {
         ((cost_change * self.worse_sign()).exp_m1() * 1e5).round() / 1e3 + 0.0
     }
 
-    /// The changes of cost, for the better and for the worse, that move the value by `percent`.
-    pub(crate) fn thresholds(self, percent: f64) -> [f64; 2] {
-        let (down, up) = (-(-percent.min(100.0) / 100.0).ln_1p(), (percent / 100.0).ln_1p());
-        if self == Self::Bandwidth { [up, down] } else { [down, up] }
+    /// The smallest changes of cost that matter, for the better and for the worse.
+    pub(crate) fn least_changes(self, threshold_pct: f64, secondary: bool) -> [f64; 2] {
+        let share = threshold_pct / 100.0;
+        let (down, up) = (-(-share.min(1.0)).ln_1p(), share.ln_1p());
+        let factor: f64 = match self {
+            Self::Mean if secondary => 2.0,
+            Self::P999 => 10.0,
+            _ => 1.0,
+        };
+        let changes = if self == Self::Bandwidth { [up, down] } else { [down, up] };
+        changes.map(|change| change.max(factor.ln()))
     }
 
     fn worse_sign(self) -> f64 {
         if self == Self::Bandwidth { -1.0 } else { 1.0 }
-    }
-}
-
-/// One row's values, by [`Metric`].
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Figures([Option<f64>; 5]);
-
-impl Figures {
-    pub fn of(row: &Row) -> Self {
-        // The time of a window says nothing that its bandwidth does not.
-        let time = |value: Option<f64>| value.filter(|micros| !row.is_stream() && *micros > 0.0);
-        // Other tools print 0.00 for what is merely too small for two decimals.
-        let measured = matches!(row.tool.as_str(), "" | "fabbench") && row.size_bytes > 0;
-        Self([
-            time(row.p50_us),
-            time(row.rank_avg_us.or(row.mean_us)),
-            time(row.p99_us),
-            time(row.p999_us),
-            row.bandwidth_mb_s.filter(|mb_s| measured || *mb_s > 0.0),
-        ])
-    }
-
-    pub fn get(&self, metric: Metric) -> Option<f64> {
-        self.0[metric as usize]
     }
 }

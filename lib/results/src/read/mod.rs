@@ -1,5 +1,6 @@
 //! Reads runs, bare CSV files and other tools' logs.
 
+mod brief;
 mod curves;
 mod logs;
 mod migration;
@@ -31,15 +32,20 @@ impl Run {
     /// Reads a run's folder, a `results.csv`, or the output of OSU, IMB or perftest.
     pub fn open(path: &Path) -> Result<Self, Error> {
         if path.is_dir() {
-            return Self::open_folder(path);
+            return Self::open_folder(path, false);
         }
         let names_a_run = path.ends_with(RESULTS_FILE) || path.ends_with(INFO_FILE);
         match path.parent() {
             Some(folder) if names_a_run && folder.join(INFO_FILE).is_file() => {
-                Self::open_folder(Path::new(".").join(folder).as_path())
+                Self::open_folder(Path::new(".").join(folder).as_path(), false)
             }
             _ => Self::open_file(path),
         }
+    }
+
+    /// As [`open`](Self::open), but quicker, because a folder's inventories are left out.
+    pub fn open_brief(path: &Path) -> Result<Self, Error> {
+        if path.is_dir() { Self::open_folder(path, true) } else { Self::open(path) }
     }
 
     /// Whether a folder is one run, rather than a folder of runs.
@@ -47,9 +53,9 @@ impl Run {
         path.join(RESULTS_FILE).is_file() || path.join(INFO_FILE).is_file()
     }
 
-    fn open_folder(path: &Path) -> Result<Self, Error> {
+    fn open_folder(path: &Path, brief: bool) -> Result<Self, Error> {
         let (info, results) = (path.join(INFO_FILE), path.join(RESULTS_FILE));
-        let info = if info.exists() { read_info(&info)? } else { bare_info() };
+        let info = if info.exists() { read_info(&info, brief)? } else { bare_info() };
         let run = Self::from_csv(&results, &read_text(&results)?, info)?;
         Ok(Self { path: path.to_owned(), ..run })
     }
@@ -84,8 +90,17 @@ fn bare_info() -> RunInfo {
     RunInfo { format_version: FORMAT_VERSION, complete: true, ..RunInfo::default() }
 }
 
-fn read_info(path: &Path) -> Result<RunInfo, Error> {
-    let info: RunInfo = serde_json::from_str(&read_text(path)?)
+impl RunInfo {
+    /// Reads only the description in a run's folder.
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        read_info(&folder.join(INFO_FILE), false)
+    }
+}
+
+fn read_info(path: &Path, brief: bool) -> Result<RunInfo, Error> {
+    let text = read_text(path)?;
+    let text = if brief { brief::shortened(&text) } else { Ok(text) };
+    let info: RunInfo = (text.and_then(|text| serde_json::from_str(&text)))
         .map_err(|cause| Error::content(path, format!("not a run's description: {cause}")))?;
     match info.format_version {
         0 => Err(Error::content(path, "not a run's description: it has no format_version")),
@@ -94,7 +109,7 @@ fn read_info(path: &Path) -> Result<RunInfo, Error> {
     }
 }
 
-fn read_text(path: &Path) -> Result<String, Error> {
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
     let limit = MAX_FILE_MIB << 20;
     let file = File::open(path).map_err(Error::reading(path))?;
     let stated = file.metadata().map_err(Error::reading(path))?.len();

@@ -1,13 +1,19 @@
 //! Groups the series that moved together, and finds what changed on the hosts that night.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::Track;
-use crate::compare::Verdict;
-use crate::history::{Difference, Entry, differences};
+use crate::baseline::Timeline;
+use crate::compare::{Verdict, rebooted};
+use crate::history::{Difference, differences_on};
+
+/// Looking up what changed means reading runs again. The latest events get this many hosts' worth.
+const MOST_HOST_RECORDS: usize = 2000;
+/// Of an event on more hosts than this, all hosts are looked at.
+const MOST_HOSTS_NAMED: usize = 16;
 
 /// Figures that moved the same way on the same night, give or take one.
 #[derive(Debug, Clone, Serialize)]
@@ -18,8 +24,8 @@ pub struct Event {
     pub verdict: Verdict,
     /// The figures that moved, the largest change first.
     pub steps: Vec<Step>,
-    /// Whether the hosts were booted again since the night before.
-    pub rebooted: bool,
+    /// Whether a host was rebooted since the night before. Absent if that night was not looked up.
+    pub rebooted: Option<bool>,
     /// What changed in hosts and options.
     pub differences: Vec<Difference>,
 }
@@ -37,7 +43,7 @@ pub struct Step {
     pub change_pct: f64,
 }
 
-pub(super) fn group(tracks: &[Track], nights: &[Vec<&Entry>]) -> Vec<Event> {
+pub(super) fn group(tracks: &[Track], timeline: &Timeline) -> Vec<Event> {
     let mut steps = steps_by_night(tracks);
     let mut fullest: Vec<_> = steps.iter().map(|(key, all)| (Reverse(all.len()), *key)).collect();
     fullest.sort();
@@ -48,10 +54,19 @@ pub(super) fn group(tracks: &[Track], nights: &[Vec<&Entry>]) -> Vec<Event> {
             together.extend(steps.remove(&(neighbour, verdict)).unwrap_or_default());
         }
         together.sort_by(|a, b| b.change_pct.abs().total_cmp(&a.change_pct.abs()));
-        let (rebooted, differences) = what_changed(&tracks[together[0].track], night, nights);
-        events.push(Event { night, verdict, steps: together, rebooted, differences });
+        events.push(Event {
+            night,
+            verdict,
+            steps: together,
+            rebooted: None,
+            differences: Vec::new(),
+        });
     }
     events.sort_by_key(|event| (event.night, event.verdict));
+    let hosts = timeline.history.runs.iter().map(|run| run.boots.len()).max().unwrap_or(0);
+    for event in events.iter_mut().rev().take((MOST_HOST_RECORDS / hosts.max(1)).max(1)) {
+        explain(event, tracks, timeline);
+    }
     events
 }
 
@@ -70,15 +85,25 @@ fn steps_by_night(tracks: &[Track]) -> BTreeMap<(usize, Verdict), Vec<Step>> {
 }
 
 /// Compares the runs of this very series around the night: others may have another plan.
-fn what_changed(track: &Track, night: usize, nights: &[Vec<&Entry>]) -> (bool, Vec<Difference>) {
-    let last = track.points.len() - 1;
-    let at = track.points.partition_point(|(known, _)| *known < night).clamp(1, last);
-    let runs = |point: usize| &nights[track.points[point.min(last)].0];
-    let mut found = differences(runs(at - 1), runs(at));
-    // Noise can misplace a step by one night.
-    if found.is_empty() {
-        found = differences(runs(at.saturating_sub(2)), runs(at + 1));
+fn explain(event: &mut Event, tracks: &[Track], timeline: &Timeline) {
+    let Track { series, metric, .. } = tracks[event.steps[0].track];
+    let points = &timeline.points(series..series + 1)[0][metric as usize];
+    let last = points.len() - 1;
+    let at = points.partition_point(|point| point.night < event.night).clamp(1, last);
+    let runs = |point: usize| timeline.runs_with(points[point.min(last)].night, series);
+    let ids = event.steps.iter().map(|step| &tracks[step.track].id);
+    let mut hosts = Vec::from_iter(
+        BTreeSet::from_iter(ids.flat_map(|id| [&id.src, &id.dst])).into_iter().cloned(),
+    );
+    if hosts.len() > MOST_HOSTS_NAMED
+        || hosts.iter().any(|host| !runs(at)[0].boots.contains_key(host))
+    {
+        hosts.clear();
     }
-    let (before, after) = (runs(at - 1)[0], runs(at)[0]);
-    (before.boot_known && after.boot_known && before.boot != after.boot, found)
+    event.rebooted = Some(rebooted(&hosts, &runs(at - 1), &runs(at)));
+    event.differences = differences_on(&hosts, &runs(at - 1), &runs(at));
+    // Noise can misplace a step by one night.
+    if event.differences.is_empty() {
+        event.differences = differences_on(&hosts, &runs(at.saturating_sub(2)), &runs(at + 1));
+    }
 }

@@ -1,31 +1,26 @@
-//! Finds the nights on which series changed and stayed changed.
+//! A whole history: the verdict on its latest runs, and the nights on which figures changed.
 
 mod events;
-mod segments;
-mod summary;
 
-use std::collections::HashMap;
-
-use indexmap::IndexMap;
 use serde::Serialize;
-use statrs::statistics::Statistics;
 
 pub use self::events::{Event, Step};
-pub use self::segments::NIGHTS_TO_HOLD;
-use self::segments::{Boundary, Segments};
-use crate::compare::Outcome;
-use crate::history::{Entry, History, Metric, SeriesId, mean_cost};
-use crate::stats::{FALSE_ALARM_RATE, StudentBounds, Variance, noise_from_steps};
+pub use crate::baseline::NIGHTS_TO_HOLD;
+use crate::baseline::{Column, Scale, Timeline};
+use crate::compare::nightly::{self, Assessed};
+use crate::compare::{Comparison, Outcome, Regression, Verdict};
+pub use crate::history::Night;
+use crate::history::{Entry, History, Metric, SeriesId};
+use crate::stats::Variance;
+use crate::text::count;
 
-/// The fewest nights in which a change can be found.
+/// The fewest nights in which a lasting change can be found.
 pub const LEAST_NIGHTS: usize = 2 * NIGHTS_TO_HOLD;
-/// A series that has been absent for this many nights is no longer judged.
-const NIGHTS_TO_RETIRE: usize = 30;
 
 /// A history, analysed.
 #[derive(Debug, Clone, Serialize)]
 pub struct Trend {
-    /// The verdict on the latest levels.
+    /// The verdict on the last run of each command.
     pub outcome: Outcome,
     /// That verdict in a sentence.
     pub headline: String,
@@ -35,24 +30,19 @@ pub struct Trend {
     pub notes: Vec<String>,
     /// The smallest change that matters.
     pub threshold_pct: f64,
+    /// What is worse than the baseline now.
+    pub regressions: Vec<Regression>,
     /// Oldest first.
     pub nights: Vec<Night>,
-    /// Changes, grouped by night and direction.
+    /// Lasting changes, grouped by night and direction.
     pub events: Vec<Event>,
     /// Each figure that was followed.
     pub tracks: Vec<Track>,
-}
-
-/// One run, or the repeats that one command made.
-#[derive(Debug, Clone, Serialize)]
-pub struct Night {
-    /// Its path below the history's folder.
-    pub name: String,
-    /// When it ran. Empty if unknown.
-    pub date: String,
-    /// The positions of its runs in the history.
+    /// The last run of each command, against the baseline.
     #[serde(skip)]
-    pub runs: Vec<usize>,
+    pub latest: Comparison,
+    #[serde(skip)]
+    timeline: Timeline,
 }
 
 /// One figure of one series over the nights.
@@ -61,21 +51,38 @@ pub struct Track {
     /// The series.
     #[serde(flatten)]
     pub id: SeriesId,
+    /// The series' position in [`Trend::history`].
+    #[serde(skip)]
+    pub series: usize,
     /// The figure.
     pub metric: Metric,
+    /// Whether only a very large change in it counts.
+    pub secondary: bool,
     /// Its value on the last night that has it.
     pub latest: f64,
-    /// Whether a recent night has it.
+    /// Whether the last run of a command has it.
     pub current: bool,
+    /// What that run is judged against.
+    pub baseline: Option<Accepted>,
     /// Its steady levels, oldest first.
     pub levels: Vec<Level>,
-    /// Whether the latest level is worse than the one before it, or than the first.
+    /// Whether it is worse than its baseline.
     pub regressed: bool,
-    /// Whether the last night is far worse than its level, though too briefly to count.
+    /// Whether it may be much worse, though noise hides it.
     pub suspect: bool,
-    /// Its value on each night that has it.
-    #[serde(skip)]
-    pub points: Vec<(usize, f64)>,
+}
+
+/// A figure's accepted level.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Accepted {
+    /// The geometric mean of its good nights.
+    pub value: f64,
+    /// The position of the first of them.
+    pub from_night: usize,
+    /// How many they are.
+    pub nights: usize,
+    /// The standard deviation of one good night, in percent, if there are several.
+    pub noise_pct: Option<f64>,
 }
 
 /// A stretch of nights with a steady value.
@@ -89,138 +96,100 @@ pub struct Level {
 
 /// Analyses a history, or only its `last` nights.
 pub fn trend(history: &History, threshold_pct: f64, last: Option<usize>) -> Trend {
-    let mut nights = nights(history);
-    nights.drain(..nights.len().saturating_sub(last.unwrap_or(usize::MAX)));
-    let runs: Vec<Vec<&Entry>> = nights
-        .iter()
-        .map(|night| night.runs.iter().map(|run| &history.runs[*run]).collect())
-        .collect();
-    let tracks = tracks(history, &runs, threshold_pct);
-    let events = events::group(&tracks, &runs);
-    summary::conclude(history, nights, events, tracks, threshold_pct)
-}
-
-fn nights(history: &History) -> Vec<Night> {
-    let mut nights = IndexMap::<(&str, Option<usize>), Night>::new();
-    for (index, run) in history.runs.iter().enumerate() {
-        // Repeats sit together in a folder of their own.
-        let folder = run.path.parent().filter(|parent| *parent != history.root);
-        let night =
-            nights.entry((&run.batch, folder.is_none().then_some(index))).or_insert_with(|| {
-                Night { name: history.name_of(&run.path), date: run.date.clone(), runs: Vec::new() }
-            });
-        night.runs.push(index);
-        if let Some(folder) = folder.filter(|_| night.runs.len() == 2) {
-            night.name = history.name_of(folder);
-        }
+    let timeline = Timeline::new(history.without_excluded(last), 0, threshold_pct);
+    let both = timeline.map(|column| {
+        let assessed = Assessed::of(&timeline, column);
+        Some((track(&timeline, column, assessed.as_ref()), assessed))
+    });
+    let (mut tracks, assessed): (Vec<Track>, Vec<_>) = both.into_iter().unzip();
+    let latest = nightly::compare(&timeline, &Vec::from_iter(assessed.into_iter().flatten()));
+    let judged = tracks.iter_mut().filter(|track| track.baseline.is_some());
+    for (track, figure) in judged.zip(latest.series.iter().flat_map(|series| &series.figures)) {
+        (track.regressed, track.suspect) = (figure.verdict == Verdict::Regressed, figure.suspect);
     }
-    nights.into_values().collect()
-}
-
-/// A track before its candidate boundaries are tested.
-struct Draft<'a> {
-    id: &'a SeriesId,
-    metric: Metric,
-    nights: Vec<usize>,
-    costs: Vec<f64>,
-    segments: Segments,
-}
-
-fn tracks(history: &History, nights: &[Vec<&Entry>], threshold_pct: f64) -> Vec<Track> {
-    let drafts = drafts(history, nights);
-    let mut variances = HashMap::<Metric, Vec<Variance>>::new();
-    for draft in &drafts {
-        variances.entry(draft.metric).or_default().push(draft.segments.variance());
+    let mut notes = latest.notes.clone();
+    let undated = timeline.nights.iter().filter(|night| night.date.is_empty()).count();
+    if undated > 0 {
+        notes.push(format!("{} with no date came first, in order of name", count(undated, "run")));
     }
-    let typical: HashMap<_, _> =
-        variances.iter().map(|(m, all)| (*m, Variance::typical(all))).collect();
-    let places: usize = drafts.iter().map(|draft| draft.costs.len()).sum();
-    let chance = FALSE_ALARM_RATE / 2.0 / places.max(1) as f64;
-    let mut bounds = StudentBounds::default();
-    let finish = |draft: Draft| {
-        let variance = draft.segments.variance().pooled_with(typical[&draft.metric]);
-        let by_chance = bounds.get(variance.freedom, chance) * variance.value.sqrt();
-        draft.finish(nights, by_chance, threshold_pct)
-    };
-    drafts.into_iter().map(finish).collect()
+    Trend {
+        outcome: latest.outcome,
+        headline: latest.headline.clone(),
+        problems: latest.problems.clone(),
+        notes,
+        threshold_pct,
+        regressions: latest.regressions.clone(),
+        nights: timeline.nights.clone(),
+        events: events::group(&tracks, &timeline),
+        tracks,
+        latest,
+        timeline,
+    }
 }
 
-fn drafts<'a>(history: &'a History, nights: &[Vec<&Entry>]) -> Vec<Draft<'a>> {
-    let mut nights_of = vec![Vec::new(); history.series.len()];
-    for (night, runs) in nights.iter().enumerate() {
-        runs.iter().flat_map(|run| run.series()).for_each(|series| nights_of[series].push(night));
+impl Trend {
+    /// The runs that were analysed. The positions in nights and tracks refer to it.
+    pub fn history(&self) -> &History {
+        &self.timeline.history
     }
-    let mut drafts = Vec::new();
-    for (series, (id, mut present)) in history.series.iter().zip(nights_of).enumerate() {
-        present.dedup();
-        let points = |metric| {
-            let cost = move |night: usize| mean_cost(nights[night].iter().copied(), series, metric);
-            present.iter().filter_map(move |&night| Some((night, cost(night)?)))
-        };
-        for metric in Metric::judged(|metric| points(metric).next().is_some()) {
-            let (nights, costs): (Vec<_>, Vec<_>) = points(metric).unzip();
-            drafts.push(Draft {
-                id,
-                metric,
-                nights,
-                segments: Segments::candidates(&costs),
-                costs,
-            });
-        }
+
+    /// The last run of each command, with its repeats.
+    pub fn latest_runs(&self) -> impl Iterator<Item = &Entry> {
+        self.timeline.latest_runs()
     }
-    drafts
-}
 
-impl Draft<'_> {
-    /// `by_chance` is how far noise alone may move one night.
-    fn finish(mut self, all: &[Vec<&Entry>], by_chance: f64, threshold_pct: f64) -> Track {
-        let metric = self.metric;
-        let latest_cost = self.costs[self.costs.len() - 1];
-        let latest = metric.value(latest_cost);
-        let rounding = (self.id.resolution(metric, latest) / latest).ln_1p().min(1.0);
-        let thresholds = metric.thresholds(threshold_pct);
-        let boots: Vec<&str> =
-            self.nights.iter().map(|night| all[*night][0].boot.as_str()).collect();
-        let by_reboot = reboot_bound(&boots, &self.costs);
-        self.segments.keep(|Boundary { at, change, error }| {
-            let rebooted = boots[*at - 2..*at + 2].windows(2).any(|pair| pair[0] != pair[1]);
-            let least = (by_chance * error + rounding).max(if rebooted { by_reboot } else { 0.0 });
-            change.abs() >= least.max(thresholds[usize::from(*change > 0.0)])
-        });
+    /// A track's value on each night that has it.
+    pub fn values(&self, track: &Track) -> Vec<(usize, f64)> {
+        let points = self.timeline.points(track.series..track.series + 1).remove(0);
+        let values = points[track.metric as usize].iter();
+        values.map(|point| (point.night, track.metric.raw(point.cost))).collect()
+    }
 
-        let levels: Vec<(usize, f64)> = self.segments.levels().collect();
-        let level = levels[levels.len() - 1].1;
-        let earlier = [levels[0].1, levels[levels.len().saturating_sub(2)].1];
-        let last_night = self.nights[self.nights.len() - 1];
-        let current = all.len() - last_night <= NIGHTS_TO_RETIRE;
-        let lasting = thresholds[1].max(by_chance * (2.0 / NIGHTS_TO_HOLD as f64).sqrt());
-        Track {
-            id: self.id.clone(),
-            metric,
-            latest,
-            current,
-            regressed: current && (level > earlier[1] || level - earlier[0] >= lasting),
-            suspect: current && latest_cost - level >= thresholds[1].max(by_chance + rounding),
-            levels: (levels.iter())
-                .map(|&(at, cost)| Level { from_night: self.nights[at], value: metric.value(cost) })
-                .collect(),
-            points: self
-                .nights
-                .iter()
-                .zip(&self.costs)
-                .map(|(n, c)| (*n, metric.raw(*c)))
-                .collect(),
+    /// Keeps a history from passing if it is too short to show lasting changes.
+    pub fn require_least_nights(&mut self) {
+        if self.nights.len() < LEAST_NIGHTS {
+            self.problems
+                .push(format!("a trend needs {LEAST_NIGHTS} nights; until then, use compare"));
+            if self.outcome == Outcome::Pass {
+                self.outcome = Outcome::Undecided;
+                self.headline =
+                    format!("Undecided: there are only {}", count(self.nights.len(), "night"));
+            }
         }
     }
 }
 
-/// How far a reboot alone may move the level, where boots last several nights and are many.
-fn reboot_bound(boots: &[&str], costs: &[f64]) -> f64 {
-    const LEAST_BOOTS: usize = 6;
-    const DEVIATIONS: f64 = 5.0;
-    let nights: Vec<_> = boots.iter().zip(costs).collect();
-    let by_boot = nights.chunk_by(|a, b| a.0 == b.0);
-    let means: Vec<f64> = by_boot.map(|boot| boot.iter().map(|(_, cost)| *cost).mean()).collect();
-    let applies = means.len() >= LEAST_BOOTS && 2 * means.len() <= costs.len();
-    if applies { DEVIATIONS * std::f64::consts::SQRT_2 * noise_from_steps(&means) } else { 0.0 }
+fn track(timeline: &Timeline, column: &Column, assessed: Option<&Assessed>) -> Track {
+    let &Column { series, metric, secondary, points } = column;
+    let mut levels = Vec::new();
+    if !secondary {
+        let (segments, _) =
+            Scale::of(timeline, column).split(column, &Vec::from_iter(0..points.len()));
+        levels.extend(segments.levels().map(|(nights, cost)| Level {
+            from_night: points[nights.start].night,
+            value: metric.value(cost),
+        }));
+    }
+    let baseline = assessed.and_then(|assessed| assessed.baseline.as_ref()).map(|baseline| {
+        let deviations = Vec::from_iter(baseline.deviations.iter().map(|(_, by)| f64::from(*by)));
+        let noise = Variance::within([&deviations[..]]);
+        Accepted {
+            value: metric.value(baseline.level),
+            from_night: baseline.from_night,
+            nights: baseline.nights,
+            noise_pct: (noise.freedom > 0.0).then(|| Metric::Mean.percent(noise.value.sqrt())),
+        }
+    });
+    Track {
+        id: timeline.history.series[series].clone(),
+        series,
+        metric,
+        secondary,
+        latest: metric.value(points[points.len() - 1].cost),
+        current: assessed.is_some(),
+        baseline,
+        levels,
+        regressed: false,
+        suspect: false,
+    }
 }

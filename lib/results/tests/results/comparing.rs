@@ -42,7 +42,7 @@ fn one_boot_a_side_gets_a_verdict_only_beyond_the_allowance() {
     let base = world.boot(5, steady);
     let modest = compared(base.clone(), world.boot(5, ten_slower(0.3)));
     assert_eq!((modest.basis, modest.outcome), (Basis::Allowance, Outcome::Undecided));
-    assert!(says(&modest.notes, "noise cannot be estimated from one boot a side"));
+    assert!(says(&modest.notes, "noise cannot be estimated from one boot on each side"));
     assert_eq!(compared(base, world.boot(5, ten_slower(0.8))).count(Verdict::Regressed), 10);
 }
 
@@ -51,7 +51,7 @@ fn a_baselines_history_supplies_the_noise_between_boots() {
     let mut world = World::new(1, 0.01);
     let base = world.side(20, 1, steady);
     let found = compare(&base, &world.side(1, 1, ten_slower(0.2)), 5.0).unwrap();
-    assert_eq!((found.basis, found.count(Verdict::Regressed)), (Basis::Boots, 10));
+    assert_eq!((found.basis, found.count(Verdict::Regressed)), (Basis::Nights, 10));
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn nights_in_one_boot_count_once_however_many_repeats_they_have() {
         }
         runs
     };
-    let found = compared((0..10).flat_map(&mut night).collect(), night(10));
+    let found = compared((0..10).flat_map(&mut night).collect(), [night(10), night(11)].concat());
     assert_eq!((found.basis, found.count(Verdict::Regressed)), (Basis::Batches, 0));
 }
 
@@ -75,7 +75,7 @@ fn noise_leaves_it_undecided_and_says_how_many_runs_would_settle_it() {
     let found = compare(&world.side(5, 1, steady), &world.side(5, 1, steady), 5.0).unwrap();
     assert_eq!(found.outcome, Outcome::Undecided);
     assert!(found.series[0].figures[0].repeats_needed.unwrap() > 20);
-    assert!(says(&found.notes, "boots or logs a side would settle"));
+    assert!(says(&found.notes, "boots or logs on each side would decide"));
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn other_definitions_match_only_with_a_caveat_and_half_never_matches_whole() {
     let found = compared(vec![log.clone()], ours(SampleKind::HalfRoundTrip));
     let figure = &found.series[0].figures[0];
     assert_eq!((figure.metric, figure.change_pct), (Metric::Mean, 20.0));
-    assert!(says(&found.notes, "tool fabbench against osu"));
+    assert!(says(&found.notes, "tool was osu and is now fabbench"));
     let refused = compare(&History::of([log]), &History::of(ours(SampleKind::RoundTrip)), 5.0);
     assert!(refused.unwrap_err().to_string().contains("a whole round trip"));
 }

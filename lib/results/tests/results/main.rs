@@ -1,10 +1,12 @@
 //! The run format, the readers and the statistics, through the crate's public interface.
 
 mod comparing;
+mod dirty;
 mod formulas;
 mod identity;
 mod log_modes;
 mod logs;
+mod nights;
 mod printing;
 mod saving;
 mod simulation;

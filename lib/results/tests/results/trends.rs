@@ -32,7 +32,7 @@ fn series_that_moved_together_are_one_event_with_its_cause() {
         (found.outcome, events(&found)),
         (Outcome::Regression, vec![(12, Verdict::Regressed, 30)])
     );
-    assert_eq!(found.events[0].differences[0].to_string(), "kernel: 6.1 -> 6.12 (on a)");
+    assert_eq!(found.events[0].differences[0].to_string(), "kernel.release: 6.1 -> 6.12 (on a)");
     assert_eq!(trend(&history, 5.0, Some(15)).outcome, Outcome::Pass);
     assert_eq!(trend(&history, 30.0, None).outcome, Outcome::Pass);
 }
@@ -47,18 +47,19 @@ fn a_regression_that_was_mended_passes_and_one_half_mended_does_not() {
 }
 
 #[test]
-fn a_change_counts_from_its_third_night() {
+fn a_change_is_a_regression_at_once_and_lasting_from_its_third_night() {
     let bad_for =
         |bad| analysed(nights(30, |night| if night == 7 || night + bad >= 30 { 2.0 } else { 1.0 }));
     let early = bad_for(2);
-    assert_eq!((early.outcome, events(&early)), (Outcome::Pass, vec![]));
-    assert!(early.notes[0].contains("the last night is much worse in 30 series"));
+    assert_eq!((early.outcome, events(&early)), (Outcome::Regression, vec![]));
     assert_eq!(events(&bad_for(3)), [(27, Verdict::Regressed, 30)]);
 }
 
 #[test]
 fn too_few_nights_or_an_incomplete_last_one_is_undecided() {
-    assert_eq!(analysed(nights(5, |_| 1.0)).outcome, Outcome::Undecided);
+    let mut short = analysed(nights(5, |_| 1.0));
+    short.require_least_nights();
+    assert_eq!(short.outcome, Outcome::Undecided);
     let mut runs = nights(9, |_| 1.0);
     runs[8].info.complete = false;
     assert_eq!(analysed(runs).outcome, Outcome::Undecided);

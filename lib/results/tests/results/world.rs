@@ -59,7 +59,7 @@ impl World {
         Self { rng, series: 200, run_noise, boot_noise: 0.0, shared: 0.5, skewness: 1.0, boots: 0 }
     }
 
-    fn factors(&mut self, noise: f64) -> Vec<f64> {
+    pub fn factors(&mut self, noise: f64) -> Vec<f64> {
         let shape = 4.0 / self.skewness.powi(2);
         let gamma = Gamma::new(shape, 1.0).unwrap();
         let mut draw = || (self.rng.sample(gamma) - shape) / shape.sqrt();

@@ -1,6 +1,8 @@
 //! Splits one figure's nights into stretches of a steady level. All values are costs.
 
-use crate::stats::{LEAST_VARIANCE, Variance, median, noise_from_steps};
+use std::ops::Range;
+
+use crate::stats::{LEAST_VARIANCE, Variance, median};
 
 /// A level must hold for this many nights to count.
 pub const NIGHTS_TO_HOLD: usize = 3;
@@ -9,7 +11,7 @@ const SPIKE_DEVIATIONS: f64 = 3.5;
 /// Lenient: each candidate is tested again once the noise is better known.
 const CANDIDATE_ERRORS: f64 = 4.0;
 
-pub(super) struct Segments {
+pub(crate) struct Segments {
     /// The nights' costs, with spikes replaced.
     values: Vec<f64>,
     /// `sums[n]` is the sum of the first `n` values.
@@ -19,7 +21,7 @@ pub(super) struct Segments {
 }
 
 /// The boundary between two stretches.
-pub(super) struct Boundary {
+pub(crate) struct Boundary {
     pub at: usize,
     pub change: f64,
     /// The change's standard error, in units of one night's noise.
@@ -28,8 +30,8 @@ pub(super) struct Boundary {
 
 impl Segments {
     /// Finds every boundary that might be real, by seeded binary segmentation.
-    pub fn candidates(costs: &[f64]) -> Self {
-        let noise = noise_from_steps(costs).max(LEAST_VARIANCE.sqrt());
+    pub fn candidates(costs: &[f64], noise: f64) -> Self {
+        let noise = noise.max(LEAST_VARIANCE.sqrt());
         let values = without_spikes(costs, noise);
         let running = values.iter().scan(0.0, |sum, value| {
             *sum += value;
@@ -39,6 +41,7 @@ impl Segments {
         let mut segments = Self { values, sums, edges: vec![0, costs.len()] };
 
         let mut splits: Vec<_> = seeded_intervals(costs.len())
+            .filter(|(start, end)| segments.may_split(*start, *end, CANDIDATE_ERRORS * noise))
             .filter_map(|(start, end)| Some((segments.best_split(start, end)?, start, end)))
             .filter(|(split, ..)| split.strength() > CANDIDATE_ERRORS * noise)
             .collect();
@@ -69,9 +72,9 @@ impl Segments {
         }
     }
 
-    /// Each stretch's first night and level.
-    pub fn levels(&self) -> impl Iterator<Item = (usize, f64)> {
-        self.edges.windows(2).map(|edges| (edges[0], self.mean(edges[0], edges[1])))
+    /// Each stretch's nights and level.
+    pub fn levels(&self) -> impl Iterator<Item = (Range<usize>, f64)> {
+        self.edges.windows(2).map(|edges| (edges[0]..edges[1], self.mean(edges[0], edges[1])))
     }
 
     fn boundaries(&self) -> impl Iterator<Item = Boundary> {
@@ -85,6 +88,16 @@ impl Segments {
         {
             self.edges[edge] = split.at;
         }
+    }
+
+    /// Whether some split is this strong. Most intervals have none, so this avoids divisions.
+    fn may_split(&self, start: usize, end: usize, strength: f64) -> bool {
+        let (length, mean) = ((end - start) as f64, self.mean(start, end));
+        let (first, least) = (self.sums[start], strength * strength / length);
+        self.sums[start..end].iter().zip(0..).any(|(sum, before): (&f64, u32)| {
+            let before = f64::from(before);
+            (sum - first - before * mean).powi(2) > least * before * (length - before)
+        })
     }
 
     fn best_split(&self, start: usize, end: usize) -> Option<Boundary> {
@@ -123,8 +136,13 @@ fn without_spikes(costs: &[f64], noise: f64) -> Vec<f64> {
     let width = (2 * NIGHTS_TO_HOLD - 1).min(costs.len());
     let steady = |(night, cost): (usize, &f64)| {
         let start = night.saturating_sub(width / 2).min(costs.len() - width);
-        let around = median(costs[start..start + width].iter().copied());
-        if (cost - around).abs() > SPIKE_DEVIATIONS * noise { around } else { *cost }
+        let (window, far) = (&costs[start..start + width], SPIKE_DEVIATIONS * noise);
+        let count = |is_beyond: fn(f64) -> bool, limit: f64| {
+            window.iter().filter(|other| is_beyond(**other - limit)).count()
+        };
+        let is_spike =
+            2 * count(|by| by > 0.0, cost + far).max(count(|by| by < 0.0, cost - far)) > width;
+        if is_spike { median(window.iter().copied()) } else { *cost }
     };
     costs.iter().enumerate().map(steady).collect()
 }
