@@ -117,8 +117,11 @@ fn libfabric_is_tested_on_sockets_only_where_they_are_named() {
     // On a busy machine the two directions may differ widely.
     let spec = cluster.out().join("spec.toml");
     fs::write(&spec, "transport = 'ofi'\nmax_percent_below_peers = 100").unwrap();
+    // Only a live probe finds out that a library is damaged.
+    fs::write(cluster.out().join("libucp.so.0"), "damaged").unwrap();
     let accept = |launcher: &str, arguments: &str| {
         let mut command = cluster.command("node01", launcher).unwrap();
+        command.env("LD_LIBRARY_PATH", cluster.out());
         command.args(["-N2", FABBENCH, "accept", "--format", "json", "--timeout", "30s", "--spec"]);
         run(command.arg(&spec).args(arguments.split_whitespace()))
     };
@@ -127,6 +130,8 @@ fn libfabric_is_tested_on_sockets_only_where_they_are_named() {
     let ended = accept("srun", "--provider tcp --duration 50ms");
     assert_blames(&ended.output, 0, &[]);
     assert!(ended.output.stdout.contains("uses sockets, not RDMA"), "{}", ended.output);
+    let report = fs::read_to_string(ended.run_folder().join("report.html")).unwrap();
+    assert!(report.contains("UCX does not load"), "{report}");
     let rows = ended.rows();
     assert!(
         rows.iter().all(|row| row.transport == "ofi" && row.size_bytes <= 64 << 10),

@@ -6,6 +6,7 @@ pub mod support;
 mod cluster;
 mod guests;
 mod model;
+mod startup;
 
 use fabbench_lab::Output;
 use fabbench_results::text::join;
