@@ -12,9 +12,6 @@ const LEAVE: u8 = 0;
 const TOUCH: u8 = 1;
 const CHECK: u8 = 2;
 
-const OUTBOX: usize = 0;
-const INBOX: usize = 1;
-
 struct Exchanger {
     rank: usize,
     /// The link to each rank that has one.
@@ -110,13 +107,13 @@ impl Exchanger {
         let Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
         let place = |index: usize| offset + index * stride..offset + index * stride + len;
         let Context { transport, timer, buffers, .. } = context;
-        let [outbox, inbox] = buffers.get_disjoint_mut([OUTBOX, INBOX]).expect("the plan has both");
+        let [outgoing, incoming] = buffers.get_disjoint_mut([0, 1]).expect("the plan has both");
         for index in 0..to.len() {
-            let source = if REPLACE { &mut *inbox } else { &mut *outbox };
+            let source = if REPLACE { &mut *incoming } else { &mut *outgoing };
             self.before_sending::<HANDLE>(&mut source.borrow_back()?[place(index)], turn)?;
             if REPLACE {
-                outbox.borrow_back()?[place(index)]
-                    .copy_from_slice(&inbox.borrow_back()?[place(index)]);
+                outgoing.borrow_back()?[place(index)]
+                    .copy_from_slice(&incoming.borrow_back()?[place(index)]);
             }
         }
 
@@ -124,10 +121,10 @@ impl Exchanger {
             ([Sent::default(); MOST_AT_ONCE], [Received::default(); MOST_AT_ONCE]);
         let message = |index| Burst::of(len).at(place(index).start);
         for (index, &peer) in to.iter().enumerate() {
-            sent[index] = transport.send(self.links[peer], outbox, message(index))?;
+            sent[index] = transport.send(self.links[peer], outgoing, message(index))?;
         }
         for (index, &peer) in from.iter().enumerate() {
-            received[index] = transport.recv(self.links[peer], inbox, message(index))?;
+            received[index] = transport.recv(self.links[peer], incoming, message(index))?;
         }
         for &received in &received[..from.len()] {
             timer.wait(|| transport.poll_received(received))?;
@@ -135,7 +132,7 @@ impl Exchanger {
         // IMB does not read what has replaced a message.
         if HANDLE == CHECK || HANDLE == TOUCH && !REPLACE {
             for (index, &peer) in from.iter().enumerate() {
-                self.on_arrival::<HANDLE>(&mut inbox.borrow_back()?[place(index)], turn, peer)?;
+                self.on_arrival::<HANDLE>(&mut incoming.borrow_back()?[place(index)], turn, peer)?;
             }
         }
         sent[..to.len()].iter().try_for_each(|&sent| timer.wait(|| transport.poll_sent(sent)))

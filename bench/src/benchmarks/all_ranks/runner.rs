@@ -24,7 +24,7 @@ pub struct RankPlan {
     pub peers: Vec<usize>,
     /// Its neighbours in the tree that reduces the times, whose root is rank 0.
     pub tree_neighbours: BTreeSet<usize>,
-    /// The size of each buffer: one for a collective, and an outbox and an inbox for an exchange.
+    /// The size of each buffer: one for a collective, and two for an exchange.
     buffers: Vec<usize>,
     reduction_bytes: usize,
     largest_message: usize,

@@ -102,16 +102,16 @@ impl PeerBuffers {
     /// Before a step: sources get their payload, and destinations something that cannot pass for it.
     pub fn fill(&mut self, contents: &Contents, generations: u64) -> Result<()> {
         let (extent, poison) = (contents.layout.extent(), contents.partners.poison());
-        for (turn, outbox) in self.send_buffers.0.iter_mut().enumerate() {
+        for (turn, outgoing) in self.send_buffers.0.iter_mut().enumerate() {
             let payload = if contents.op.fetches() {
                 poison
             } else {
                 contents.own.generation(turn as u64 % generations)
             };
-            payload.fill(&mut Area::Own(outbox.borrow_back()?), extent.clone())?;
+            payload.fill(&mut Area::Own(outgoing.borrow_back()?), extent.clone())?;
         }
-        for inbox in &mut self.receive_buffers.0 {
-            poison.fill(&mut Area::Own(inbox.borrow_back()?), extent.clone())?;
+        for incoming in &mut self.receive_buffers.0 {
+            poison.fill(&mut Area::Own(incoming.borrow_back()?), extent.clone())?;
         }
         self.exposed.0.iter().try_for_each(|exposed| match contents.op {
             op if op.is_atomic() => contents

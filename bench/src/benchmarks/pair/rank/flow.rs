@@ -1,7 +1,7 @@
 //! One step's numbered windows to one partner: posting them, and waiting for them.
 
 use super::buffers::{Contents, PeerBuffers};
-use super::transfer::TransferMethod;
+use super::transfer::{TransferMethod, Window};
 use crate::measure::timer::Timer;
 use fabbench_fabric::{Messaging, Received, Result, Sent};
 use std::marker::PhantomData;
@@ -39,12 +39,16 @@ impl<'a, T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
         }
     }
 
+    #[inline]
+    fn window(&self, index: u64) -> Window<'_> {
+        Window { buffers: self.buffers, contents: &self.contents, index }
+    }
+
     /// Posts receives for the partner's first `windows` windows, as far as the step has them.
     #[inline]
     pub fn post_receives(&mut self, transport: &mut T, windows: u64) -> Result<()> {
         while M::NOTIFIES_TARGET && self.receives_posted < windows.min(self.total) {
-            self.last_receive =
-                M::post_receives(transport, self.buffers, &self.contents, self.receives_posted)?;
+            self.last_receive = M::post_receives(transport, self.window(self.receives_posted))?;
             self.receives_posted += 1;
         }
         Ok(())
@@ -63,7 +67,7 @@ impl<'a, T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
             self.flush(transport, timer)?;
             self.buffers.handle_outgoing(&self.contents, self.posted)?;
         }
-        self.last_sent = M::post(transport, self.buffers, &self.contents, self.posted, timer)?;
+        self.last_sent = M::post(transport, self.window(self.posted), timer)?;
         self.posted += 1;
         Ok(())
     }
@@ -74,7 +78,7 @@ impl<'a, T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
         let later =
             (self.receives_posted - self.taken - 1) * M::receives(self.contents.step.window);
         let received = Received { count: self.last_receive.count - later, ..self.last_receive };
-        if !M::arrived(transport, self.buffers, &self.contents, self.taken, received)? {
+        if !M::arrived(transport, self.window(self.taken), received)? {
             return Ok(false);
         }
         if TOUCHES_DATA {

@@ -6,6 +6,23 @@ use crate::measure::timer::Timer;
 use fabbench_fabric::{Access, Burst, Messaging, Received, Result, Rma, Sent};
 use fabbench_results::Condition;
 
+/// One numbered window of messages, to or from one partner.
+#[derive(Clone, Copy)]
+pub struct Window<'a> {
+    pub buffers: &'a PeerBuffers,
+    pub contents: &'a Contents,
+    pub index: u64,
+}
+
+impl Window<'_> {
+    #[inline]
+    fn access(self, transport: &mut impl Rma, access: Access) -> Result<Sent> {
+        let Self { buffers, contents, index } = self;
+        let (local, remote) = (buffers.send_buffers.get(index), buffers.remotes.get(index));
+        transport.access(buffers.link, access, local, contents.burst(index), remote)
+    }
+}
+
 pub trait TransferMethod<T: Messaging> {
     /// Whether the target learns of each window, and so can reply to it.
     const NOTIFIES_TARGET: bool = true;
@@ -14,14 +31,7 @@ pub trait TransferMethod<T: Messaging> {
     /// Send buffers that take turns.
     const GENERATIONS: u64 = 1;
 
-    /// Posts window `index`.
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        timer: &Timer,
-    ) -> Result<Sent>;
+    fn post(transport: &mut T, window: Window, timer: &Timer) -> Result<Sent>;
 
     /// The receives that one window takes at its target.
     #[inline]
@@ -31,28 +41,14 @@ pub trait TransferMethod<T: Messaging> {
 
     /// Posts those receives.
     #[inline]
-    fn post_receives(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        _index: u64,
-    ) -> Result<Received> {
-        transport.recv(
-            buffers.link,
-            &buffers.signals.empty,
-            Burst::of(0).times(Self::receives(contents.step.window)),
-        )
+    fn post_receives(transport: &mut T, window: Window) -> Result<Received> {
+        let receives = Burst::of(0).times(Self::receives(window.contents.step.window));
+        transport.recv(window.buffers.link, &window.buffers.signals.empty, receives)
     }
 
-    /// Whether the partner's window `index`, which `received` stands for, is here.
+    /// Whether the partner's window, which `received` stands for, is here.
     #[inline]
-    fn arrived(
-        transport: &mut T,
-        _: &PeerBuffers,
-        _: &Contents,
-        _index: u64,
-        received: Received,
-    ) -> Result<bool> {
+    fn arrived(transport: &mut T, _: Window, received: Received) -> Result<bool> {
         transport.poll_received(received)
     }
 }
@@ -62,46 +58,17 @@ pub struct Sends;
 
 impl<T: Messaging> TransferMethod<T> for Sends {
     #[inline]
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        _: &Timer,
-    ) -> Result<Sent> {
+    fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
+        let Window { buffers, contents, index } = window;
         transport.send(buffers.link, buffers.send_buffers.get(index), contents.burst(index))
     }
 
     #[inline]
-    fn post_receives(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-    ) -> Result<Received> {
-        transport.recv(
-            buffers.link,
-            buffers.receive_buffers.get(index),
-            contents.layout.burst(index),
-        )
+    fn post_receives(transport: &mut T, window: Window) -> Result<Received> {
+        let Window { buffers, contents, index } = window;
+        let burst = contents.layout.burst(index);
+        transport.recv(buffers.link, buffers.receive_buffers.get(index), burst)
     }
-}
-
-#[inline]
-fn access(
-    transport: &mut impl Rma,
-    access: Access,
-    buffers: &PeerBuffers,
-    contents: &Contents,
-    index: u64,
-) -> Result<Sent> {
-    transport.access(
-        buffers.link,
-        access,
-        buffers.send_buffers.get(index),
-        contents.burst(index),
-        buffers.remotes.get(index),
-    )
 }
 
 /// Writes, reads or atomics, which the target does not see.
@@ -111,23 +78,17 @@ impl<T: Rma> TransferMethod<T> for OneSided {
     const NOTIFIES_TARGET: bool = false;
 
     #[inline]
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        _: &Timer,
-    ) -> Result<Sent> {
-        let what = match contents.op {
+    fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
+        let what = match window.contents.op {
             Op::Read => Access::Read,
             Op::FetchAdd => Access::FetchAdd(1),
             Op::CmpSwap => {
-                let expected = contents.counter(index);
+                let expected = window.contents.counter(window.index);
                 Access::CompareSwap { expected, new: expected.wrapping_add(1) }
             }
             Op::Send | Op::Write | Op::WriteImm => Access::Write,
         };
-        access(transport, what, buffers, contents, index)
+        window.access(transport, what)
     }
 }
 
@@ -138,14 +99,8 @@ impl<T: Rma> TransferMethod<T> for WriteWithImmediate {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByImmediate);
 
     #[inline]
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        _: &Timer,
-    ) -> Result<Sent> {
-        access(transport, Access::WriteNotify, buffers, contents, index)
+    fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
+        window.access(transport, Access::WriteNotify)
     }
 }
 
@@ -155,16 +110,10 @@ pub struct WriteThenSend;
 impl<T: Rma> TransferMethod<T> for WriteThenSend {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalBySend);
 
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        timer: &Timer,
-    ) -> Result<Sent> {
-        let written = access(transport, Access::Write, buffers, contents, index)?;
+    fn post(transport: &mut T, window: Window, timer: &Timer) -> Result<Sent> {
+        let written = window.access(transport, Access::Write)?;
         timer.wait(|| transport.poll_sent(written))?;
-        transport.send(buffers.link, &buffers.signals.empty, Burst::of(0))
+        transport.send(window.buffers.link, &window.buffers.signals.empty, Burst::of(0))
     }
 
     fn receives(_: u64) -> u64 {
@@ -182,14 +131,8 @@ impl<T: Rma> TransferMethod<T> for PolledWrite {
     const GENERATIONS: u64 = 2;
 
     #[inline]
-    fn post(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        _: &Timer,
-    ) -> Result<Sent> {
-        access(transport, Access::Write, buffers, contents, index)
+    fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
+        window.access(transport, Access::Write)
     }
 
     #[inline]
@@ -198,18 +141,13 @@ impl<T: Rma> TransferMethod<T> for PolledWrite {
     }
 
     #[inline]
-    fn post_receives(_: &mut T, _: &PeerBuffers, _: &Contents, _: u64) -> Result<Received> {
+    fn post_receives(_: &mut T, _: Window) -> Result<Received> {
         Ok(Received::default())
     }
 
     #[inline]
-    fn arrived(
-        transport: &mut T,
-        buffers: &PeerBuffers,
-        contents: &Contents,
-        index: u64,
-        _: Received,
-    ) -> Result<bool> {
+    fn arrived(transport: &mut T, window: Window, _: Received) -> Result<bool> {
+        let Window { buffers, contents, index } = window;
         let last = contents.step.size - 1;
         let here =
             buffers.exposed.get(0).load(last) == contents.partners.generation(index & 1).byte(last);

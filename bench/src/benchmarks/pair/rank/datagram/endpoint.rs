@@ -98,7 +98,7 @@ impl Verifier {
 /// This rank's end of the link, for one step.
 pub struct Endpoint<'a, T> {
     transport: &'a mut T,
-    outbox: &'a Lent,
+    outgoing: &'a Lent,
     /// Where a window's messages lie in it.
     messages: Burst,
     verifier: Verifier,
@@ -113,7 +113,7 @@ impl<'a, T: Datagram> Endpoint<'a, T> {
     /// `partners` is what the partner's datagrams should hold.
     pub fn new(
         transport: &'a mut T,
-        (outbox, messages): (&'a Lent, Burst),
+        (outgoing, messages): (&'a Lent, Burst),
         partners: Payload,
         verify: Verify,
         step: Step,
@@ -125,7 +125,7 @@ impl<'a, T: Datagram> Endpoint<'a, T> {
             Verifier { payload: partners, expected, verify, checked: false, failure: Ok(()) };
         Self {
             transport,
-            outbox,
+            outgoing,
             messages,
             verifier,
             loss_timeout: LossTimeout::new(timer),
@@ -143,7 +143,7 @@ impl<'a, T: Datagram> Endpoint<'a, T> {
     pub fn send(&mut self, kind: Kind, window: u64) -> Result<()> {
         let burst = if kind == Kind::Data { self.messages } else { Burst::of(0) };
         self.last_sent =
-            self.transport.send_datagrams(0, self.outbox, burst, number(kind, window))?;
+            self.transport.send_datagrams(0, self.outgoing, burst, number(kind, window))?;
         Ok(())
     }
 

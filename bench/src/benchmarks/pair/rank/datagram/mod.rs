@@ -25,7 +25,7 @@ const POLLS_PER_MAIL_CHECK: u32 = 256;
 /// What lasts from one step to the next.
 #[derive(Default)]
 pub struct Unreliable {
-    outbox: Option<Lent>,
+    outgoing: Option<Lent>,
     /// Windows are numbered on across steps, so that late datagrams from an earlier one are ignored.
     next_window: u64,
 }
@@ -41,12 +41,12 @@ impl Unreliable {
     pub fn step<T: Datagram>(&mut self, context: StepContext<T>, step: Step) -> Result<PairReply> {
         let StepContext { rank, setup, transport, timer, meter } = context;
         let (role, verify) = (&setup.role, setup.handling.verify);
-        let outbox = match &mut self.outbox {
-            Some(outbox) => outbox,
+        let outgoing = match &mut self.outgoing {
+            Some(outgoing) => outgoing,
             none => none.insert(transport.allocate(step.capacity)?.lend()),
         };
         let (layout, own) =
-            (Layout::new(step.size, step.window, setup.handling), outbox.borrow_back()?);
+            (Layout::new(step.size, step.window, setup.handling), outgoing.borrow_back()?);
         for message in layout.messages(0) {
             let payload = Payload::new(step.seed, rank.number);
             payload.fill(&mut Area::Own(&mut own[message]), 0..step.size)?;
@@ -54,7 +54,7 @@ impl Unreliable {
         let partners = Payload::new(step.seed, role.partners[0]);
         let mut end = Endpoint::new(
             transport,
-            (outbox, layout.burst(0)),
+            (outgoing, layout.burst(0)),
             partners,
             verify,
             step,
@@ -87,8 +87,8 @@ fn ping_pong<T: Datagram>(
     let mut pings = Pings::new(end.first);
     pings.run(end, end.step.warm_up, true, timer)?;
     let lost = Some(pings.run(end, end.step.samples, false, timer)?);
-    let tally = Finished { elapsed: timer.since_start(), lost, next_window: pings.next };
-    send_mail(rank, role.partners[0], &pings.next).map(|()| tally)
+    let finished = Finished { elapsed: timer.since_start(), lost, next_window: pings.next };
+    send_mail(rank, role.partners[0], &pings.next).map(|()| finished)
 }
 
 fn stream<T: Datagram>(
