@@ -8,7 +8,7 @@ use rustix::fs::{
 };
 use rustix::mm::{MprotectFlags, ProtFlags, mprotect};
 use rustix::process::{Resource, getrlimit};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
@@ -17,6 +17,8 @@ use std::rc::Rc;
 const FEW_LINKS: usize = 16;
 const MAX_SLOTS: usize = 256;
 const MIN_SLOTS: usize = 16;
+/// Past this many separate ranges of a peer's arena, all that lies between them is readable too.
+const MAX_RANGES: usize = 8;
 
 /// The slots in each ring of a rank with this many links.
 fn slots_for(links: usize) -> usize {
@@ -106,8 +108,10 @@ pub(super) struct PeerArena {
     mapping: Mapping,
     /// The peer's ring for this link, which is readable.
     pub(super) ring: *const Ring,
-    /// The start and end of the other readable bytes.
-    readable: Cell<(usize, usize)>,
+    /// The other readable bytes.
+    readable: RefCell<Vec<Range<usize>>>,
+    /// The start and end of the one of those that was last used.
+    current: Cell<(usize, usize)>,
 }
 
 impl PeerArena {
@@ -127,11 +131,15 @@ impl PeerArena {
             ));
         }
         let mapping = Mapping::shared(file.as_fd(), len, ProtFlags::empty())?;
-        let arena =
-            Self { ring: ring_in(&mapping, link, links), mapping, readable: Cell::default() };
+        let arena = Self {
+            ring: ring_in(&mapping, link, links),
+            mapping,
+            readable: RefCell::new(Vec::with_capacity(MAX_RANGES)),
+            current: Cell::default(),
+        };
         arena.allow_reading(ring_bytes(link, links))?;
         if whole {
-            arena.widen(0, len)?;
+            arena.select(0, len)?;
         }
         Ok(arena)
     }
@@ -139,22 +147,34 @@ impl PeerArena {
     /// The address of `len` readable bytes.
     #[inline]
     pub(super) fn source(&self, offset: usize, len: usize) -> Result<*const u8> {
-        let (start, end) = self.readable.get();
+        let (start, end) = self.current.get();
         if offset < start || offset.saturating_add(len) > end {
-            self.widen(offset, len)?;
+            self.select(offset, len)?;
         }
         Ok(self.mapping.address().wrapping_add(offset))
     }
 
-    /// Needed only where a page fault follows anyway, which in a benchmark is during the warm-up.
+    /// Makes the bytes current. That takes a system call only where a page fault follows anyway,
+    /// which in a benchmark is during the warm-up.
     #[cold]
-    fn widen(&self, offset: usize, len: usize) -> Result<()> {
+    fn select(&self, offset: usize, len: usize) -> Result<()> {
         Burst::of(len).at(offset).check(self.mapping.len())?;
-        let wanted = match self.readable.get() {
-            (_, 0) => offset..offset + len,
-            (start, end) => start.min(offset)..end.max(offset + len),
-        };
-        self.allow_reading(wanted).map(|pages| self.readable.set((pages.start, pages.end)))
+        let (mut readable, mut wanted) = (self.readable.borrow_mut(), offset..offset + len);
+        let known = readable.iter().find(|it| it.start <= wanted.start && wanted.end <= it.end);
+        if let Some(range) = known {
+            self.current.set((range.start, range.end));
+            return Ok(());
+        }
+        let full = readable.len() == MAX_RANGES;
+        for other in
+            readable.extract_if(.., |it| full || (it.start <= offset + len && offset <= it.end))
+        {
+            wanted = wanted.start.min(other.start)..wanted.end.max(other.end);
+        }
+        let pages = self.allow_reading(wanted)?;
+        self.current.set((pages.start, pages.end));
+        readable.push(pages);
+        Ok(())
     }
 
     /// Takes bytes of the arena, and returns all those that share their pages.
