@@ -68,3 +68,24 @@ fn a_port_that_goes_down_ends_the_run() {
     let (ended, _) = on_three_hosts("coll --test allreduce --sizes 8 --iters 100000", Some(fault));
     ended.assert_failed(3, &["while measuring allreduce by recursive-doubling at size 8"]);
 }
+
+/// Every pair of ranks on different hosts exchanges queue pair numbers.
+#[test]
+fn the_launchers_messages_for_an_alltoall_grow_with_the_ranks_and_not_the_pairs() {
+    let count = |ranks: u64| {
+        let (ended, _) = on_three_hosts(
+            &format!(
+                "coll --test alltoall --sizes 1K --iters 1 --rounds 1 --ranks {ranks} \
+                 --timeout 600s --rank-output"
+            ),
+            None,
+        );
+        assert_eq!(ended.rows()[0].ranks, Some(ranks));
+        let line = ended.output.stderr.lines().find(|line| line.starts_with("[launcher]")).unwrap();
+        let numbers = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<u64>().ok()));
+        (numbers[0], numbers[2])
+    };
+    let ((few, _), (many, forwarded)) = (count(6), count(18));
+    assert!(many <= 3 * few, "{few} messages for 6 ranks, and {many} for 18");
+    assert_eq!(forwarded, 0);
+}

@@ -37,7 +37,7 @@ fn repeats_are_separate_runs_under_one_csv_header() {
 
 #[test]
 fn json_is_whole_even_when_nothing_starts() {
-    let ended = run(&mut fabbench("p2p --hosts a,b --ssh false --format json"));
+    let ended = run(&mut fabbench("p2p --hosts a,a --ssh false --format json"));
     ended.assert_failed(3, &["a: "]);
     let document: serde_json::Value = serde_json::from_str(&ended.output.stdout).unwrap();
     assert!(document.to_string().contains("\"complete\":false"), "{document}");

@@ -30,7 +30,9 @@ mod transport;
 
 pub use burst::Burst;
 pub use error::{Error, ErrorKind, Result};
-pub use mailbox::{Mailbox, ThreadMailbox, allgather, barrier, exchange, receive_mail, send_mail};
+pub use mailbox::{
+    Mailbox, TcpMailbox, ThreadMailbox, allgather, barrier, exchange, receive_mail, send_mail,
+};
 pub use memory::{Buffer, Exposed, Lent, MemoryKind, Remote};
 pub use transport::{
     Access, Arrival, Datagram, Description, Messaging, Received, Rma, Sent, Transport,

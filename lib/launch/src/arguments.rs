@@ -2,21 +2,26 @@
 
 use std::collections::HashSet;
 use std::env;
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
 use crate::hosts::{self, Slots};
-use crate::join::{Joining, Rendezvous, Token};
+use crate::join::{Joining, Rendezvous, TOKEN_VARIABLE, Token};
 use crate::placement::{Route, distribute};
 use crate::site::{self, Membership};
 use crate::{BadInput, DefaultRanks, Identity, MAX_RANKS, Placement};
 
+/// More than the longest secret takes in any encoding.
+const MAX_TOKEN_FILE_BYTES: u64 = 4096;
+
 /// The arguments that say where to run.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct Where {
-    /// Hosts to run on, such as a,b or 'node[01-16]'; a,a is two ranks on a [default: the Slurm or
-    /// PBS allocation, else this host]
+    /// Hosts to run on, such as a,b or 'node[01-16]'; a,a is two ranks on a [default: the Slurm,
+    /// PBS or LSF allocation, else this host]
     #[arg(long, value_name = "LIST", conflicts_with = "hostfile")]
     pub hosts: Option<String>,
     /// A file of hosts, as Slurm, PBS, Open MPI or MPICH write it
@@ -37,7 +42,7 @@ pub struct Where {
     /// Join ranks started by hand, where rank 0 listens; the job's secret is in FABBENCH_TOKEN
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "join_dir")]
     pub join: Option<String>,
-    /// With --join: this process's rank, from 0
+    /// With --join: this process's rank, from 0 [default: JOB_COMPLETION_INDEX]
     #[arg(long, value_name = "N", requires_all = ["join", "ranks"])]
     pub rank: Option<usize>,
     /// With --join: a file that holds the job's secret
@@ -73,8 +78,10 @@ impl Where {
     fn place(&self, default: DefaultRanks, here: &Identity) -> Result<Placement, BadInput> {
         let slurm = site::slurm_allocation()?;
         let nodes: HashSet<_> = slurm.iter().flatten().map(|slots| slots.host.clone()).collect();
-        let offered =
-            self.listed()?.or(slurm).map_or_else(site::pbs_allocation, |slots| Ok(Some(slots)))?;
+        let offered = self
+            .listed()?
+            .or(slurm)
+            .map_or_else(site::other_allocation, |slots| Ok(Some(slots)))?;
         let named = offered.is_some();
         let offered =
             offered.unwrap_or_else(|| vec![Slots { host: here.host_name.clone(), count: 1 }]);
@@ -102,23 +109,23 @@ impl Where {
 
     /// This process's part, if something else started one process for each rank.
     fn joining(&self) -> Result<Option<Joining>, BadInput> {
-        let by_hand = self.rank.zip(self.ranks).map(|(rank, size)| Membership {
-            rank,
-            size,
-            job: Vec::new(),
-        });
-        let Some(Membership { rank, size, job }) = by_hand.or_else(site::membership) else {
+        let given = self.rank.zip(self.ranks).map(|(rank, size)| Membership::by_hand(rank, size));
+        let found = match given {
+            Some(given) => Some(given),
+            None => site::membership(self.ranks, self.join.is_some())?,
+        };
+        let Some(Membership { rank, size, job, address, by_hand }) = found else {
             return match self.join {
                 Some(_) => Err(BadInput("--join needs --rank and --ranks".to_owned())),
                 None => Ok(None),
             };
         };
         self.check_membership(rank, size)?;
-        let rendezvous = match &self.join {
+        let rendezvous = match self.join.as_ref().or(address.as_ref()) {
             Some(address) => self.address(address)?,
             None => self.files(&job),
         };
-        Ok(Some(Joining { rank, size, rendezvous, by_hand: self.rank.is_some() }))
+        Ok(Some(Joining { rank, size, rendezvous, by_hand }))
     }
 
     fn check_membership(&self, rank: usize, size: usize) -> Result<(), BadInput> {
@@ -130,7 +137,7 @@ impl Where {
         ];
         let why = if let Some((flag, _)) = placing.iter().find(|(_, given)| *given) {
             format!(
-                "this is one of {size} processes started by srun, mpirun or hand, so the ranks are placed already; drop {flag}, or start a single process"
+                "this is one of {size} processes started by srun, mpirun, another launcher or hand, so the ranks are placed already; drop {flag}, or start a single process"
             )
         } else if size > MAX_RANKS {
             format!("{size} ranks exceed the limit of {MAX_RANKS}")
@@ -153,7 +160,22 @@ impl Where {
         let port = port.parse().ok().filter(|&port| port != 0).ok_or_else(bad)?;
         let host = host.trim_matches(['[', ']']).to_owned();
         hosts::check_name(&host).map_err(|_| bad())?;
-        Ok(Rendezvous::Address { host, port, token: Token::given(self.token_file.as_deref())? })
+        Ok(Rendezvous::Address { host, port, token: self.token()? })
+    }
+
+    /// From the file if one is named, and else from the environment.
+    fn token(&self) -> Result<Token, BadInput> {
+        let mut bytes = Vec::new();
+        match &self.token_file {
+            Some(path) => File::open(path)
+                .and_then(|file| file.take(MAX_TOKEN_FILE_BYTES).read_to_end(&mut bytes))
+                .map(drop)
+                .map_err(|error| BadInput(format!("--token-file {}: {error}", path.display())))?,
+            None => bytes = env::var_os(TOKEN_VARIABLE).unwrap_or_default().into_encoded_bytes(),
+        }
+        Token::from_secret(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|why| {
+            BadInput(format!("to join, {why}, in {TOKEN_VARIABLE} or --token-file; `openssl rand -hex 16` makes one"))
+        })
     }
 
     fn files(&self, job: &[u8]) -> Rendezvous {

@@ -143,7 +143,7 @@ pub fn read_file(path: &Path) -> Result<Vec<Slots>, BadInput> {
     parse_file(&encoding_rs::UTF_8.decode(&bytes).0).map_err(bad)
 }
 
-fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
+pub fn parse_file(text: &str) -> Result<Vec<Slots>, String> {
     let text = text.replace("\r\n", "\n");
     let lines = (1..).zip(text.split(['\n', '\r']));
     let table = (lines.clone().take(MAX_TITLE_LINES))

@@ -5,15 +5,26 @@ use std::fs;
 use std::path::Path;
 
 use crate::hosts::{self, Slots};
+use crate::join::TOKEN_VARIABLE;
 use crate::{BadInput, MAX_RANKS};
 
-/// This process's place among the copies that `srun` or `mpirun` started.
+/// This process's place among the copies that `srun`, `mpirun` or the like started.
 #[derive(Debug)]
 pub struct Membership {
     pub rank: usize,
     pub size: usize,
     /// The same in all copies, and different in any other job.
     pub job: Vec<u8>,
+    /// Where rank 0 is to listen, if the launcher says.
+    pub address: Option<String>,
+    /// Whether the copies may start far apart in time.
+    pub by_hand: bool,
+}
+
+impl Membership {
+    pub fn by_hand(rank: usize, size: usize) -> Self {
+        Self { rank, size, job: Vec::new(), address: None, by_hand: true }
+    }
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -29,21 +40,64 @@ fn member(rank: &str, size: &str, job: impl FnOnce() -> Vec<u8>) -> Option<Membe
         rank: variable(rank)?.parse().ok()?,
         size: variable(size)?.parse().ok()?,
         job: job(),
+        address: None,
+        by_hand: false,
     })
 }
 
-/// `None` unless there are several copies. MPI comes first, because inside an allocation its
-/// ranks inherit the variables of the step that holds its daemons.
-pub fn membership() -> Option<Membership> {
+/// `None` unless there are several copies. `ranks` is `--ranks`, which gives the size where the
+/// launcher does not. With `joins`, an Indexed Job of Kubernetes counts too.
+///
+/// The launcher that is usually innermost comes first: MPI's ranks, for one, inherit the variables
+/// of the Slurm step that holds its daemons.
+pub fn membership(ranks: Option<usize>, joins: bool) -> Result<Option<Membership>, BadInput> {
+    let flux = || values(&["FLUX_JOB_ID", "FLUX_JOB_ID_PATH", "FLUX_KVS_NAMESPACE"]);
+    let several = |membership: &Membership| membership.size > 1;
+    let pod = variable("JOB_COMPLETION_INDEX").filter(|_| joins).and_then(|it| it.parse().ok());
+    let known = (variable("TORCHELASTIC_RUN_ID").and_then(|_| torch()))
+        .or_else(|| member("FLUX_TASK_RANK", "FLUX_JOB_SIZE", flux).filter(several))
+        .or_else(mpi_or_slurm);
+    let membership = match known {
+        None => pals(ranks)?,
+        known => known,
+    };
+    Ok(membership
+        .or_else(|| pod.zip(ranks).map(|(rank, size)| Membership::by_hand(rank, size)))
+        // A training pod has these variables in every shell, so only the token shows a wish to join.
+        .or_else(|| variable(TOKEN_VARIABLE).and_then(|_| torch()))
+        .filter(several))
+}
+
+/// PyTorch's variables. Its own store may hold `MASTER_PORT`, so rank 0 listens on the next port.
+fn torch() -> Option<Membership> {
+    let port = variable("MASTER_PORT")?.parse::<u16>().ok()?.checked_add(1)?;
+    let address = Some(format!("{}:{port}", variable("MASTER_ADDR")?));
+    Some(Membership { address, by_hand: true, ..member("RANK", "WORLD_SIZE", Vec::new)? })
+}
+
+/// Cray's `mpiexec` does not always say how many copies it started.
+fn pals(ranks: Option<usize>) -> Result<Option<Membership>, BadInput> {
+    let Some(rank) = variable("PALS_RANKID").and_then(|rank| rank.parse().ok()) else {
+        return Ok(None);
+    };
+    let size = variable("PMI_SIZE").and_then(|size| size.parse().ok()).or(ranks).ok_or_else(|| {
+        let why = "PALS (mpiexec or aprun) started this process and does not say how many others; \
+                   add --ranks with the number that you gave to -n";
+        BadInput(why.to_owned())
+    })?;
+    Ok(Some(Membership { rank, size, job: values(&["PALS_APID"]), address: None, by_hand: false }))
+}
+
+fn mpi_or_slurm() -> Option<Membership> {
     let step = || values(&["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     let open_mpi = || values(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
     // `srun --pty bash` has a whole step's variables, and a batch script submitted there inherits them.
     let interactive = variable("SLURM_PTY_PORT").is_some() && !task_lacks_terminal();
-    let in_a_step = !interactive && !task_is_batch_script();
+    // Flux may itself be a step, and its jobs are then not that step's tasks.
+    let in_a_step = !interactive && !task_is_batch_script() && variable("FLUX_URI").is_none();
     member("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi)
         .or_else(|| variable("MPI_LOCALNRANKS").and(member("PMI_RANK", "PMI_SIZE", hydra_job)))
         .or_else(|| member("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", step).filter(|_| in_a_step))
-        .filter(|membership| membership.size > 1)
 }
 
 /// A step that is started from an interactive one inherits `SLURM_PTY_PORT`, but not the terminal.
@@ -110,11 +164,18 @@ fn task_counts(text: &str) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The nodes of the PBS or Torque job, with their slots.
-pub fn pbs_allocation() -> Result<Option<Vec<Slots>>, BadInput> {
-    let read = |path: String| hosts::read_file(Path::new(&path));
-    variable("PBS_NODEFILE")
-        .map(read)
-        .transpose()
-        .map_err(|bad| BadInput(format!("PBS_NODEFILE: {bad}")))
+/// The nodes of the PBS, Torque or LSF job, with their slots.
+pub fn other_allocation() -> Result<Option<Vec<Slots>>, BadInput> {
+    for name in ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE"] {
+        if let Some(path) = variable(name) {
+            let slots = hosts::read_file(Path::new(&path));
+            return slots.map(Some).map_err(|bad| BadInput(format!("{name}: {bad}")));
+        }
+    }
+    // This is `HOST SLOTS HOST SLOTS ...`.
+    let Some(list) = variable("LSB_MCPU_HOSTS") else { return Ok(None) };
+    let words = Vec::from_iter(list.split_whitespace());
+    let lines = Vec::from_iter(words.chunks(2).map(|pair| pair.join(" ")));
+    let slots = hosts::parse_file(&lines.join("\n"));
+    slots.map(Some).map_err(|why| BadInput(format!("LSB_MCPU_HOSTS: {why}")))
 }

@@ -9,6 +9,11 @@
 #![doc = include_str!("../../examples/rc.rs")]
 //! ```
 //!
+//! # Writes between two hosts
+//! ```no_run
+#![doc = include_str!("../../examples/write.rs")]
+//! ```
+//!
 //! # A datagram, with the wrappers alone
 //! ```no_run
 #![doc = include_str!("../../examples/datagram.rs")]

@@ -3,10 +3,11 @@
 use fabbench_fabric::shm::{self, Shm};
 use fabbench_fabric::tcp::{self, Tcp};
 use fabbench_fabric::{
-    Buffer, Burst, ErrorKind, Mailbox, Messaging, ThreadMailbox, Transport, allgather, barrier,
-    conformance,
+    Buffer, Burst, ErrorKind, Mailbox, Messaging, TcpMailbox, ThreadMailbox, Transport, allgather,
+    barrier, conformance,
 };
 use std::collections::HashSet;
+use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -172,4 +173,55 @@ fn with_many_links_shm_maps_a_few_pages_of_each_peer_and_its_short_rings_wrap() 
     // The owner has two blocks and a ring for each peer. The peer maps one block and the ring.
     let pages_a_pair = resident[0].unwrap() as f64 * 1024.0 / (block * RANKS * RANKS) as f64;
     assert!((3.0..7.0).contains(&pages_a_pair), "{pages_a_pair} pages for each pair");
+}
+
+#[test]
+fn a_tcp_mailbox_admits_only_its_secret_and_posts_without_waiting() {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let join =
+        |rank, secret, timeout| TcpMailbox::join_with_secret(rank, &address, secret, timeout);
+    let (secret, long) = ("0123456789abcdef", "\"é\n".repeat(1 << 18));
+    let talk = |rank: usize| {
+        let mut mailbox = join(rank, secret, TIMEOUT).unwrap();
+        mailbox.post(1 - rank, long.clone()).unwrap();
+        assert!(mailbox.take(1 - rank, TIMEOUT).unwrap() == Some(long.clone()));
+        barrier(&mut mailbox, &[1 - rank]).unwrap();
+        mailbox
+    };
+    assert_eq!(join(0, "short", TIMEOUT).err().unwrap().kind(), ErrorKind::InvalidInput);
+    std::thread::scope(|scope| {
+        let listener = scope.spawn(|| drop(talk(0)));
+        let refusal = join(1, "another job's secret", Duration::from_secs(1)).err().unwrap();
+        assert!(refusal.to_string().contains("cannot meet rank 0"), "{refusal}");
+        let mut mailbox = talk(1);
+        listener.join().unwrap();
+        assert!(mailbox.take(0, TIMEOUT).unwrap_err().to_string().contains("rank 0 has ended"));
+    });
+}
+
+#[test]
+fn with_many_links_shm_reads_messages_from_anywhere_in_a_peers_buffer() {
+    const LEN: usize = 5000;
+    let offsets = (0..60).map(|message| message * 7919 % 97 * 10_007);
+    let content = |at: usize| (at % 251) as u8;
+    ThreadMailbox::run(2, TIMEOUT, |mailbox| {
+        let (peers, deadline) = ([1 - mailbox.rank(); 17], Instant::now() + TIMEOUT);
+        let mut shm = Shm::connect(&shm::Config::default(), mailbox, &peers).unwrap();
+        let [mut source, mut sink] = [1 << 20, LEN].map(|len| shm.allocate(len).unwrap().lend());
+        source
+            .borrow_back()
+            .unwrap()
+            .iter_mut()
+            .zip(0..)
+            .for_each(|(byte, at)| *byte = content(at));
+        for offset in offsets.clone() {
+            shm.send(16, &source, Burst::of(LEN).at(offset)).unwrap();
+            let received = shm.recv(16, &sink, Burst::of(LEN)).unwrap();
+            shm.wait_received(received, deadline).unwrap();
+            assert_eq!(
+                sink.borrow_back().unwrap(),
+                Vec::from_iter((offset..offset + LEN).map(content))
+            );
+        }
+    });
 }

@@ -3,7 +3,7 @@
 //! A host is reached at the address that its connection to the launcher uses, so mail stays on the
 //! network that carries the other control messages.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::Identity;
@@ -49,17 +49,22 @@ impl Routes {
         }
         let mut hosts = HashMap::<&Identity, Vec<_>>::new();
         agents.iter().for_each(|agent| hosts.entry(&agent.0.identity).or_default().push(agent));
-        let (mut routes, here, several) = (Self::default(), Identity::here(), hosts.len() > 1);
+        let (mut routes, here) = (Self::default(), Identity::here());
+        // Containers with different names may still share one loopback interface.
+        let networks = hosts.keys().map(|host| (&host.boot_id, &host.network_namespace));
+        let only_loopback = HashSet::<_>::from_iter(networks).len() == 1;
         for (identity, on_host) in hosts {
             let ((relay, relay_ranks), others) = (on_host[0], &on_host[1..]);
             let ip = if *identity == here { launcher_ip } else { relay.own_ip };
-            let ip = ip.filter(|ip| several && !ip.is_loopback());
+            let ip = ip.filter(|ip| !only_loopback && !ip.is_loopback());
             let address = |hello: &Hello, ip: Option<IpAddr>| {
                 Some(SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), hello.mail_port?))
             };
             let listen_at = address(relay, ip);
             let all = Vec::from_iter(on_host.iter().flat_map(|(_, ranks)| *ranks).copied());
-            routes.between_hosts.push(route(&all, ip.and(listen_at)));
+            routes
+                .between_hosts
+                .push(route(&all, listen_at.filter(|_| only_loopback || ip.is_some())));
             let own = others.iter().map(|(hello, ranks)| route(ranks, address(hello, None)));
             let told = AgentRoutes { listen_at, is_relay: true, own: own.collect() };
             routes.agents.insert(relay_ranks[0], told);

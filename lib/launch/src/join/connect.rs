@@ -2,14 +2,14 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use super::{Contact, Handshake, Joining, Rendezvous, Token};
 use crate::agent;
-use crate::wait::{Watch, after};
+use crate::wait::after;
 use crate::wire::Slot;
 
 /// How long one address is tried alone before the next is tried beside it.
@@ -104,31 +104,10 @@ fn connect_to_host(
     let share = deadline.saturating_duration_since(Instant::now()) / addresses.len().max(1) as u32;
     let mut last = Err(io::Error::other("the name has no address"));
     for address in addresses {
-        last = connect_to_address(address, token, share.max(ATTEMPT_DELAY));
+        last = Handshake::connect(address, token, share.max(ATTEMPT_DELAY));
         if last.is_ok() {
             break;
         }
     }
     last
-}
-
-fn connect_to_address(
-    address: SocketAddr,
-    token: &Token,
-    timeout: Duration,
-) -> io::Result<TcpStream> {
-    let mut handshake = Handshake::client(TcpStream::connect_timeout(&address, timeout)?)?;
-    let deadline = after(timeout);
-    loop {
-        let mut watch = Watch::new();
-        handshake.watch(&mut watch, ());
-        watch.until(deadline);
-        let cause = match handshake.advance(token) {
-            Ok(true) => return Ok(handshake.stream),
-            Ok(false) if Instant::now() < deadline => continue,
-            _ if handshake.is_challenged() => "what listens there has another token",
-            _ => "what listens there is not rank 0",
-        };
-        return Err(io::Error::other(cause));
-    }
 }

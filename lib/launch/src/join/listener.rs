@@ -80,7 +80,7 @@ impl Listener {
         key: impl Fn(ListenerEvent) -> K,
     ) {
         for (&number, (handshake, _)) in &self.pending {
-            handshake.watch(watch, key(ListenerEvent::Pending(number)));
+            watch.add(key(ListenerEvent::Pending(number)), handshake.stream.as_fd(), PollFlags::IN);
         }
         watch.add(key(ListenerEvent::NewConnection), self.socket.as_fd(), PollFlags::IN);
     }

@@ -2,18 +2,15 @@
 
 mod connect;
 mod contact;
-mod handshake;
 mod listener;
-mod token;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use connect::{follow, serve_node};
 pub use contact::{CONTACT_VARIABLE, Contact};
-pub use handshake::Handshake;
+pub use fabbench_token::{Handshake, TOKEN_VARIABLE, Token};
 pub use listener::{Listener, ListenerEvent};
-pub use token::{TOKEN_VARIABLE, Token};
 
 /// This process's part in a job whose processes were all started by something else.
 #[derive(Debug, Clone)]

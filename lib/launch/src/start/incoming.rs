@@ -17,7 +17,7 @@ use crate::wire::Slot;
 use crate::{HostFailure, Placement};
 
 /// Settings of the user's allocation that would shrink or reshape a step of one agent a node.
-const STEP_VARIABLES: [&str; 12] = [
+const STEP_VARIABLES: [&str; 13] = [
     "SLURM_CPUS_PER_GPU",
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
@@ -25,6 +25,7 @@ const STEP_VARIABLES: [&str; 12] = [
     "SLURM_NTASKS_PER_CORE",
     "SLURM_NTASKS_PER_SOCKET",
     "SLURM_NTASKS_PER_GPU",
+    "SLURM_THREADS_PER_CORE",
     "SLURM_DISTRIBUTION",
     "SLURM_EXACT",
     "SLURM_EXCLUSIVE",

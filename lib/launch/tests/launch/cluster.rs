@@ -36,7 +36,7 @@ fn a_job_runs_through_sshd() {
         "FI_X=1 X=1",
         "--hosts node[02-03] --ppn 2 --say '3:env FI_X' --say '3:env X'",
     ));
-    assert_eq!(ended.assignments(), TWO_BY_TWO);
+    assert_eq!(ended.places(), TWO_BY_TWO);
     assert_eq!(ended.replies(), ["1", "unset"]);
 }
 
@@ -91,11 +91,12 @@ fn in_an_allocation_ranks_start_through_srun() {
     let allocation = "salloc -Q -w node[02-03] -N2 --ntasks-per-node=2";
     let ended = run(&mut on(
         &SLURM,
-        allocation,
-        "--say '3:env SLURM_STEP_NUM_TASKS' --say '3:env FABBENCH_CONTACT'",
+        &format!("{allocation} env SLURM_THREADS_PER_CORE=1"),
+        "--say '3:env SLURM_STEP_NUM_TASKS' --say '3:env FABBENCH_CONTACT' \
+         --say '3:env SLURM_THREADS_PER_CORE'",
     ));
-    assert_eq!(ended.assignments(), TWO_BY_TWO);
-    assert_eq!(ended.replies(), ["2", "unset"]);
+    assert_eq!(ended.places(), TWO_BY_TWO);
+    assert_eq!(ended.replies(), ["2", "unset", "unset"]);
     let ended = run(&mut on(&SLURM, allocation, "--remote-binary /no/such/fabbench"));
     ended.assert_failed(
         3,
@@ -130,7 +131,7 @@ fn a_batch_script_is_one_launcher() {
 fn srun_fabbench_is_one_job_with_one_output() {
     require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
     let step = "srun -Q -w node[02-03] -N2 --ntasks-per-node=2";
-    assert_eq!(run(&mut on(&SLURM, step, "")).assignments(), TWO_BY_TWO);
+    assert_eq!(run(&mut on(&SLURM, step, "")).places(), TWO_BY_TWO);
     assert!(files_in(SLURM.out()).iter().all(|name| !name.starts_with(".fabbench")));
 
     let job = Running::ready(&mut on(&SLURM, step, "--hold"));
@@ -155,7 +156,7 @@ fn mpirun_fabbench_is_one_job_with_one_output() {
             Cluster::available() && Path::new(program).exists(),
             "a cluster, Open MPI and MPICH"
         );
-        assert_eq!(run(&mut on(&SSH, starter, "")).assignments(), TWO_BY_TWO);
+        assert_eq!(run(&mut on(&SSH, starter, "")).places(), TWO_BY_TWO);
     }
 }
 
@@ -165,5 +166,39 @@ fn thousands_of_ranks_start_and_end() {
     require!(Cluster::available(), Cluster::NEEDS);
     let cluster = Cluster::start(16).unwrap();
     let ended = run(&mut on(&cluster, "", "--hosts node[01-16] --ppn 256 --rounds 3"));
-    assert_eq!(ended.assignments()[4095], "node16 4095/4096 local 255/256");
+    assert_eq!(ended.places()[4095], "node16 4095/4096 local 255/256");
+}
+
+/// Starts a copy on each of two hosts, as another launcher would, with `#` as its rank.
+fn start_copies(variables: &str, arguments: &str) -> Ended {
+    let start = |rank: usize, host| {
+        let mut command = SSH.command(host, "env").unwrap();
+        command.args(variables.replace('#', &rank.to_string()).split(' ')).arg(FIXTURE);
+        Running::start(&mut launching(command, arguments))
+    };
+    let (follower, leader) = (start(1, "node03"), start(0, "node02"));
+    assert_eq!(follower.end().out, "");
+    leader.end()
+}
+
+#[test]
+fn the_copies_that_other_launchers_start_are_one_job() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let token = format!("FABBENCH_TOKEN={TOKEN}");
+    let torch = "RANK=# WORLD_SIZE=2 MASTER_ADDR=node02 MASTER_PORT=29500";
+    let folder = tempfile::TempDir::new().unwrap();
+    let shared = format!("--join-dir {}", folder.path().display());
+    for (variables, arguments) in [
+        ("FLUX_TASK_RANK=# FLUX_JOB_SIZE=2 FLUX_JOB_ID=f1", shared.as_str()),
+        ("PALS_RANKID=# PALS_APID=1 PMI_SIZE=2", &shared),
+        ("PALS_RANKID=# PALS_APID=2", &format!("{shared} --ranks 2")),
+        (&format!("JOB_COMPLETION_INDEX=# {token}"), "--join node02:7471 --ranks 2"),
+        (&format!("{torch} {token}"), ""),
+    ] {
+        let ended = start_copies(variables, arguments);
+        assert_eq!(ended.places(), ["node02 0/2 local 0/1", "node03 1/2 local 0/1"], "{variables}");
+    }
+    start_copies("PALS_RANKID=#", "").assert_failed(2, &["PALS", "add --ranks"]);
+    start_copies(&format!("{torch} TORCHELASTIC_RUN_ID=a"), "")
+        .assert_failed(2, &["FABBENCH_TOKEN"]);
 }

@@ -51,7 +51,7 @@ fn ranks_join_in_any_order_and_only_rank_0_prints() {
         assert_eq!((follower.status, follower.out + &follower.err), (Some(0), String::new()));
     }
     let ended = leader.end();
-    assert!(ended.assignments()[2].ends_with("2/3 local 2/3"));
+    assert!(ended.places()[2].ends_with("2/3 local 2/3"));
     assert_eq!(ended.replies(), ["unset"]);
 }
 

@@ -12,10 +12,7 @@ use crate::support::*;
 fn ranks_know_their_places_and_talk() {
     let ended = run(&mut launch("--ranks 3 --say 2:hello --rounds 50"));
     let host = Identity::here().host_name;
-    assert_eq!(
-        ended.assignments(),
-        [0, 1, 2].map(|rank| format!("{host} {rank}/3 local {rank}/3"))
-    );
+    assert_eq!(ended.places(), [0, 1, 2].map(|rank| format!("{host} {rank}/3 local {rank}/3")));
     assert_eq!(ended.replies(), ["hello"]);
 }
 
@@ -157,6 +154,6 @@ fn a_low_open_file_limit_is_raised_or_named() {
         shell.args(["-c", &format!("ulimit {limit} 32; exec \"$0\" \"$@\""), FIXTURE]);
         run(&mut launching(shell, "--ranks 24"))
     };
-    assert_eq!(limited("-Sn").assignments().len(), 24);
+    assert_eq!(limited("-Sn").places().len(), 24);
     limited("-n").assert_failed(3, &["could not be started", "ulimit -n"]);
 }

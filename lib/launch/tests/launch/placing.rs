@@ -152,6 +152,8 @@ fn an_allocation_is_the_default() {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, "a\na\nb\nb\n").unwrap();
     assert_eq!(planned(&[("PBS_NODEFILE", file.path().to_str().unwrap())]), "a a b b\n");
+    assert_eq!(planned(&[("LSB_DJOB_HOSTFILE", file.path().to_str().unwrap())]), "a a b b\n");
+    assert_eq!(planned(&[("LSB_MCPU_HOSTS", "a 1 b 3 ")]), "a b b b\n");
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl Site {
 #[test]
 fn two_names_for_one_host_share_local_ranks() {
     let ended = Site::new().run("", "--hosts a,b,a");
-    assert_eq!(ended.assignments(), ["a 0/3 local 0/3", "b 1/3 local 1/3", "a 2/3 local 2/3"]);
+    assert_eq!(ended.places(), ["a 0/3 local 0/3", "b 1/3 local 1/3", "a 2/3 local 2/3"]);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn a_slow_copy_outlasts_the_timeout() {
     let site = Site::new();
     let pieces = fs::metadata(FIXTURE).unwrap().len().div_ceil(256 << 10);
     let slow = format!("sleep {}; PATH=${{PATH#*:}} exec dd \"$@\"", 5.0 / pieces as f64);
-    assert_eq!(site.run(&site.shadow("dd", &slow), "--hosts a --timeout 4").assignments().len(), 2);
+    assert_eq!(site.run(&site.shadow("dd", &slow), "--hosts a --timeout 4").places().len(), 2);
 }
 
 #[test]
@@ -210,8 +210,8 @@ fn a_tolerant_job_goes_on_without_the_hosts_that_fail() {
     let site = Site::new();
     let ended = site.run(REFUSING_B, "--hosts a,b,c --tolerant --say 1:hello");
     assert_eq!(ended.lines("absent "), ["b"]);
-    assert_eq!(ended.assignments(), ["a 0/2 local 0/2", "c 1/2 local 1/2"]);
-    assert!(site.run(REFUSING_B, "--hosts b --tolerant").assignments().is_empty());
+    assert_eq!(ended.places(), ["a 0/2 local 0/2", "c 1/2 local 1/2"]);
+    assert!(site.run(REFUSING_B, "--hosts b --tolerant").places().is_empty());
 }
 
 #[test]

@@ -13,7 +13,14 @@ pub const TOKEN: &str = "0123456789abcdef";
 /// Adds `launch ARGUMENTS`, and hides any scheduler under which the tests run.
 pub fn launching(mut command: Command, arguments: &str) -> Command {
     command.arg("launch").args(shell_words::split(arguments).unwrap());
-    for name in ["SLURM_JOB_ID", "SLURM_PROCID", "PBS_NODEFILE", "XDG_CACHE_HOME"] {
+    for name in [
+        "SLURM_JOB_ID",
+        "SLURM_PROCID",
+        "PBS_NODEFILE",
+        "LSB_DJOB_HOSTFILE",
+        "LSB_MCPU_HOSTS",
+        "XDG_CACHE_HOME",
+    ] {
         command.env_remove(name);
     }
     command
@@ -139,7 +146,7 @@ impl Ended {
 
     /// Each rank as "HOST RANK/SIZE local RANK/COUNT".
     #[track_caller]
-    pub fn assignments(&self) -> Vec<&str> {
+    pub fn places(&self) -> Vec<&str> {
         self.lines("rank ").iter().map(|line| line.split(" pid").next().unwrap()).collect()
     }
 

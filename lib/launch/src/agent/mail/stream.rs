@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFlags;
 use socket2::{Domain, Socket, Type};
 
 use crate::channel::Channel;
@@ -136,7 +138,7 @@ impl Stream {
 
     pub fn watch<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: K) {
         match &self.path {
-            Path::Connecting(handshake) => handshake.watch(watch, key),
+            Path::Connecting(handshake) => watch.add(key, handshake.stream.as_fd(), PollFlags::IN),
             Path::Direct(channel) => channel.watch(watch, key),
             Path::Untried(_) | Path::Launcher => {}
         }

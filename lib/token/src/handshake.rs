@@ -4,18 +4,18 @@
 //! server, if that is right, with its own proof. Until then a stranger costs 64 bytes of memory.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
-use std::os::fd::AsFd;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::token::{Block, Prover, Token, random_block};
-use crate::wait::Watch;
+use crate::{Block, Prover, Token, random_block};
 
 const BLOCK_BYTES: usize = size_of::<Block>();
 
 /// A connection that is not yet proven. It never blocks.
 pub struct Handshake {
+    /// Call [`Handshake::advance`] whenever this is readable. It is left non-blocking.
     pub stream: TcpStream,
     side: Prover,
     challenge: Block,
@@ -28,6 +28,7 @@ impl Handshake {
         Self::new(stream, Prover::Client)
     }
 
+    /// Takes a connection that was just accepted, and sends the challenge.
     pub fn server(stream: TcpStream) -> io::Result<Self> {
         let mut handshake = Self::new(stream, Prover::Server)?;
         handshake.stream.write_all(&handshake.challenge)?;
@@ -40,12 +41,26 @@ impl Handshake {
         Ok(Self { stream, side, challenge: random_block()?, received: Vec::new() })
     }
 
-    pub fn watch<'a, K: Copy>(&'a self, watch: &mut Watch<'a, K>, key: K) {
-        watch.add(key, self.stream.as_fd(), PollFlags::IN);
+    /// Connects and completes the handshake, waiting up to `timeout` for each.
+    pub fn connect(address: SocketAddr, token: &Token, timeout: Duration) -> io::Result<TcpStream> {
+        let mut handshake = Self::client(TcpStream::connect_timeout(&address, timeout)?)?;
+        let start = Instant::now();
+        loop {
+            let left = Timespec::try_from(timeout.saturating_sub(start.elapsed())).ok();
+            // After a failure, in practice EINTR, the loop comes here again.
+            let _ = poll(&mut [PollFd::new(&handshake.stream, PollFlags::IN)], left.as_ref());
+            let cause = match handshake.advance(token) {
+                Ok(true) => return Ok(handshake.stream),
+                Ok(false) if start.elapsed() < timeout => continue,
+                _ if handshake.is_challenged() => "what listens there has another token",
+                _ => "what listens there is not rank 0",
+            };
+            return Err(io::Error::other(cause));
+        }
     }
 
     /// Whether the other end has sent its challenge.
-    pub fn is_challenged(&self) -> bool {
+    fn is_challenged(&self) -> bool {
         self.received.len() >= BLOCK_BYTES
     }
 

@@ -1,5 +1,9 @@
 //! The side channel over which ranks exchange addresses before their links exist.
 
+mod tcp;
+
+pub use tcp::TcpMailbox;
+
 use crate::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -143,11 +147,15 @@ impl Mailbox for ThreadMailbox {
     }
 
     fn take(&mut self, peer: usize, wait: Duration) -> Result<Option<String>> {
-        match self.inboxes.get(peer).ok_or_else(|| has_ended(peer))?.recv_timeout(wait) {
-            Ok(text) => Ok(Some(text)),
-            Err(RecvTimeoutError::Timeout) => Ok(None),
-            Err(RecvTimeoutError::Disconnected) => Err(has_ended(peer)),
-        }
+        take_from(self.inboxes.get(peer).ok_or_else(|| has_ended(peer))?, peer, wait)
+    }
+}
+
+fn take_from(inbox: &Receiver<String>, peer: usize, wait: Duration) -> Result<Option<String>> {
+    match inbox.recv_timeout(wait) {
+        Ok(text) => Ok(Some(text)),
+        Err(RecvTimeoutError::Timeout) => Ok(None),
+        Err(RecvTimeoutError::Disconnected) => Err(has_ended(peer)),
     }
 }
 
