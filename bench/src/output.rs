@@ -90,6 +90,10 @@ impl Output {
         })
     }
 
+    pub fn in_history(&self) -> bool {
+        self.args.in_history
+    }
+
     pub fn label(&self) -> &str {
         &self.args.label
     }

@@ -9,6 +9,7 @@ use crate::job::Job;
 use crate::output::{Output, first_of};
 use fabbench_results::{Round, Series, text};
 use serde::Serialize;
+use std::ops::Range;
 use std::time::Duration;
 
 /// Runs one test of `plan` on groups that share no rank, at the same time, and writes its rows.
@@ -108,11 +109,14 @@ impl<B: Benchmark> Sweep<'_, B> {
                     }
                 }
                 if result.is_err() {
-                    return first_of(result, (0..cases).try_for_each(|case| self.write_rows(case)));
+                    return first_of(result, self.write_rows(0..cases));
                 }
                 self.output.step()?;
-                if left == 1 {
-                    self.write_rows(case)?;
+                // The rows of several groups wait, so that each group's are printed together.
+                if left == 1 && self.groups.len() == 1 {
+                    self.write_rows(case..case + 1)?;
+                } else if left == 1 && case + 1 == cases {
+                    self.write_rows(0..cases)?;
                 }
             }
         }
@@ -160,9 +164,11 @@ impl<B: Benchmark> Sweep<'_, B> {
         Ok(())
     }
 
-    fn write_rows(&mut self, case: usize) -> Result<(), Failure> {
-        self.announce("collecting", case);
-        let mut states = self.groups.iter_mut().filter_map(|group| group.cases.get_mut(case));
+    fn write_rows(&mut self, cases: Range<usize>) -> Result<(), Failure> {
+        self.announce("collecting", cases.start);
+        let groups = self.groups.iter_mut();
+        let mut states =
+            groups.flat_map(|group| group.cases.iter_mut().take(cases.end).skip(cases.start));
         states.try_for_each(|state| match std::mem::take(&mut state.rounds) {
             rounds if rounds.is_empty() => Ok(()),
             rounds => self.output.row(&state.case.series, &rounds),

@@ -4,6 +4,9 @@ mod affinity;
 mod memory;
 mod preflight;
 mod record;
+mod supervisor;
+
+pub use supervisor::Supervisor;
 
 use crate::cli::{JobArgs, PerHost};
 use crate::control::{Launcher, OnFault, Phase};
@@ -43,8 +46,7 @@ struct RankState {
 #[derive(Clone, Copy, Default)]
 pub struct Purpose {
     pub one_sided: bool,
-    /// For `accept`. Hosts without a usable port do not affect the choice of transport, as long as
-    /// two others have one, and libfabric never falls back to sockets.
+    /// For `accept`: libfabric never falls back to sockets.
     pub tests_fabric: bool,
 }
 
@@ -74,7 +76,9 @@ impl Job {
         Self::new(args, launcher, purpose, OnFault::Abort)
     }
 
-    /// The same for ranks that have started. A rank that is lost meanwhile keeps its number.
+    /// The same for ranks that have started. A rank that is lost meanwhile keeps its number. With
+    /// [`OnFault::Continue`], hosts without a usable port do not affect the choice of transport, as
+    /// long as two others have one.
     pub fn new(
         args: &JobArgs,
         mut launcher: Launcher,
@@ -90,7 +94,9 @@ impl Job {
             let mut readiness =
                 Vec::from_iter(living.map(|host| (&*host.name, host.inventory.readiness())));
             let usable = |(_, host): &(&str, Readiness)| matches!(host, Readiness::Usable(_));
-            if purpose.tests_fabric && readiness.iter().filter(|host| usable(host)).count() > 1 {
+            if on_fault == OnFault::Continue
+                && readiness.iter().filter(|host| usable(host)).count() > 1
+            {
                 readiness.retain(usable);
             }
             let choice = select::choose(&readiness, purpose.one_sided, &options)?;

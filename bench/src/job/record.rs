@@ -9,7 +9,7 @@ use fabbench_fabric::Description;
 use fabbench_results::{RunInfo, Series, text};
 use serde::Serialize;
 use serde_json::{Value, json};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 const LEAST_CPU_SHARE: f64 = 0.9;
@@ -90,8 +90,12 @@ impl Job {
 
     /// Adds the links and CPUs of the hosts that had not connected when the run was described.
     pub fn describe_later_hosts(&self, info: &mut RunInfo) {
-        for (record, host) in info.hosts.iter_mut().zip(&self.hosts) {
-            if record.ranks.iter().all(|rank| rank.get("transport").is_none()) {
+        // After a restart, the job has fewer hosts than the run.
+        let hosts = HashMap::<_, _>::from_iter(self.hosts.iter().map(|host| (&host.name, host)));
+        for record in &mut info.hosts {
+            if let Some(host) = hosts.get(&record.name)
+                && record.ranks.iter().all(|rank| rank.get("transport").is_none())
+            {
                 *record = self.host_record(host);
             }
         }

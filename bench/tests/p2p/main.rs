@@ -6,5 +6,6 @@ pub mod support;
 mod arguments;
 mod model;
 mod one_host;
+mod pairs;
 mod saved;
 mod selftest;

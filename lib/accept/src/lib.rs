@@ -20,7 +20,7 @@ mod verdict;
 
 pub use evidence::{Entry, Evidence, Link, Metric, Reading, Stage};
 pub use layout::{Layout, Port, Rail};
-pub use plan::{MOST_HOSTS, Plan};
+pub use plan::{MOST_HOSTS, Plan, tournament_pairs, tournament_rounds};
 pub use runner::{Backend, Batch, run};
 pub use spec::Spec;
 pub use verdict::{Finding, Part, Preflight, Verdict};

@@ -115,22 +115,25 @@ impl Plan {
     }
 }
 
-/// With an odd number of hosts, one rests in each round.
-pub(crate) fn tournament_rounds(hosts: usize) -> usize {
+/// The rounds in which every host meets every other. Of an odd number, one rests in each round.
+pub fn tournament_rounds(hosts: usize) -> usize {
     if hosts < 2 { 0 } else { hosts.next_multiple_of(2) - 1 }
 }
 
 /// One round of the circle method: seats whose numbers add up to the round's meet, and the one
 /// that would meet itself meets the last host.
-pub(crate) fn tournament(rail: usize, members: &[usize], round: usize) -> Vec<Link> {
-    let seats = tournament_rounds(members.len());
-    let link = |seat: usize| {
+pub fn tournament_pairs(hosts: usize, round: usize) -> impl Iterator<Item = (usize, usize)> {
+    let seats = tournament_rounds(hosts);
+    (0..seats).filter_map(move |seat| {
         let opposite = (round % seats + seats - seat) % seats;
         let partner = if opposite == seat { seats } else { opposite };
-        let to = *members.get(partner).filter(|_| seat < partner)?;
-        Some(Link { rail, from: members[seat], to })
-    };
-    (0..seats).filter_map(link).collect()
+        (seat < partner && partner < hosts).then_some((seat, partner))
+    })
+}
+
+pub(crate) fn tournament(rail: usize, members: &[usize], round: usize) -> Vec<Link> {
+    let link = |(from, to): (usize, usize)| Link { rail, from: members[from], to: members[to] };
+    tournament_pairs(members.len(), round).map(link).collect()
 }
 
 #[cfg(test)]

@@ -76,6 +76,19 @@ impl Placement {
         Self { joining: Some(joining), ..placed }
     }
 
+    /// The same without the ranks of some hosts. The other ranks keep their order.
+    #[must_use]
+    pub fn without(&self, leaves: impl Fn(&str) -> bool) -> Self {
+        let (mut agents, mut places) = (Vec::new(), Vec::new());
+        for agent in &self.agents {
+            let stays = !leaves(&agent.host);
+            places.push(stays.then_some(agents.len()));
+            agents.extend(stays.then(|| agent.clone()));
+        }
+        let agent_of = self.agent_of.iter().filter_map(|&agent| places[agent]).collect();
+        Self { agents, agent_of, ..self.clone() }
+    }
+
     /// Whether something else started the ranks, so that [`Placement::hosts`] cannot name them.
     pub fn is_joined(&self) -> bool {
         self.joining.is_some()

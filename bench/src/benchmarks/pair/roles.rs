@@ -1,24 +1,19 @@
 //! Which rank has which role in a test.
 
 use crate::catalog::{Pattern, Shape, Test};
-use crate::job::Job;
 use crate::protocol::pair::Role;
 
 /// The ranks that run together and their roles. The first is the one whose clock counts.
 pub type Roles = Vec<(usize, Role)>;
 
-/// The groups that run one after another.
-pub fn groups(test: &Test, job: &Job) -> Vec<Roles> {
-    let ranks = job.size();
+/// The ranks of a test that takes the whole job. A test of one pair takes the first two.
+pub fn of_job(test: &Test, ranks: usize) -> Roles {
     match test.shape {
-        Shape::Pair if job.hosts.len() == 1 => vec![pairs(test.pattern, &[(0, 1)])],
-        Shape::Pair => {
-            job.hosts[1..].iter().map(|host| pairs(test.pattern, &[(0, host.ranks[0])])).collect()
-        }
-        Shape::AllPairs => vec![pairs(test.pattern, &halves(ranks))],
+        Shape::Pair => pairs(test.pattern, &[(0, 1)]),
+        Shape::AllPairs => pairs(test.pattern, &halves(ranks)),
+        Shape::Incast => incast(ranks),
+        Shape::Loaded => loaded(&halves(ranks)),
         Shape::Exchange(_) | Shape::Collective(_) => Vec::new(),
-        Shape::Incast => vec![incast(ranks)],
-        Shape::Loaded => vec![loaded(&halves(ranks))],
     }
 }
 

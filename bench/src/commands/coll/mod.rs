@@ -6,10 +6,9 @@ use crate::benchmarks::all_ranks::AllRanksBenchmark;
 use crate::catalog::{COLLECTIVES, Test, find_collectives};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs};
 use crate::commands::history::HistoryArgs;
-use crate::control::OnFault;
 use crate::driver;
 use crate::exit::{Failure, Status, print};
-use crate::job::{Job, Purpose};
+use crate::job::{Purpose, Supervisor};
 use crate::output::Output;
 use crate::protocol::all_ranks::Work;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -95,14 +94,39 @@ fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
     output.check(&placement)?;
     let plan = Plan::new(args, placement.size())?;
     Output::runs(output, |output| {
-        let mut job = Job::start(&args.job, &placement, "coll", Purpose::default())?;
-        job.notes.extend(plan.notes.iter().cloned());
-        plan.tests.iter().try_for_each(|test| {
-            let cases = test.cases.iter().map(|&(call, effort)| (Work::Collective(call), effort));
-            let named = args.measure.sizes.is_some();
-            let benchmark = AllRanksBenchmark::new(test.name, &job, cases.collect(), named);
-            driver::run(&mut job, vec![benchmark], &plan, test.rounds, OnFault::Abort, output)
-                .map(drop)
-        })
+        Supervisor::run(
+            &args.job,
+            &placement,
+            "coll",
+            Purpose::default(),
+            output,
+            |supervisor, output| {
+                plan.tests
+                    .iter()
+                    .try_for_each(|test| measure(supervisor, args, &plan, test.name, output))
+            },
+        )
+    })
+}
+
+fn measure(
+    supervisor: &mut Supervisor,
+    args: &Args,
+    whole: &Plan,
+    name: &str,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let on_fault = supervisor.on_fault;
+    supervisor.on_all_ranks(name, |job| {
+        // The algorithms and sizes depend on the number of ranks, which falls if a host is lost.
+        let plan = Plan::new(args, job.size())?;
+        let Some(test) = plan.tests.iter().find(|test| test.name == name) else {
+            return Ok(Vec::new());
+        };
+        plan.notes.iter().try_for_each(|note| output.note(note.clone()))?;
+        let cases = test.cases.iter().map(|&(call, effort)| (Work::Collective(call), effort));
+        let named = args.measure.sizes.is_some();
+        let benchmark = AllRanksBenchmark::new(test.name, job, cases.collect(), named);
+        driver::run(job, vec![benchmark], whole, test.rounds, on_fault, output)
     })
 }

@@ -1,22 +1,24 @@
 //! `fabbench p2p`: latency and bandwidth between ranks.
 
+mod pairing;
 mod plan;
 
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::{PairBenchmark, roles};
 use crate::catalog::exchange::ExchangePattern;
-use crate::catalog::{Op, P2P_TESTS, Test};
+use crate::catalog::{Op, P2P_TESTS, Pattern, Shape, Test};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
 use crate::commands::history::HistoryArgs;
-use crate::control::OnFault;
 use crate::driver;
-use crate::exit::{Failure, Status, print};
-use crate::job::{Job, Purpose};
-use crate::output::{Output, first_of};
+use crate::exit::{Failure, Status, print, refuse_if};
+use crate::job::{Job, Purpose, Supervisor};
+use crate::output::Output;
 use crate::protocol::all_ranks::{Exchange, Work};
 use crate::protocol::pair::Handling;
 use fabbench_launch::{DefaultRanks, Placement, Where};
+use pairing::Pairing;
+use serde::Serialize;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
@@ -24,6 +26,10 @@ pub struct Args {
     /// Tests to run; OSU's, IMB's and perftest's names work too
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "latency,bw,bibw", value_parser = Test::find)]
     test: Vec<Test>,
+    /// Which hosts are measured with which. With ring and all, pairs that share no host run at the
+    /// same time, and the default sizes are 8 for latency and 1K,1M for bandwidth
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pairs: Pairing,
     /// Show all tests
     #[arg(long)]
     list: bool,
@@ -66,32 +72,60 @@ fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
     let placement = place(&args.job.hosts, &plan)?;
     args.job.check(&placement)?;
     output.check(&placement)?;
-    plan.check_ranks(placement.size())?;
+    plan.tests.iter().try_for_each(|planned| planned.check_ranks(placement.size()))?;
     let purpose = Purpose { one_sided: plan.is_one_sided(), ..Purpose::default() };
     Output::runs(output, |output| {
-        let mut job = Job::start(&args.job, &placement, "p2p", purpose)?;
-        let result = plan.tests.iter().try_for_each(|test| measure(&mut job, &plan, test, output));
-        // The first two hosts are in every first measurement.
-        if job.hosts.len() <= 2 {
-            return result;
-        }
-        first_of(result, output.amend(|info| job.describe_later_hosts(info)))
+        Supervisor::run(&args.job, &placement, "p2p", purpose, output, |supervisor, output| {
+            let plan = PairedPlan { plan: &plan, pairs: args.pairs };
+            plan.plan.tests.iter().try_for_each(|test| measure(supervisor, &plan, test, output))
+        })
     })
 }
 
+/// The plan as the run records it.
+#[derive(Serialize)]
+struct PairedPlan<'a> {
+    #[serde(flatten)]
+    plan: &'a Plan,
+    #[serde(skip_serializing_if = "Pairing::is_first")]
+    pairs: Pairing,
+}
+
 fn measure(
-    job: &mut Job,
-    plan: &Plan,
+    supervisor: &mut Supervisor,
+    recorded: &PairedPlan,
     planned: &Planned,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    if let Some(pattern) = planned.test.pattern() {
-        let benchmark = exchange(job, plan, planned, pattern);
-        driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
+    let (PairedPlan { plan, pairs }, test) = (recorded, &planned.test);
+    let (hosts, on_fault) = (supervisor.first_ranks()?, supervisor.on_fault);
+    refuse_if(
+        hosts.len() < 2 && !pairs.is_first(),
+        "--pairs needs at least two hosts; give --hosts",
+    )?;
+    if test.shape != Shape::Pair || hosts.len() == 1 {
+        return supervisor.on_all_ranks(test.name, |job| {
+            planned.check_ranks(job.size())?;
+            if let Some(pattern) = test.pattern() {
+                let benchmark = exchange(job, plan, planned, pattern);
+                return driver::run(job, vec![benchmark], recorded, plan.rounds, on_fault, output);
+            }
+            let benchmark = PairBenchmark::new(job, plan, planned, roles::of_job(test, job.size()));
+            driver::run(job, vec![benchmark], recorded, plan.rounds, on_fault, output)
+        });
     }
-    for roles in roles::groups(&planned.test, job) {
-        let benchmark = PairBenchmark::new(job, plan, planned, roles);
-        driver::run(job, vec![benchmark], plan, plan.rounds, OnFault::Abort, output)?;
+    let symmetric = matches!(test.pattern, Pattern::TwoWay | Pattern::PingPing);
+    for mut batch in pairs.batches(&hosts, symmetric) {
+        let job = supervisor.job()?;
+        batch.retain(|(from, to)| {
+            [from, to].iter().all(|rank| !job.launcher.lost.contains_key(rank))
+        });
+        let benchmark = |&pair: &(usize, usize)| {
+            PairBenchmark::new(job, plan, planned, roles::pairs(test.pattern, &[pair]))
+        };
+        let benchmarks = batch.iter().map(benchmark).collect();
+        let faults = driver::run(job, benchmarks, recorded, plan.rounds, on_fault, output)?;
+        supervisor.note(faults)?;
     }
     Ok(())
 }

@@ -10,6 +10,9 @@ use crate::measure::payload::Verify;
 use crate::protocol::pair::{Addresses, Handling};
 
 const ATOMIC_BYTES: usize = 8;
+/// The default sizes for many pairs, whose whole sweeps would be slow to measure and to read.
+const FEW_LATENCY_SIZES: &[usize] = &[8];
+const FEW_BANDWIDTH_SIZES: &[usize] = &[1 << 10, 1 << 20];
 
 impl Plan {
     pub fn new(args: &Args) -> Result<Self, Failure> {
@@ -38,6 +41,10 @@ impl Plan {
             "--window applies only to bandwidth tests",
         )?;
         refuse_if(
+            !args.pairs.is_first() && tests.iter().all(|planned| planned.test.shape != Shape::Pair),
+            "--pairs applies only to tests between two ranks, such as latency, bw and bibw",
+        )?;
+        refuse_if(
             args.touch && handling.verify == Verify::All,
             "--verify all already touches every byte; leave out --touch",
         )?;
@@ -59,32 +66,28 @@ impl Plan {
     pub fn least_ranks(&self) -> usize {
         self.tests.iter().map(|planned| planned.test.least_ranks()).max().unwrap_or(2)
     }
-
-    pub fn check_ranks(&self, ranks: usize) -> Result<(), Failure> {
-        self.tests.iter().try_for_each(|Planned { test, .. }| {
-            let (name, least) = (test.name, test.least_ranks());
-            refuse_if(
-                ranks < least,
-                format_args!("{name} needs at least {least} ranks, not {ranks}"),
-            )?;
-            let flat = test.pattern().is_some_and(|pattern| pattern.grid(ranks).contains(&1));
-            refuse_if(
-                flat,
-                format_args!(
-                    "{name} cannot make a grid of {ranks} ranks; give --ranks a multiple of {}",
-                    least / 2
-                ),
-            )?;
-            let paired = matches!(test.shape, Shape::AllPairs | Shape::Loaded);
-            refuse_if(
-                paired && ranks % 2 == 1,
-                format_args!("{name} pairs its ranks, so it needs an even number, not {ranks}"),
-            )
-        })
-    }
 }
 
 impl Planned {
+    pub fn check_ranks(&self, ranks: usize) -> Result<(), Failure> {
+        let test = &self.test;
+        let (name, least) = (test.name, test.least_ranks());
+        refuse_if(ranks < least, format_args!("{name} needs at least {least} ranks, not {ranks}"))?;
+        let flat = test.pattern().is_some_and(|pattern| pattern.grid(ranks).contains(&1));
+        refuse_if(
+            flat,
+            format_args!(
+                "{name} cannot make a grid of {ranks} ranks; give --ranks a multiple of {}",
+                least / 2
+            ),
+        )?;
+        let paired = matches!(test.shape, Shape::AllPairs | Shape::Loaded);
+        refuse_if(
+            paired && ranks % 2 == 1,
+            format_args!("{name} pairs its ranks, so it needs an even number, not {ranks}"),
+        )
+    }
+
     fn new(test: Test, args: &Args, handling: Handling) -> Result<Self, Failure> {
         let op = match (test.op, args.op) {
             // perftest's atomic tests take either operation.
@@ -100,7 +103,13 @@ impl Planned {
         };
         let (first, last) =
             if op.is_atomic() { (ATOMIC_BYTES, ATOMIC_BYTES) } else { test.size_range() };
-        let sizes = args.measure.sizes.clone().unwrap_or_else(|| Sizes::doubling(first, last)).0;
+        let many_pairs = !args.pairs.is_first() && test.shape == Shape::Pair && !op.is_atomic();
+        let sizes = match &args.measure.sizes {
+            Some(named) => named.0.clone(),
+            None if many_pairs && test.pattern.is_stream() => FEW_BANDWIDTH_SIZES.into(),
+            None if many_pairs => FEW_LATENCY_SIZES.into(),
+            None => Sizes::doubling(first, last).0,
+        };
         refuse_if(
             op.is_atomic() && sizes != [ATOMIC_BYTES],
             "atomics are 8 bytes long; leave out --sizes",

@@ -1,5 +1,6 @@
 //! Prints rows as they finish, for live runs and saved ones alike.
 
+mod by_host;
 mod csv;
 mod imb;
 mod json;
@@ -44,10 +45,7 @@ trait Layout: Send {
     fn begin(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()>;
     fn row(&mut self, out: &mut Vec<u8>, row: &Row, new_block: bool) -> io::Result<()>;
     fn end(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
-        match info.outcome() {
-            Ok(()) => Ok(()),
-            Err(why) => writeln!(out, "\n# Incomplete run: {}", printable(why)),
-        }
+        footer(out, info)
     }
 }
 
@@ -143,6 +141,14 @@ fn header(out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
     lines.extend(info.warnings.iter().map(|warning| format!("Warning: {warning}")));
     lines.retain(|line| !line.is_empty());
     lines.iter().try_for_each(|line| writeln!(out, "# {}", printable(line)))
+}
+
+/// Says so if the run is incomplete.
+fn footer(out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
+    match info.outcome() {
+        Ok(()) => Ok(()),
+        Err(why) => writeln!(out, "\n# Incomplete run: {}", printable(why)),
+    }
 }
 
 /// One line for each set of hosts that are alike.

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use super::{Layout, header};
+use super::by_host::ByHost;
+use super::{Layout, footer, header};
 use crate::formulas::MB_S_PER_GBIT_S;
 use crate::text::{figure, join, printable, size};
 use crate::{Row, RunInfo};
@@ -11,14 +12,17 @@ use crate::{Row, RunInfo};
 pub(super) struct Table {
     /// Which of [`cells`] the current block shows.
     shown: Vec<bool>,
+    by_host: Option<ByHost>,
 }
 
 impl Layout for Table {
     fn begin(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
+        self.by_host = info.plan.get("pairs").map(|_| ByHost::default());
         header(out, info)
     }
 
     fn row(&mut self, out: &mut Vec<u8>, row: &Row, new_block: bool) -> io::Result<()> {
+        self.by_host.iter_mut().for_each(|summary| summary.add(row));
         let cells = cells(row);
         if new_block {
             self.shown = cells.iter().map(|cell| cell.text.is_some()).collect();
@@ -27,6 +31,11 @@ impl Layout for Table {
         }
         let line = self.line(&cells, |cell| cell.text.as_deref().unwrap_or("-"));
         writeln!(out, "{}", printable(&join([line, remarks(row)], "  ")))
+    }
+
+    fn end(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
+        self.by_host.iter().try_for_each(|summary| summary.write(out))?;
+        footer(out, info)
     }
 }
 

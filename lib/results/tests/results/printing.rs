@@ -100,3 +100,33 @@ fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
     Printer::new(Format::Table, closed, &info()).unwrap().row(&rows()[0]).unwrap();
     assert!(Printer::new(Format::Table, &mut [0u8; 4][..], &info()).is_err());
 }
+
+#[test]
+fn the_summary_by_host_accuses_the_slow_sender_and_not_its_neighbours() {
+    let ring = ["a", "b", "c", "d", "a"];
+    let links = ring.windows(2).flat_map(|pair| [(pair[0], pair[1]), (pair[1], pair[0])]);
+    let info = RunInfo { plan: serde_json::json!({ "pairs": "ring" }), ..RunInfo::default() };
+    let mut out = Vec::new();
+    let mut printer = Printer::new(Format::Table, &mut out, &info).unwrap();
+    for (src, dst) in links {
+        for (size_bytes, mb_s) in [(8, 1.0), (1024, if src == "c" { 500.0 } else { 1000.0 })] {
+            let (test, src, dst) = ("bw".into(), src.into(), dst.into());
+            let (ranks, sample, bandwidth_mb_s) = (Some(2), Some(SampleKind::Window), Some(mb_s));
+            let row =
+                Row { test, src, dst, ranks, size_bytes, sample, bandwidth_mb_s, ..Row::default() };
+            printer.row(&row).unwrap();
+        }
+    }
+    printer.finish(Ok(())).unwrap();
+    let text = String::from_utf8(out).unwrap();
+    let expected = "\
+By host: the best of its links
+ host  bw out 1K MB/s  bw in 1K MB/s
+ a               1000           1000
+ b               1000           1000
+ c              500.0           1000  bw out is 50% of the median
+ d               1000           1000
+Slowest link in bw: c -> d, 500.0 MB/s; the median is 1000
+";
+    assert!(text.ends_with(expected), "{text}");
+}

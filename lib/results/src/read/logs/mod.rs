@@ -72,7 +72,7 @@ struct Log {
 
 /// Reads the text of the log at `path`.
 pub(super) fn parse(path: &Path, text: &str) -> Result<Run, Error> {
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
     let mut log = Log { info: bare_info(), notation: notation(&text), ..Log::default() };
     let read = match perftest_json::is_json(&text) {
         true => perftest_json::read(&mut log, &text),
