@@ -60,7 +60,12 @@ fn heading(row: &Row) -> String {
             .filter(|_| !row.is_stream())
             .map(|kind| format!("each time is {}", kind.describe())),
         Some(row.method.clone()),
-        (!row.verify.is_empty()).then(|| format!("verify {}", row.verify)),
+        match row.verify.as_str() {
+            "ends" => Some("data verified".into()),
+            "all" => Some("every message verified".into()),
+            "off" => Some("data not verified".into()),
+            _ => None,
+        },
     ];
     join([row.title(), join(details.iter().flatten(), ", ")], ": ")
 }
