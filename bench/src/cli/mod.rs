@@ -6,7 +6,7 @@ mod verbs;
 
 pub use per_host::{Cpus, PerHost};
 pub use sizes::{Sizes, parse_size};
-pub use verbs::parse_pkey;
+pub use verbs::{Verbs as VerbsArgs, parse_pkey};
 
 use crate::catalog::Effort;
 use crate::exit::{Failure, refuse_if};
@@ -82,6 +82,7 @@ impl JobArgs {
             devices: PerHost::values(&self.device).cloned().collect(),
             provider: self.provider.clone(),
             refuse_sockets: false,
+            needs_adapter: false,
             batch: self.batch,
             verbs: self.verbs.any_given().then(|| self.verbs.config()),
         }

@@ -88,7 +88,11 @@ impl Job {
         let (hosts, ranks) = survey(&mut launcher, on_fault)?;
         let (mut transport, mut notes) = (args.transport, Vec::new());
         let refuse_sockets = purpose.tests_fabric || transport == TransportName::Auto;
-        let options = Options { refuse_sockets, ..args.transport_options() };
+        let options = Options {
+            refuse_sockets,
+            needs_adapter: purpose.tests_fabric,
+            ..args.transport_options()
+        };
         if transport == TransportName::Auto {
             let living = hosts.iter().filter(|host| !launcher.lost.contains_key(&host.ranks[0]));
             let mut readiness =

@@ -28,7 +28,7 @@ pub fn choose(
     if let Some((transport, option)) = for_operation.or(options.implied_transport()) {
         return chosen(transport, &format!("{option} needs it"));
     }
-    if hosts.len() == 1 {
+    if hosts.len() == 1 && !options.needs_adapter {
         return chosen(TransportName::Shm, "all ranks share a host");
     }
     let (mut without, mut offers) = (Vec::new(), Vec::new());

@@ -102,6 +102,8 @@ pub struct Options {
     pub provider: Option<String>,
     /// Whether libfabric must not fall back to sockets, unless `provider` names them.
     pub refuse_sockets: bool,
+    /// Whether `auto` takes an adapter even for ranks on one host.
+    pub needs_adapter: bool,
     pub batch: Option<usize>,
     /// Present if any verbs option was given.
     pub verbs: Option<verbs::Config>,

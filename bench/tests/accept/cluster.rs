@@ -54,7 +54,11 @@ fn killed_host(hosts: usize) {
     let cluster = shaped(hosts);
     let running = midway(&cluster, "run");
     cluster.kill("node03").unwrap();
-    assert_blames(&running.wait().output, 1, &["node03"]);
+    // As on a full disk, the report cannot be written. The verdict must still be printed.
+    fs::create_dir(cluster.out().join("run/report.html")).unwrap();
+    let output = running.wait().output;
+    assert_blames(&output, 1, &["node03"]);
+    assert!(output.stderr.contains("cannot write in"), "{output}");
     let rows = fabbench_results::Run::open(&cluster.out().join("run")).unwrap().rows;
     let survivors = |row: &&fabbench_results::Row| row.src != "node03" && row.dst != "node03";
     let one_way =
@@ -72,7 +76,7 @@ fn a_healthy_cluster_passes_after_an_interruption() {
 
     let ended = run(accept(&cluster).arg("--resume").arg(cluster.out().join("first")));
     assert_blames(&ended.output, 0, &[]);
-    assert!(ended.output.stdout.contains("only the relative test"), "{}", ended.output);
+    assert!(ended.output.stdout.contains("only compared with each other"), "{}", ended.output);
     let measured =
         ended.rows().into_iter().filter(|row| row.test == "bw" && row.method == "under load");
     assert!(measured.count() < 4 * 3);
@@ -90,6 +94,48 @@ fn a_killed_host_is_named_and_the_others_finish() {
     require!(Cluster::available(), Cluster::NEEDS);
     let _alone = alone();
     killed_host(4);
+}
+
+#[test]
+fn the_switch_with_a_slow_uplink_is_named() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster) = (alone(), shaped(6));
+    let mut topology = "SwitchName=spine Switches=leaf[1-3]\n".to_owned();
+    for (leaf, hosts) in (1..).zip(cluster.hosts().chunks(2)) {
+        let uplink = Rate::mbit(if leaf == 2 { 40 } else { 400 });
+        cluster.add_leaf(&format!("leaf{leaf}"), hosts, uplink).unwrap();
+        topology += &format!("SwitchName=leaf{leaf} Nodes={}\n", hosts.join(","));
+    }
+    let file = cluster.out().join("topology.conf");
+    fs::write(&file, topology).unwrap();
+    let ended = run(accept(&cluster).arg("--topology").arg(file));
+    assert_blames(&ended.output, 1, &["the uplinks of leaf2"]);
+}
+
+#[test]
+fn a_repaired_host_is_retested_under_slurm_and_the_cluster_passes() {
+    require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
+    let (_alone, cluster) = (alone(), Cluster::with_slurm(4).unwrap());
+    cluster.hosts().into_iter().for_each(|host| cluster.shape(host, FULL).unwrap());
+    let accept = |nodes: &str, arguments: &str| {
+        let mut command = cluster.command("node01", "salloc").unwrap();
+        command.args(["-w", nodes, FABBENCH, "accept", "--format", "json", "--timeout", "30s"]);
+        run(command.args(arguments.split(' '))).output
+    };
+    let first = cluster.out().join("first").display().to_string();
+    cluster.shape("node03", Rate::mbit(40)).unwrap();
+    assert_blames(
+        &accept("node[01-04]", &format!("--transport tcp --out {first}")),
+        1,
+        &["node03"],
+    );
+    cluster.shape("node03", FULL).unwrap();
+    let retest = accept("node[01-03]", &format!("--retest {first} --hosts node03"));
+    assert_blames(&retest, 0, &[]);
+    assert!(
+        retest.stdout.contains("PASS: 4 hosts") && retest.stderr.contains("Testing 3 hosts"),
+        "{retest}"
+    );
 }
 
 #[test]

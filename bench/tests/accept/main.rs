@@ -6,6 +6,7 @@ pub mod support;
 mod cluster;
 mod guests;
 mod model;
+mod one_host;
 mod startup;
 
 use fabbench_lab::Output;

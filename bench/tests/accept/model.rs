@@ -83,7 +83,7 @@ fn a_growing_error_counter_fails_its_port() {
 #[test]
 fn a_port_that_loses_large_messages_is_named_and_its_partners_go_on() {
     let (ended, _) = accept(LENIENT, "", |port| port.faults.push(Fault::FailAbove { bytes: 4096 }));
-    assert!(ended.output.stdout.contains("no data gets through"), "{}", ended.output);
+    assert!(ended.output.stdout.contains("no data got through"), "{}", ended.output);
     assert_blames(&ended.output, 1, &["b model1:1, sending"]);
 }
 
@@ -123,7 +123,8 @@ fn a_count_of_ports_is_refused_with_one_device() {
 #[test]
 fn bad_arguments_are_refused_before_any_host_is_reached() {
     for (arguments, phrase) in [
-        ("", "at least two hosts"),
+        ("--topology missing.conf", "missing.conf"),
+        ("--retest missing --hosts a", "cannot continue"),
         ("--transport ud", "reliable transport"),
         ("--ppn 2", "leave out"),
         ("--spec missing.toml", "missing.toml"),

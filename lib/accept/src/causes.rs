@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Link;
+use crate::topology::Hop;
 
 /// The share of a host's links, or of those between two groups, that must fail to blame it outright.
 const MOST: f64 = 0.8;
@@ -27,6 +28,8 @@ pub(crate) enum Location {
     /// From the first group to the second.
     Between(Vec<usize>, Vec<usize>),
     Pair,
+    /// Parts of the topology that the measured links cannot tell apart.
+    Switches(Vec<Hop>),
 }
 
 #[derive(Clone, Debug)]
@@ -36,7 +39,7 @@ pub(crate) struct Cause {
     pub links: Vec<Link>,
 }
 
-/// One test's links on one rail.
+/// One metric's links on one rail.
 pub(crate) struct LinkGraph<'a> {
     pub rail: usize,
     pub hosts: usize,
@@ -44,21 +47,37 @@ pub(crate) struct LinkGraph<'a> {
     /// So many failing links with an end in common blame that host, however many others pass.
     pub enough: usize,
     pub was_tested: &'a dyn Fn(Link) -> bool,
-    /// Whether a link did well, and did not just scrape through.
+    /// Whether a link passed with room to spare.
     pub is_sound: &'a dyn Fn(Link) -> bool,
 }
 
 type End = (usize, Side);
 
 impl LinkGraph<'_> {
+    /// Takes out the links of ports that trained down, unless all did. They explain their own
+    /// links, even where too few good ports are left to compare with.
+    pub fn blame_degraded(
+        &self,
+        open: &mut BTreeSet<Link>,
+        degraded: &BTreeSet<usize>,
+    ) -> Vec<Cause> {
+        let (mut ends, mut causes) = (self.ends(open), Vec::new());
+        ends.retain(|((host, _), _)| degraded.contains(host));
+        blame_hosts(ends, 1, open, &mut causes);
+        causes
+    }
+
+    /// One cause for all failing links, if no part stands out.
+    pub fn blame_everything(&self, open: &mut BTreeSet<Link>) -> Option<Cause> {
+        let links = self.is_everywhere(open).then(|| Vec::from_iter(std::mem::take(open)))?;
+        Some(Cause { location: Location::Everywhere, links })
+    }
+
     /// Every failing link ends up in exactly one cause.
     pub fn reduce(&self, mut open: BTreeSet<Link>) -> Vec<Cause> {
-        if self.is_everywhere(&open) {
-            return vec![Cause { location: Location::Everywhere, links: Vec::from_iter(open) }];
-        }
         let mut causes = Vec::new();
-        let plain = self.plainly_bad(&open);
-        blame_hosts(plain, 2, &mut open, &mut causes);
+        let bad = without_redundant(self.mostly_failing(&open));
+        blame_hosts(bad, 2, &mut open, &mut causes);
         self.blame_groups(&mut open, &mut causes);
         blame_hosts(self.ends(&open), self.enough, &mut open, &mut causes);
         causes.extend(
@@ -101,7 +120,7 @@ impl LinkGraph<'_> {
 
     /// The ends with most of their links failing. Two that do well with each other are not bad
     /// themselves: they are behind the same bad path.
-    fn plainly_bad(&self, open: &BTreeSet<Link>) -> Vec<(End, Vec<Link>)> {
+    fn mostly_failing(&self, open: &BTreeSet<Link>) -> Vec<(End, Vec<Link>)> {
         let mut ends = self.ends(open);
         ends.retain(|&((host, side), ref links)| {
             let link = |other| match side {
@@ -144,6 +163,25 @@ impl LinkGraph<'_> {
             }
         }
     }
+}
+
+/// Leaves out each end whose failing links all have a suspect at their other end. Where most hosts
+/// are bad, all links of a good one fail too.
+fn without_redundant(mut ends: Vec<(End, Vec<Link>)>) -> Vec<(End, Vec<Link>)> {
+    let mut suspects_of = BTreeMap::<Link, u8>::new();
+    for &link in ends.iter().flat_map(|(_, links)| links) {
+        *suspects_of.entry(link).or_default() += 1;
+    }
+    let is_shared = |links: &[Link], suspects_of: &BTreeMap<Link, u8>| {
+        links.iter().all(|link| suspects_of[link] > 1)
+    };
+    // An end with few failing links is the least likely to be at fault, so it is dropped first.
+    for (_, links) in ends.iter_mut().rev() {
+        if is_shared(links, &suspects_of) {
+            links.drain(..).for_each(|link| _ = suspects_of.insert(link, 1));
+        }
+    }
+    ends
 }
 
 fn blame_hosts(

@@ -1,119 +1,54 @@
-//! All that has been measured. Its size depends on the links, never on the time.
+//! All that has been measured. Its size depends on the links, and has a limit however long a run is.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use fabbench_inventory::Counters;
+use fabbench_doctor::Check;
+use fabbench_inventory::{Counters, Growth};
 use serde::{Deserialize, Serialize};
 
-/// What is measured on a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Metric {
-    /// Gb/s from the first host to the second.
-    OneWay,
-    /// Gb/s of both directions at once.
-    TwoWay,
-    /// The median of half a round trip, in microseconds.
-    Latency,
-    /// The 99th percentile from the same measurement.
-    Tail,
-    /// Both directions, with every byte checked.
-    Integrity,
-    /// Both directions, between the halves of the host list.
-    Bisection,
-}
+use crate::matrix::{Cell, Matrix};
+use crate::{Link, Metric, Reading, Stage, Tuning};
 
-impl Metric {
-    /// Whether less is better.
-    pub fn is_latency(self) -> bool {
-        matches!(self, Self::Latency | Self::Tail)
-    }
+/// The most bad intervals that a report lists. The journal has them all.
+const MOST_BAD_INTERVALS: usize = 10_000;
 
-    pub(crate) fn is_directed(self) -> bool {
-        self == Self::OneWay
-    }
+/// Seconds since 1970, shown in UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(u32);
 
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::OneWay => "one-way bandwidth",
-            Self::TwoWay => "two-way bandwidth",
-            Self::Latency => "median latency",
-            Self::Tail => "p99 latency",
-            Self::Integrity => "data check",
-            Self::Bisection => "bisection bandwidth",
-        }
-    }
-
-    pub(crate) fn unit(self) -> &'static str {
-        if self.is_latency() { "us" } else { "Gb/s" }
-    }
-
-    pub(crate) fn show(self, value: f64) -> String {
-        format!("{} {}", fabbench_results::text::figure(value), self.unit())
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Self {
+        Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as u32)
     }
 }
 
-/// Two hosts on a rail. Where direction does not matter, the lower number comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Link {
-    /// The rail.
-    pub rail: usize,
-    /// The host that sends, or leads.
-    pub from: usize,
-    /// The other.
-    pub to: usize,
-}
-
-impl Link {
-    /// The other direction.
-    pub fn reversed(self) -> Self {
-        Self { from: self.to, to: self.from, ..self }
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let time = UNIX_EPOCH + Duration::from_secs(self.0.into());
+        let text = humantime::format_rfc3339_seconds(time).to_string();
+        f.write_str(&text.replace('T', " ").replace('Z', " UTC"))
     }
-
-    pub(crate) fn unordered(self) -> Self {
-        self.min(self.reversed())
-    }
-}
-
-/// Why a link is measured, and what else runs meanwhile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    /// The first pass, with every other host at work.
-    #[serde(alias = "company")]
-    FirstPass,
-    /// A retest, with at most a quarter of the hosts at work.
-    #[serde(alias = "thinned")]
-    GroupRetest,
-    /// A retest on an idle fabric.
-    #[serde(alias = "alone")]
-    Retest,
-    /// A good link on an idle fabric, to show what the others could reach.
-    #[serde(alias = "control")]
-    Reference,
-    /// An interval of a soak.
-    Soak,
-}
-
-/// How one measurement ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reading {
-    /// Gb/s.
-    Bandwidth(f64),
-    /// The median and the 99th percentile, in microseconds.
-    Latency(f64, f64),
-    /// The link did not come up, stalled or gave an error.
-    Broken(String),
-    /// Wrong data arrived on this link, in its direction.
-    Corrupt(Link, String),
 }
 
 /// One piece of evidence, as the journal keeps it. The aliases are the names in format 1.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
+    /// The time of the entries that follow.
+    Time(Time),
+    /// A command starts to measure. It may continue an earlier one.
+    Started {
+        /// The hosts that it does not start.
+        absent: BTreeSet<usize>,
+        /// The hosts whose earlier figures were discarded.
+        renewed: BTreeSet<usize>,
+    },
+    /// Doctor's failures and warnings, each after its device and port. They replace earlier ones.
+    Checks(Vec<(Option<(String, u8)>, Check)>),
+    /// The whole run sends in this way.
+    Tuned(Tuning),
     /// A measurement.
     Measured {
         /// Of what.
@@ -124,14 +59,34 @@ pub enum Entry {
         /// At which stage of the run.
         #[serde(alias = "setting")]
         stage: Stage,
-        /// Whether relaxed ordering was turned on for it.
-        relaxed: bool,
+        /// How the data was sent.
+        #[serde(default)]
+        tuning: Tuning,
         /// How it ended.
         #[serde(alias = "outcome")]
         reading: Reading,
     },
+    /// The last attempt of a measurement in a run on one host.
+    WithinHost {
+        /// Of what.
+        metric: Metric,
+        /// From the port of one rail to that of another, or to itself.
+        rails: (usize, usize),
+        /// How it ended.
+        reading: Reading,
+    },
+    /// A link carried nothing for this long, in the soak.
+    Outage(Link, Duration),
+    /// A link had this low a two-way bandwidth in an interval of the soak.
+    SlowInterval(Link, f64),
+    /// It was then slow alone too, and neither of its ports was.
+    SlowAlone(Link, f64),
+    /// A port that had passed now fails with every partner. The link starts or ends at it.
+    PortFailed(usize, Link, Metric, Reading),
     /// The counters of a host's port on a rail, before any traffic.
     Baseline(usize, usize, Counters),
+    /// The same counters, after all traffic.
+    FinalCounters(usize, usize, Counters),
     /// A host is gone, and how.
     #[serde(alias = "died")]
     HostLost(usize, String),
@@ -139,96 +94,91 @@ pub enum Entry {
     Soaked(Duration),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum State {
-    #[default]
-    Untested,
-    Measured,
-    /// It has never given a figure.
-    Broken,
-    Corrupt,
-}
-
-/// One test of one link.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Cell {
-    /// The figure of the first pass, or zero.
-    pub first: f32,
-    pub best: f32,
-    pub state: State,
-    pub retests: u8,
-    /// How many of the retests were alone.
-    pub alone: u8,
-    /// Whether the best figure came with relaxed ordering.
-    pub relaxed: bool,
-}
-
-/// One test of every link of a rail.
-#[derive(Debug)]
-pub(crate) struct Matrix {
-    rail: usize,
-    hosts: usize,
-    cells: Vec<Cell>,
-}
-
-impl Matrix {
-    pub fn get(&self, link: Link) -> Cell {
-        self.cells[link.from * self.hosts + link.to]
-    }
-
-    pub fn tested(&self) -> impl Iterator<Item = (Link, Cell)> {
-        self.cells.chunks(self.hosts).enumerate().flat_map(move |(from, row)| {
-            let tested = row.iter().enumerate().filter(|(_, cell)| cell.state != State::Untested);
-            tested.map(move |(to, cell)| (Link { rail: self.rail, from, to }, *cell))
-        })
-    }
-
-    pub fn measured(&self) -> impl Iterator<Item = (Link, Cell)> {
-        self.tested().filter(|(_, cell)| cell.state == State::Measured)
-    }
-}
-
-/// How often something went wrong on a link, and the first message.
+/// How often something went wrong on a link, and the first time that it did.
 #[derive(Clone, Debug)]
 pub(crate) struct Incident {
     pub count: u64,
     pub message: String,
+    pub time: Time,
 }
 
 pub(crate) type Incidents = BTreeMap<Link, Incident>;
 
 /// A link's intervals under load.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Soak {
     pub intervals: u64,
-    pub worst: f64,
+    /// The lowest figure, and when it was measured.
+    pub worst: Option<(f64, Time)>,
     pub sum: f64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct FailedPort {
+    pub link: Link,
+    pub metric: Metric,
+    pub reading: Reading,
+    pub time: Time,
+}
+
+/// A port's counters over all the commands that tested it. The time between them does not count.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PortCounters {
+    /// A first reading that has no final one yet.
+    pub baseline: Option<(Counters, Time)>,
+    pub names: BTreeSet<String>,
+    pub growth: BTreeMap<String, Growth>,
+    pub seconds: u32,
+}
+
+impl PortCounters {
+    fn finish(&mut self, after: &Counters, now: Time) {
+        let Some((before, start)) = self.baseline.take() else { return };
+        for growth in Counters::growth(&before, after) {
+            let none_yet = Growth { by: Some(0), ..growth.clone() };
+            let total = self.growth.entry(growth.name).or_insert(none_yet);
+            total.by = total.by.zip(growth.by).map(|(old, new)| old.saturating_add(new));
+        }
+        self.names.extend(before.0.into_keys());
+        self.seconds = self.seconds.saturating_add(now.0.saturating_sub(start.0));
+    }
 }
 
 /// What is known of a cluster.
 #[derive(Debug, Default)]
 pub struct Evidence {
     hosts: usize,
+    /// The time of the latest entry.
+    pub(crate) now: Time,
+    /// When each command started to measure.
+    pub(crate) starts: Vec<Time>,
+    pub(crate) absent: BTreeSet<usize>,
+    pub(crate) checks: Vec<Check>,
+    pub(crate) tuning: Tuning,
     pub(crate) matrices: BTreeMap<(usize, Metric), Matrix>,
     pub(crate) references: Vec<(Link, f64)>,
+    pub(crate) within_host: Vec<(Metric, (usize, usize), Reading)>,
     pub(crate) errors: Incidents,
     pub(crate) corruptions: Incidents,
-    /// Failures during the soak.
+    /// Errors and outages during the soak.
     pub(crate) flaps: Incidents,
+    pub(crate) slow_alone: Incidents,
+    pub(crate) bad_intervals: Vec<(Time, Link, String)>,
     pub(crate) soaks: BTreeMap<Link, Soak>,
-    pub(crate) soaked: Duration,
-    /// By host and rail.
-    pub(crate) baselines: BTreeMap<(usize, usize), Counters>,
-    pub(crate) final_counters: BTreeMap<(usize, usize), Counters>,
-    pub(crate) dead: BTreeMap<usize, String>,
-    /// Hosts that died before the run was resumed.
-    pub(crate) earlier_deaths: BTreeMap<usize, String>,
+    /// By host.
+    pub(crate) soaked: Vec<Duration>,
+    /// By host and rail, as is the next.
+    pub(crate) failed_ports: BTreeMap<(usize, usize), FailedPort>,
+    pub(crate) counters: BTreeMap<(usize, usize), PortCounters>,
+    pub(crate) lost: BTreeMap<usize, (Time, String)>,
+    /// Hosts that an earlier command lost, and that were started again.
+    pub(crate) lost_earlier: BTreeMap<usize, (Time, String)>,
 }
 
 impl Evidence {
     /// Nothing yet, about so many hosts.
     pub fn new(hosts: usize) -> Self {
-        Self { hosts, ..Self::default() }
+        Self { hosts, soaked: vec![Duration::ZERO; hosts], ..Self::default() }
     }
 
     pub(crate) fn cell(&self, metric: Metric, link: Link) -> Cell {
@@ -236,70 +186,138 @@ impl Evidence {
     }
 
     pub(crate) fn is_alive(&self, link: Link) -> bool {
-        !self.dead.contains_key(&link.from) && !self.dead.contains_key(&link.to)
+        !self.lost.contains_key(&link.from) && !self.lost.contains_key(&link.to)
+    }
+
+    /// Whether a host can take part in a measurement now.
+    pub(crate) fn is_running(&self, host: usize) -> bool {
+        !self.lost.contains_key(&host) && !self.absent.contains(&host)
+    }
+
+    pub(crate) fn can_measure(&self, link: Link) -> bool {
+        self.is_running(link.from) && self.is_running(link.to)
     }
 
     pub(crate) fn add(&mut self, entry: &Entry) {
-        match entry {
-            &Entry::Measured { metric, link, stage, relaxed, ref reading } => {
-                self.add_incident(link, stage, reading);
-                match (stage, reading) {
-                    (Stage::Reference, &Reading::Bandwidth(gbps)) => {
-                        self.references.push((link, gbps))
+        let time = self.now;
+        match *entry {
+            Entry::Time(now) => self.now = now,
+            Entry::Started { ref absent, ref renewed } => self.start(absent, renewed),
+            Entry::Checks(ref checks) => {
+                self.checks =
+                    checks.iter().cloned().map(|(port, check)| Check { port, ..check }).collect();
+            }
+            Entry::WithinHost { metric, rails, ref reading } => {
+                self.within_host.push((metric, rails, reading.clone()));
+            }
+            Entry::Tuned(tuning) => self.tuning = tuning,
+            Entry::Measured { metric, link, stage, tuning, ref reading } => {
+                self.add_reading(metric, link, stage, tuning, reading);
+            }
+            Entry::Outage(link, length) => {
+                let message = format!("no data got through for {length:.1?}");
+                self.add_bad_interval(link, &message);
+                add_incident(&mut self.flaps, link, &message, time);
+            }
+            Entry::SlowInterval(link, gbps) => {
+                let figure = Metric::TwoWay.show(gbps);
+                self.add_bad_interval(link, &format!("two-way bandwidth fell to {figure}"));
+            }
+            Entry::SlowAlone(link, gbps) => {
+                add_incident(&mut self.slow_alone, link, &Metric::TwoWay.show(gbps), time);
+            }
+            Entry::PortFailed(host, link, metric, ref reading) => {
+                let failed = FailedPort { link, metric, reading: reading.clone(), time };
+                self.failed_ports.entry((host, link.rail)).or_insert(failed);
+            }
+            Entry::Baseline(host, rail, ref counters) => {
+                let port = self.counters.entry((host, rail)).or_default();
+                port.baseline.get_or_insert_with(|| (counters.clone(), time));
+            }
+            Entry::FinalCounters(host, rail, ref counters) => {
+                self.counters.entry((host, rail)).and_modify(|port| port.finish(counters, time));
+            }
+            Entry::HostLost(host, ref why) => {
+                self.lost.entry(host).or_insert_with(|| (time, why.clone()));
+            }
+            Entry::Soaked(length) => {
+                for host in 0..self.hosts {
+                    if self.is_running(host) {
+                        self.soaked[host] = self.soaked[host].saturating_add(length);
                     }
-                    (Stage::Soak, &Reading::Bandwidth(gbps)) if metric == Metric::TwoWay => {
-                        let fresh = Soak { intervals: 0, worst: gbps, sum: 0.0 };
-                        let soak = self.soaks.entry(link).or_insert(fresh);
-                        soak.intervals += 1;
-                        (soak.worst, soak.sum) = (soak.worst.min(gbps), soak.sum + gbps);
-                    }
-                    (Stage::Reference | Stage::Soak, _) => {}
-                    _ if metric.is_latency() => [Metric::Latency, Metric::Tail]
-                        .into_iter()
-                        .for_each(|metric| self.update(metric, link, stage, relaxed, reading)),
-                    _ => self.update(metric, link, stage, relaxed, reading),
                 }
             }
-            Entry::Baseline(host, rail, counters) => {
-                self.baselines.entry((*host, *rail)).or_insert_with(|| counters.clone());
-            }
-            Entry::HostLost(host, why) => {
-                self.dead.entry(*host).or_insert_with(|| why.clone());
-            }
-            Entry::Soaked(time) => self.soaked = self.soaked.saturating_add(*time),
         }
     }
 
-    fn add_incident(&mut self, link: Link, stage: Stage, reading: &Reading) {
-        let (incidents, link, message) = match reading {
-            Reading::Corrupt(link, message) => (&mut self.corruptions, *link, message),
-            Reading::Broken(message) if stage == Stage::Soak => (&mut self.flaps, link, message),
-            Reading::Broken(message) => (&mut self.errors, link.unordered(), message),
-            _ => return,
-        };
-        let first = || Incident { count: 0, message: message.clone() };
-        incidents.entry(link).or_insert_with(first).count += 1;
+    /// A host that was lost starts its soak again. A reboot will also have reset its counters.
+    fn start(&mut self, absent: &BTreeSet<usize>, renewed: &BTreeSet<usize>) {
+        let lost = std::mem::take(&mut self.lost).into_iter();
+        let (still_lost, back): (_, BTreeMap<_, _>) =
+            lost.partition(|(host, _)| absent.contains(host));
+        for &host in back.keys().chain(renewed) {
+            self.soaked[host] = Duration::ZERO;
+            let ports = self.counters.range_mut((host, 0)..(host + 1, 0));
+            ports.for_each(|(_, port)| port.baseline = None);
+        }
+        self.lost = still_lost;
+        self.lost_earlier.extend(back);
+        self.absent.clone_from(absent);
+        self.starts.push(self.now);
     }
 
-    fn update(&mut self, metric: Metric, link: Link, stage: Stage, relaxed: bool, end: &Reading) {
-        let (hosts, rail) = (self.hosts, link.rail);
-        let empty = || Matrix { rail, hosts, cells: vec![Cell::default(); hosts * hosts] };
-        let matrix = self.matrices.entry((rail, metric)).or_insert_with(empty);
-        let cell = &mut matrix.cells[link.from * hosts + link.to];
-        cell.retests = cell.retests.saturating_add(u8::from(stage != Stage::FirstPass));
-        cell.alone = cell.alone.saturating_add(u8::from(stage == Stage::Retest));
-        let figure = match *end {
-            Reading::Latency(_, tail) if metric == Metric::Tail => tail as f32,
-            Reading::Latency(figure, _) | Reading::Bandwidth(figure) => figure as f32,
-            _ if cell.state == State::Measured => return,
-            Reading::Broken(_) => return cell.state = State::Broken,
-            Reading::Corrupt(..) => return cell.state = State::Corrupt,
-        };
-        if stage == Stage::FirstPass {
-            cell.first = figure;
+    fn add_reading(
+        &mut self,
+        metric: Metric,
+        link: Link,
+        stage: Stage,
+        tuning: Tuning,
+        reading: &Reading,
+    ) {
+        let time = self.now;
+        match reading {
+            Reading::Corrupt(way, why) => add_incident(&mut self.corruptions, *way, why, time),
+            Reading::Broken(why) if stage == Stage::Soak => {
+                add_incident(&mut self.flaps, link, why, time);
+            }
+            Reading::Broken(why) => add_incident(&mut self.errors, link.unordered(), why, time),
+            _ => {}
         }
-        if cell.state != State::Measured || (figure < cell.best) == metric.is_latency() {
-            (cell.best, cell.relaxed, cell.state) = (figure, relaxed, State::Measured);
+        let figure = reading.figure(metric);
+        match stage {
+            Stage::Recheck => {}
+            Stage::Reference => self.references.extend(figure.map(|gbps| (link, gbps))),
+            Stage::Soak => {
+                if let Reading::Broken(why) | Reading::Corrupt(_, why) = reading {
+                    self.add_bad_interval(link, why);
+                }
+                let soak = self.soaks.entry(link).or_default();
+                if let Some(gbps) = figure.filter(|_| metric == Metric::TwoWay) {
+                    (soak.intervals, soak.sum) = (soak.intervals + 1, soak.sum + gbps);
+                    soak.worst = soak.worst.filter(|worst| worst.0 <= gbps).or(Some((gbps, time)));
+                }
+            }
+            Stage::FirstPass | Stage::GroupRetest | Stage::Retest => {
+                let (latencies, own) = ([Metric::Latency, Metric::Tail], [metric]);
+                for &metric in if metric.is_latency() { &latencies[..] } else { &own } {
+                    let matrix = self.matrices.entry((link.rail, metric));
+                    let cell =
+                        matrix.or_insert_with(|| Matrix::new(link.rail, self.hosts)).get_mut(link);
+                    cell.update(metric, stage, tuning, reading);
+                    cell.time = time;
+                }
+            }
         }
     }
+
+    fn add_bad_interval(&mut self, link: Link, what: &str) {
+        if self.bad_intervals.len() < MOST_BAD_INTERVALS {
+            self.bad_intervals.push((self.now, link, what.to_owned()));
+        }
+    }
+}
+
+fn add_incident(incidents: &mut Incidents, link: Link, message: &str, time: Time) {
+    let first = || Incident { count: 0, message: message.to_owned(), time };
+    incidents.entry(link).or_insert_with(first).count += 1;
 }

@@ -4,9 +4,10 @@ use std::io;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fabbench_results::text;
-use maud::{Markup, PreEscaped, html};
+use maud::{Markup, html};
 
-use crate::evidence::State;
+use crate::evidence::Time;
+use crate::matrix::State;
 use crate::thresholds::Thresholds;
 use crate::{Evidence, Link, Metric, Plan};
 
@@ -27,37 +28,18 @@ const SHADES: [([u8; 3], &str); 7] = [
 ];
 const FIRST_DARK_SHADE: u8 = 4;
 
-pub(crate) const STYLE: PreEscaped<&str> = PreEscaped(
-    "<style>
-.heat { margin: 12px 0; overflow-x: auto; font-size: 12px; }
-.heat figcaption { font-size: 14px; }
-.heat table { font-size: 12px; }
-.heat th, .heat td { position: static; padding: 2px 5px; border: 1px solid #fff; white-space: nowrap; }
-.heat td { min-width: 10px; text-align: right; }
-.heat thead th { writing-mode: vertical-lr; text-align: right; }
-.heat .legend { margin: 6px 0; }
-.heat .legend i { height: 12px; outline: 1px solid #c5ccd6; }
-.heat .map { display: grid; grid-template-columns: max-content max-content; white-space: nowrap; }
-.heat .axis { display: flex; flex-direction: column; }
-.heat .axis span { min-height: 0; min-width: 0; padding-inline: 4px; border-block-start: 1px solid #8793a3; text-align: end; }
-.heat .across { writing-mode: vertical-lr; grid-column: 2; }
-.heat .down { grid-column: 1; }
-.heat img { image-rendering: pixelated; }
-</style>",
-);
-
-/// One test on one rail.
+/// One metric on one rail.
 pub(crate) struct HeatMap<'a> {
     pub plan: &'a Plan,
     pub evidence: &'a Evidence,
-    pub rail: usize,
-    pub thresholds: &'a Thresholds,
+    pub thresholds: &'a Thresholds<'a>,
 }
 
 impl HeatMap<'_> {
     pub fn draw(&self) -> io::Result<Markup> {
         let (metric, hosts) = (self.thresholds.metric, self.plan.layout.hosts.len());
-        let title = text::join([metric.name(), &self.plan.layout.rail_name(self.rail)], ", ");
+        let title =
+            text::join([metric.name(), &self.plan.layout.rail_name(self.thresholds.rail)], ", ");
         let rows = if metric == Metric::OneWay { "Rows send and columns receive. " } else { "" };
         Ok(html! {
             figure.heat {
@@ -72,13 +54,13 @@ impl HeatMap<'_> {
         })
     }
 
-    fn look(&self, from: usize, to: usize) -> (u8, Option<f64>) {
-        let (link, metric) = (Link { rail: self.rail, from, to }, self.thresholds.metric);
-        let link = if metric.is_directed() { link } else { link.unordered() };
+    fn look(&self, from: usize, to: usize) -> (u8, Option<(f64, Time)>) {
+        let (link, metric) =
+            (Link { rail: self.thresholds.rail, from, to }, self.thresholds.metric);
+        let link = link.for_metric(metric);
         let cell = self.evidence.cell(metric, link);
         let best = f64::from(cell.best);
-        let ratio = self.thresholds.typical(link).map_or(1.0, |typical| best / typical);
-        let share = if metric.is_latency() { ratio.recip() } else { ratio };
+        let share = self.thresholds.share_of_typical(link, best);
         let shade = match cell.state {
             State::Untested => 0,
             State::Broken | State::Corrupt => 6,
@@ -86,7 +68,7 @@ impl HeatMap<'_> {
             State::Measured if cell.first == 0.0 || !self.thresholds.passes(link, cell.first) => 3,
             State::Measured => 1 + u8::from(share < 0.95),
         };
-        (shade, (cell.state == State::Measured).then_some(best))
+        (shade, (cell.state == State::Measured).then_some((best, cell.time)))
     }
 
     fn table(&self) -> Markup {
@@ -97,8 +79,9 @@ impl HeatMap<'_> {
                 th { (source) }
                 @for (to, target) in hosts.iter().enumerate() {
                     @let (shade, figure) = self.look(from, to);
-                    @let figure = figure.map(text::figure).unwrap_or_default();
-                    td style=(paint(shade)) title={ (source) " to " (target) ": " (figure) } {
+                    @let time = figure.map(|(_, time)| format!(" at {time}")).unwrap_or_default();
+                    @let figure = figure.map(|(figure, _)| text::figure(figure)).unwrap_or_default();
+                    td style=(paint(shade)) title={ (source) " to " (target) ": " (figure) (time) } {
                         @if hosts.len() <= MOST_HOSTS_WITH_FIGURES { (figure) }
                     }
                 }

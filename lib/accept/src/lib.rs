@@ -1,26 +1,36 @@
 //! Tests every link of a cluster and names the part at fault. Nothing here touches a fabric.
 //!
-//! A [`Plan`] says what to measure on a [`Layout`] of hosts and rails. [`run`] has a [`Backend`]
-//! measure it and retest the suspects, which fills an [`Evidence`]. A [`Verdict`] judges that.
+//! A [`Plan`] says what to measure on a [`Layout`] of hosts and rails, with their [`Wiring`] if it
+//! is known. [`run`] has a [`Backend`] measure it and retest the suspects, which fills an
+//! [`Evidence`]. A [`Verdict`] judges that. A [`SavedRun`] can be resumed, or continued after a repair.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 mod causes;
 mod evidence;
 mod heat_map;
+mod input;
 pub mod journal;
 mod layout;
 pub mod line_rate;
+mod matrix;
+mod measurement;
 mod plan;
+mod resume;
 mod runner;
 mod spec;
 mod suspects;
 mod thresholds;
+mod topology;
 mod verdict;
 
-pub use evidence::{Entry, Evidence, Link, Metric, Reading, Stage};
+pub use evidence::{Entry, Evidence, Time};
+pub use journal::SavedRun;
 pub use layout::{Layout, Port, Rail};
+pub use measurement::{Batch, Link, Measurement, Metric, Reading, Stage, Tuning};
 pub use plan::{MOST_HOSTS, Plan, tournament_pairs, tournament_rounds};
-pub use runner::{Backend, Batch, run};
+pub use resume::Continuation;
+pub use runner::{Backend, run};
 pub use spec::Spec;
-pub use verdict::{Finding, Part, Preflight, Verdict};
+pub use topology::{Topology, Wiring};
+pub use verdict::{Finding, Part, Remarks, Verdict};

@@ -4,6 +4,8 @@ use fabbench_inventory::{Kind, PcieLink, Rate};
 
 /// The share of the expected rate that one direction must reach, in percent.
 pub const LEAST_PERCENT: f64 = 90.0;
+/// The share of a nominal rate that is taken for payload where the packets' headers are not known.
+pub const UNKNOWN_FRAMING: f64 = 0.9;
 
 /// Payload in Gb/s, one way, after line coding and each packet's headers.
 ///

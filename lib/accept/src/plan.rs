@@ -1,8 +1,13 @@
 //! What an acceptance run measures, and in which rounds.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::{Layout, Link, Metric, Spec};
+use fabbench_doctor::Check;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{Layout, Link, Metric, Spec, Wiring};
 
 /// The most hosts in one run. Evidence and time grow with the square.
 pub const MOST_HOSTS: usize = 2048;
@@ -10,11 +15,13 @@ pub const MOST_HOSTS: usize = 2048;
 const QUICK_ROUNDS: usize = 4;
 /// Enough partners to tell a host from a pair.
 const ALL_RAILS_ROUNDS: usize = 3;
-/// A guess at what connecting and probing add to each measurement.
+/// A guess at what connecting and calibrating add to each measurement.
 const OVERHEAD: Duration = Duration::from_millis(50);
+const LONGEST_SOAK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Everything that is settled before the first measurement.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Plan {
     /// The hosts and their ports.
     pub layout: Layout,
@@ -22,6 +29,8 @@ pub struct Plan {
     pub spec: Spec,
     /// The transport's name.
     pub transport: String,
+    /// The options that change what is measured, by name.
+    pub options: BTreeMap<String, String>,
     /// Whether each host meets only a few partners.
     pub quick: bool,
     /// The time of one bandwidth measurement.
@@ -30,19 +39,37 @@ pub struct Plan {
     pub soak: Duration,
     /// Whether ranks outnumber some machine's cores, so that latency means nothing.
     pub oversubscribed: bool,
-    /// Whether a retest can turn relaxed ordering on.
-    pub try_relaxed_ordering: bool,
+    /// Whether a retest can turn PCIe relaxed ordering off.
+    pub try_strict_ordering: bool,
+    /// Whether the transport has RDMA writes on several queue pairs.
+    pub try_writes: bool,
+    /// Hosts that were tested again after a repair, each with its partners in that test.
+    pub retested: BTreeMap<usize, BTreeSet<usize>>,
+    /// In such a test, the pairs of the bisection before it.
+    pub earlier_bisection: Vec<Link>,
+    /// The hosts that this command does not start, since an earlier run tested them.
+    #[serde(skip)]
+    pub absent: BTreeSet<usize>,
+    /// The hosts whose earlier figures this command discards.
+    #[serde(skip)]
+    pub renewed: BTreeSet<usize>,
+    /// Doctor's checks of the hosts that this command starts.
+    #[serde(skip)]
+    pub checks: Vec<Check>,
+    /// The switches and cables, if they are known.
+    #[serde(skip)]
+    pub wiring: Option<Wiring>,
 }
 
-/// Disjoint pairs that are measured at once.
+/// Pairs that share no port, and are measured at once.
 #[derive(Clone, Debug)]
 pub(crate) struct Round {
     pub links: Vec<Link>,
-    /// Each test, and whether it runs from the pairs' second hosts.
-    pub tests: &'static [(Metric, bool)],
+    /// Each metric, and whether it runs from the pairs' second hosts.
+    pub metrics: &'static [(Metric, bool)],
 }
 
-const EVERY_TEST: &[(Metric, bool)] = &[
+const EVERY_METRIC: &[(Metric, bool)] = &[
     (Metric::Latency, false),
     (Metric::OneWay, false),
     (Metric::OneWay, true),
@@ -52,50 +79,108 @@ const EVERY_TEST: &[(Metric, bool)] = &[
 
 impl Round {
     pub fn steps(&self) -> impl Iterator<Item = (Metric, Vec<Link>)> {
-        self.tests.iter().map(|&(metric, back)| {
-            (
-                metric,
-                self.links.iter().map(|&link| if back { link.reversed() } else { link }).collect(),
-            )
+        self.metrics.iter().map(|&(metric, back)| {
+            let turned = |&link: &Link| if back { link.reversed() } else { link };
+            (metric, self.links.iter().map(turned).collect())
         })
     }
 }
 
 impl Plan {
-    /// The first pass: rail by rail, then all rails at once, then the bisection.
+    /// The terms of the spec for a rail.
+    pub(crate) fn terms(&self, rail: usize) -> &Spec {
+        self.spec.terms(self.layout.rails.get(rail).and_then(|rail| rail.class))
+    }
+
+    /// The first pass: the rails, then all rails at once, then the bisection.
+    ///
+    /// Rails take turns, so that they do not disturb each other. A quick run with known routes
+    /// avoids shared cables instead, and tests rails at the same time.
     pub(crate) fn rounds(&self) -> Vec<Round> {
-        let mut rounds = Vec::new();
-        for rail in 0..self.layout.rails.len() {
-            let most = if self.quick { QUICK_ROUNDS } else { usize::MAX };
-            rounds
-                .extend(self.pairings(rail, most).map(|links| Round { links, tests: EVERY_TEST }));
-        }
+        let together = self.quick_routes().is_some();
+        let group = |&rail: &usize| if together { self.layout.rails[rail].group } else { rail };
+        let groups = (0..self.layout.rails.len()).sorted_by_key(group).chunk_by(group);
+        let pairings =
+            groups.into_iter().flat_map(|(_, rails)| self.pairings(&rails.collect_vec()));
+        let mut rounds = pairings.map(|links| Round { links, metrics: EVERY_METRIC }).collect_vec();
+
         let all = self.layout.all_rails();
         if self.layout.main_rails().len() > 1 {
-            let tests = &[(Metric::OneWay, false), (Metric::OneWay, true)];
-            rounds.extend(self.pairings(all, ALL_RAILS_ROUNDS).map(|links| Round { links, tests }));
+            let metrics = &[(Metric::OneWay, false), (Metric::OneWay, true)];
+            let pairings = self.rounds_of(all, ALL_RAILS_ROUNDS);
+            rounds.extend(pairings.into_iter().map(|links| Round { links, metrics }));
         }
-        rounds.push(Round { links: self.bisection(), tests: &[(Metric::Bisection, false)] });
+        if self.retested.is_empty() {
+            rounds.push(Round { links: self.bisection(), metrics: &[(Metric::Bisection, false)] });
+        }
         rounds
     }
 
-    /// The first half of the host list with the second, on all rails.
+    /// The links that a soak must load: those of the first pass, with all rails at once.
+    pub(crate) fn soak_rounds(&self) -> Vec<Vec<Link>> {
+        if self.soak.is_zero() {
+            return Vec::new();
+        }
+        let mut by_rail = vec![Vec::new(); self.layout.rails.len()];
+        for round in self.rounds().into_iter().filter(|round| round.metrics == EVERY_METRIC) {
+            for (rail, links) in round.links.into_iter().into_group_map_by(|link| link.rail) {
+                by_rail[rail].push(links);
+            }
+        }
+        side_by_side(by_rail)
+    }
+
+    pub(crate) fn soak_interval(&self) -> Duration {
+        let hosts = (self.layout.hosts.len() - self.absent.len()).max(1);
+        (self.soak / (2 * hosts as u32)).min(LONGEST_SOAK_INTERVAL).max(self.duration)
+    }
+
+    /// One half of the hosts with the other, on all rails. Hosts of one switch stay in one half.
     pub(crate) fn bisection(&self) -> Vec<Link> {
+        if !self.retested.is_empty() {
+            return self.earlier_bisection.clone();
+        }
         let rail = self.layout.all_rails();
-        let members = self.layout.members(rail);
+        let mut members = self.layout.members(rail);
+        if let Some((wiring, &rail)) = self.wiring.as_ref().zip(self.layout.main_rails().first()) {
+            members.sort_by_cached_key(|&host| wiring.position(host, rail));
+        }
         let (near, far) = members.split_at(members.len().div_ceil(2));
-        near.iter().zip(far).map(|(&from, &to)| Link { rail, from, to }).collect()
+        near.iter().zip(far).map(|(&from, &to)| Link { rail, from, to }.unordered()).collect()
     }
 
-    /// Up to `most` rounds of a rail's tournament, evenly spread over it.
-    fn pairings(&self, rail: usize, most: usize) -> impl Iterator<Item = Vec<Link>> {
+    fn pairings(&self, rails: &[usize]) -> Vec<Vec<Link>> {
+        let most = if self.quick { QUICK_ROUNDS } else { usize::MAX };
+        let rounds = side_by_side(rails.iter().map(|&rail| self.rounds_of(rail, most)).collect());
+        match self.quick_routes() {
+            Some(wiring) if self.retested.is_empty() => wiring.quick_rounds(rails, rounds.concat()),
+            _ => rounds,
+        }
+    }
+
+    fn quick_routes(&self) -> Option<&Wiring> {
+        self.wiring.as_ref().filter(|wiring| self.quick && wiring.has_routes())
+    }
+
+    /// Up to `most` rounds of a rail's tournament, evenly spread over it. After a repair, the
+    /// rounds of the repaired hosts with their partners.
+    fn rounds_of(&self, rail: usize, most: usize) -> Vec<Vec<Link>> {
         let members = self.layout.members(rail);
-        let all = tournament_rounds(members.len());
-        let count = all.min(most);
-        (0..count).map(move |round| tournament(rail, &members, round * all / count))
+        if self.retested.is_empty() {
+            let all = tournament_rounds(members.len());
+            let count = all.min(most);
+            return (0..count)
+                .map(|round| tournament(rail, &members, round * all / count))
+                .collect();
+        }
+        let links = self.retested.iter().flat_map(|(&from, partners)| {
+            partners.iter().map(move |&to| Link { rail, from, to }.unordered())
+        });
+        let exists = |link: &Link| members.contains(&link.from) && members.contains(&link.to);
+        pack(links.filter(exists).unique().collect(), usize::MAX)
     }
 
-    /// How long one measurement of a test lasts.
+    /// How long one measurement lasts.
     pub(crate) fn time_of(&self, metric: Metric) -> Duration {
         match metric {
             Metric::OneWay | Metric::TwoWay => self.duration,
@@ -105,14 +190,35 @@ impl Plan {
         }
     }
 
+    pub(crate) fn time_of_round(&self, round: &Round) -> Duration {
+        round.metrics.iter().map(|&(metric, _)| with_overhead(self.time_of(metric))).sum()
+    }
+
     /// The rounds of the first pass, and about how long the run takes if nothing needs a retest.
     pub fn estimate(&self) -> (usize, Duration) {
-        let rounds = self.rounds();
-        let tests = rounds.iter().flat_map(|round| round.tests);
-        let time: Duration =
-            tests.map(|&(metric, _)| self.time_of(metric).mul_f64(1.3) + OVERHEAD).sum();
-        (rounds.len(), time + self.soak)
+        let is_due = |links: &[Link]| {
+            links.iter().any(|link| !self.absent.iter().any(|&host| link.touches(host)))
+        };
+        let rounds = self.rounds().into_iter().filter(|round| is_due(&round.links)).collect_vec();
+        let first_pass: Duration = rounds.iter().map(|round| self.time_of_round(round)).sum();
+        let interval =
+            with_overhead(self.soak_interval()) + with_overhead(self.soak_interval() / 4);
+        let intervals = self.soak_rounds().iter().filter(|links| is_due(links)).count();
+        (rounds.len(), first_pass + self.soak.max(interval * intervals as u32))
     }
+}
+
+fn with_overhead(time: Duration) -> Duration {
+    time.mul_f64(1.3) + OVERHEAD
+}
+
+/// Joins the first rounds of several rails into one, then the second rounds, and so on.
+fn side_by_side(rails: Vec<Vec<Vec<Link>>>) -> Vec<Vec<Link>> {
+    let mut joined = vec![Vec::new(); rails.iter().map(Vec::len).max().unwrap_or(0)];
+    for rounds in rails {
+        joined.iter_mut().zip(rounds).for_each(|(all, links)| all.extend(links));
+    }
+    joined
 }
 
 /// The rounds in which every host meets every other. Of an odd number, one rests in each round.
@@ -134,6 +240,27 @@ pub fn tournament_pairs(hosts: usize, round: usize) -> impl Iterator<Item = (usi
 pub(crate) fn tournament(rail: usize, members: &[usize], round: usize) -> Vec<Link> {
     let link = |(from, to): (usize, usize)| Link { rail, from: members[from], to: members[to] };
     tournament_pairs(members.len(), round).map(link).collect()
+}
+
+/// Deals links into batches of up to `width` that share no host.
+pub(crate) fn pack(mut links: Vec<Link>, width: usize) -> Vec<Vec<Link>> {
+    // Links that span the same distance seldom share a host, so few batches are open at a time.
+    links.sort_by_key(|link| (link.to.wrapping_sub(link.from), link.from));
+    let (mut full, mut open) = (Vec::new(), Vec::<(BTreeSet<usize>, Vec<Link>)>::new());
+    for link in links {
+        let free = open
+            .iter()
+            .position(|(busy, _)| !busy.contains(&link.from) && !busy.contains(&link.to));
+        let index = free.unwrap_or(open.len());
+        open.resize_with(open.len().max(index + 1), Default::default);
+        open[index].0.extend([link.from, link.to]);
+        open[index].1.push(link);
+        if open[index].1.len() >= width {
+            full.push(open.swap_remove(index).1);
+        }
+    }
+    full.extend(open.into_iter().map(|(_, links)| links));
+    full
 }
 
 #[cfg(test)]

@@ -1,13 +1,15 @@
 //! The spec: what was ordered, in a TOML file.
 
-use std::fs::File;
-use std::io::Read;
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use fabbench_inventory::PortFilter;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-const MOST_BYTES: u64 = 1 << 20;
+use crate::input::read_text;
+
+const MOST_MEBIBYTES: u64 = 1;
 
 /// What a delivery must meet. Whatever is left out is judged as it is without a spec.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +18,9 @@ pub struct Spec {
     /// The transport to test.
     #[serde(deserialize_with = "transport")]
     pub transport: Option<String>,
+    /// The ports to test or, in a class, the ports that its terms are for.
+    #[serde(deserialize_with = "devices")]
+    pub devices: PortFilter,
     /// The least number of active ports on each host.
     pub ports_per_host: Option<usize>,
     /// The least nominal rate of each port.
@@ -45,53 +50,96 @@ pub struct Spec {
     /// Replaces the margin by which a link may trail the others.
     #[serde(deserialize_with = "percent")]
     pub max_percent_below_peers: Option<f64>,
+    /// How much a port's counters may grow in an hour, by their names.
+    pub max_per_hour: BTreeMap<String, u64>,
+    /// Ports with terms of their own, in place of those above.
+    #[serde(deserialize_with = "classes")]
+    pub class: Vec<Spec>,
 }
 
 impl Spec {
     /// Reads a file. The error names it, and the line.
     pub fn open(path: &Path) -> Result<Self, String> {
         let refuse = |why: &dyn std::fmt::Display| format!("--spec {}: {why}", path.display());
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| refuse(&error))?;
-        if bytes.len() as u64 > MOST_BYTES {
-            return Err(refuse(&"it exceeds 1 MiB, so it is no spec"));
-        }
-        let spec: Self = toml::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-            .map_err(|error| refuse(&error.to_string().trim_end()))?;
+        let text = read_text(path, MOST_MEBIBYTES).map_err(|error| refuse(&error))?;
+        let spec: Self =
+            toml::from_str(&text).map_err(|error| refuse(&error.to_string().trim_end()))?;
         if spec == Self::default() {
             return Err(refuse(&"it demands nothing; fill it in, or leave --spec out"));
         }
         Ok(spec)
     }
+
+    /// The first class that names a port.
+    pub(crate) fn class_of(&self, device: &str, port: u8) -> Option<usize> {
+        self.class.iter().position(|class| class.devices.allows(device, port))
+    }
+
+    /// The terms of a class, or those for the ports that are in none.
+    pub(crate) fn terms(&self, class: Option<usize>) -> &Self {
+        class.and_then(|class| self.class.get(class)).unwrap_or(self)
+    }
+}
+
+fn devices<'de, D: Deserializer<'de>>(input: D) -> Result<PortFilter, D::Error> {
+    // The filter takes everything after a ^ for an exclusion, so exclusions go last.
+    let mut items = one_or_many(input)?;
+    items.sort_by_key(|item| item.trim_start().starts_with('^'));
+    PortFilter::try_from(items.join(",")).map_err(Error::custom)
+}
+
+fn classes<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Spec>, D::Error> {
+    let classes = Vec::<Spec>::deserialize(input)?;
+    for class in &classes {
+        if !class.devices.names_ports() {
+            return Err(Error::custom("each class needs `devices`, such as \"mlx5_[8-9]\""));
+        }
+        if class.transport.is_some()
+            || class.min_bisection_gbps.is_some()
+            || !class.class.is_empty()
+        {
+            return Err(Error::custom(
+                "a class cannot have transport, min_bisection_gbps or classes; put them above the first [[class]]",
+            ));
+        }
+    }
+    Ok(classes)
 }
 
 fn transport<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     const KNOWN: &[&str] = &["rc", "psm2", "ofi", "tcp"];
-    let name = String::deserialize(input)?.trim().to_ascii_lowercase();
+    let Some(name) = Option::<String>::deserialize(input)? else { return Ok(None) };
+    let name = name.trim().to_ascii_lowercase();
     if KNOWN.contains(&&*name) { Ok(Some(name)) } else { Err(Error::unknown_variant(&name, KNOWN)) }
 }
 
 fn positive<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
-    let valid = Some(f64::deserialize(input)?).filter(|value| value.is_finite() && *value > 0.0);
-    valid.map(Some).ok_or_else(|| Error::custom("expected a number above zero"))
+    match Option::<f64>::deserialize(input)? {
+        Some(value) if !value.is_finite() || value <= 0.0 => {
+            Err(Error::custom("expected a number above zero"))
+        }
+        valid => Ok(valid),
+    }
 }
 
 fn percent<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
-    let valid = Some(f64::deserialize(input)?).filter(|value| (0.0..=100.0).contains(value));
-    valid.map(Some).ok_or_else(|| Error::custom("expected a percentage from 0 to 100"))
+    match Option::<f64>::deserialize(input)? {
+        Some(value) if !(0.0..=100.0).contains(&value) => {
+            Err(Error::custom("expected a percentage from 0 to 100"))
+        }
+        valid => Ok(valid),
+    }
 }
 
 fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a version in quotes, or a list of them")]
-    enum Versions {
+    #[serde(untagged, expecting = "expected text in quotes, or a list of such texts")]
+    enum Texts {
         One(String),
         Many(Vec<String>),
     }
-    Ok(match Versions::deserialize(input)? {
-        Versions::One(version) => vec![version],
-        Versions::Many(versions) => versions,
+    Ok(match Texts::deserialize(input)? {
+        Texts::One(text) => vec![text],
+        Texts::Many(texts) => texts,
     })
 }

@@ -33,6 +33,7 @@ mod wire;
 
 pub use arguments::Where;
 pub use error::{BadInput, Cause, HostFailure, LaunchError, LinkError};
+pub use hosts::expand as expand_hosts;
 pub use identity::Identity;
 pub use job::{Event, Job, RankInfo};
 pub use mail::Mail;

@@ -94,6 +94,8 @@ conditions! {
         AllRails = "all-rails", "all rails";
         /// The test asked for PCIe relaxed ordering, to compare with a row that did not.
         RelaxedOrdering = "relaxed-ordering", "relaxed ordering";
+        /// The test turned PCIe relaxed ordering off, to compare with a row that did not.
+        StrictOrdering = "strict-ordering", "strict ordering";
         /// perftest posted several requests with each call.
         PostList = "post-list", "post list";
         /// perftest sent to a multicast group.

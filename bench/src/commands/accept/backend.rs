@@ -1,19 +1,21 @@
 //! The job's ranks, as the backend that `fabbench_accept` measures with.
 
-use super::pairs::{self, PairResult};
-use super::preflight::Roster;
-use super::{Args, unwritable};
+use super::pairs::{self, Capacity, PairResult};
+use super::preflight::{Roster, assign};
+use super::{Args, in_whole_seconds, unwritable};
 use crate::control::{Fault, FaultKind, Phase};
 use crate::exit::{Failure, tell};
 use crate::job::{Host, Job};
 use crate::protocol::ReadCounters;
 use fabbench_accept::journal::Journal;
-use fabbench_accept::{Backend, Batch, Entry, Link, Metric, Plan, Reading, Stage};
+use fabbench_accept::{
+    Backend, Batch, Entry, Link, Measurement, Metric, Plan, Reading, Stage, Tuning,
+};
 use fabbench_fabric::ErrorKind;
 use fabbench_inventory::{Counters, Interface};
 use fabbench_results::{Condition, Round, Row, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 /// From this expected rate on, a link needs large windows.
@@ -49,23 +51,45 @@ impl<'a> Ranks<'a> {
         Self { args, plan, job, roster, writer, journal, bar, logged: Instant::now(), works: false }
     }
 
-    fn pair(&self, link: Link) -> Result<(usize, usize), Failure> {
-        let rank = |host| self.roster.ranks.get(&(host, link.rail)).copied();
-        rank(link.from).zip(rank(link.to)).ok_or_else(|| {
-            Failure::incomplete(
-                "a port of the earlier run is no longer active, so its links cannot be retested",
-            )
+    fn rank(&self, host: usize, rail: usize) -> Result<usize, Failure> {
+        self.roster.ranks.get(&(host, rail)).copied().ok_or_else(|| {
+            let name = &self.plan.layout.hosts[host];
+            Failure::incomplete(format_args!(
+                "a port of {name} is no longer active, so its links cannot be retested"
+            ))
         })
     }
 
-    fn is_fast(&self, link: Link) -> bool {
-        let ports = self.plan.layout.rails[link.rail].ports.iter().flatten();
-        let mut rates =
-            ports.filter_map(|port| Some(port.wire_gbps.unwrap_or(port.rate.as_ref()?.gbps)));
-        // libfabric shows no rate, and the adapters that need it are the fastest.
+    fn capacity(&self, rails: impl Iterator<Item = usize>) -> Capacity {
+        let rails = BTreeSet::from_iter(rails);
+        let ports =
+            || rails.iter().flat_map(|&rail| self.plan.layout.rails[rail].ports.iter().flatten());
+        let mut rates = ports().filter_map(|port| port.expected_gbps.or(port.nominal_gbps()));
+        // libfabric may show no rate, and the adapters that need it are the fastest.
         let has_adapter = |host: &Host| host.inventory.usable_ports().iter().any(|p| !p.software);
-        rates.any(|gbps| gbps >= FAST_GBPS)
-            || self.job.transport.uses(Interface::Ofi) && self.job.hosts.iter().any(has_adapter)
+        let is_fast = rates.any(|gbps| gbps >= FAST_GBPS)
+            || self.job.transport.uses(Interface::Ofi) && self.job.hosts.iter().any(has_adapter);
+        Capacity { is_fast, bonded_links: ports().map(|port| port.links).max().unwrap_or(1) }
+    }
+
+    /// Measures from the first rank of each pair to the second. `links` name the pairs in readings.
+    fn measure_pairs(
+        &mut self,
+        batch: Batch,
+        links: &[Link],
+        pairs: &[(usize, usize)],
+    ) -> Result<Vec<Option<Measurement>>, Failure> {
+        let capacity = self.capacity(links.iter().map(|link| link.rail));
+        let results = pairs::measure(self.job, batch, capacity, pairs, &self.args.label)?;
+        self.check_options(&results)?;
+        let ends = links.iter().zip(pairs).zip(results);
+        let measurements = ends.map(|((&link, &(_, to)), result)| match result {
+            Ok((series, round, longest_wait)) => {
+                Ok(Some(Measurement { reading: self.reading(batch, series, round)?, longest_wait }))
+            }
+            Err(fault) => Ok(self.fault_reading(link, to, fault).map(Measurement::from)),
+        });
+        measurements.collect()
     }
 
     /// If every pair refuses an option, the option is wrong. If only some do, they are at fault.
@@ -106,11 +130,13 @@ impl<'a> Ranks<'a> {
             _ if batch.metric == Metric::Bisection => Condition::Bisection,
             Stage::FirstPass | Stage::Soak => Condition::UnderLoad,
             Stage::GroupRetest => Condition::RetestInGroup,
-            Stage::Retest => Condition::RetestAlone,
+            Stage::Retest | Stage::Recheck => Condition::RetestAlone,
             Stage::Reference => Condition::ReferenceAlone,
         });
         series.conditions.insert_if(batch.all_rails, Condition::AllRails);
-        series.conditions.insert_if(batch.relaxed_ordering, Condition::RelaxedOrdering);
+        series
+            .conditions
+            .insert_if(batch.tuning == Tuning::StrictOrdering, Condition::StrictOrdering);
         let row = match batch.stage {
             Stage::Soak => Row::of(&series, &[round]),
             _ => self.writer.append(&series, &[round])?,
@@ -128,17 +154,37 @@ impl<'a> Ranks<'a> {
 impl Backend for Ranks<'_> {
     type Error = Failure;
 
-    fn measure(&mut self, batch: Batch, links: &[Link]) -> Result<Vec<Option<Reading>>, Failure> {
-        let fast = links.first().is_some_and(|&link| self.is_fast(link));
-        let pairs = links.iter().map(|&link| self.pair(link)).collect::<Result<Vec<_>, _>>()?;
-        let results = pairs::measure(self.job, batch, fast, &pairs, &self.args.label)?;
-        self.check_options(&results)?;
-        let readings =
-            links.iter().zip(pairs).zip(results).map(|((&link, (_, to)), result)| match result {
-                Ok((series, round)) => self.reading(batch, series, round).map(Some),
-                Err(fault) => Ok(self.fault_reading(link, to, fault)),
-            });
-        readings.collect()
+    fn measure(
+        &mut self,
+        batch: Batch,
+        links: &[Link],
+    ) -> Result<Vec<Option<Measurement>>, Failure> {
+        let pair =
+            |link: &Link| Ok((self.rank(link.from, link.rail)?, self.rank(link.to, link.rail)?));
+        let pairs = links.iter().map(pair).collect::<Result<Vec<_>, Failure>>()?;
+        self.measure_pairs(batch, links, &pairs)
+    }
+
+    fn measure_within_host(
+        &mut self,
+        batch: Batch,
+        rails: &[(usize, usize)],
+    ) -> Result<Vec<Option<Measurement>>, Failure> {
+        let mut pairs = Vec::new();
+        for &(from, to) in rails {
+            let loopback =
+                self.roster.spare.zip(self.plan.layout.port(0, to)).filter(|_| from == to);
+            if let Some((spare, port)) = loopback {
+                assign(self.job, spare, port);
+            }
+            pairs.push((
+                self.rank(0, from)?,
+                loopback.map_or(self.rank(0, to)?, |(spare, _)| spare),
+            ));
+        }
+        self.job.pin(&Vec::from_iter(pairs.iter().flat_map(|&(from, to)| [from, to])), false)?;
+        let links = Vec::from_iter(rails.iter().map(|&(rail, _)| Link { rail, from: 0, to: 0 }));
+        self.measure_pairs(batch, &links, &pairs)
     }
 
     /// Asks ranks without a port too, so that one which has stopped answering is noticed.
@@ -157,7 +203,7 @@ impl Backend for Ranks<'_> {
         let lost = self.roster.ranks.iter().filter_map(|(&(host, _), rank)| {
             Some((host, self.job.launcher.lost.get(rank)?.to_string()))
         });
-        self.roster.absent.iter().cloned().chain(lost).collect()
+        self.roster.lost.iter().cloned().chain(lost).collect()
     }
 
     fn save(&mut self, entries: &[Entry]) -> Result<(), Failure> {
@@ -169,6 +215,13 @@ impl Backend for Ranks<'_> {
             }
         }
         self.journal.save(entries).map_err(unwritable(self.writer.folder()))
+    }
+
+    fn revise_estimate(&mut self, remaining: Duration) {
+        let time = in_whole_seconds(remaining);
+        self.bar.suspend(|| {
+            tell(format_args!("At the pace so far, the rest takes about {time} and any retests"))
+        });
     }
 
     fn progress(&mut self, stage: &str, done: u64, total: u64) {

@@ -1,6 +1,7 @@
 //! `fabbench accept`: has p2p's ranks measure what `fabbench_accept` asks for, and saves its verdict.
 
 mod backend;
+mod earlier;
 mod pairs;
 mod preflight;
 
@@ -8,11 +9,13 @@ use crate::cli::{JobArgs, parse_time};
 use crate::commands::history::conclude;
 use crate::exit::{Failure, FailureKind, Status, tell};
 use backend::Ranks;
-use fabbench_accept::journal::{Journal, SavedJournal};
-use fabbench_accept::{Evidence, Plan, Spec, Verdict};
+use earlier::TopologyFiles;
+use fabbench_accept::journal::Journal;
+use fabbench_accept::{Evidence, Plan, Verdict};
 use fabbench_report::{Findings, Format};
-use fabbench_results::RunWriter;
-use fabbench_results::text::count;
+use fabbench_results::text::{self, count};
+use fabbench_results::{RunInfo, RunWriter};
+use preflight::Prepared;
 use serde_json::json;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -21,21 +24,30 @@ use std::time::Duration;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
 pub struct Args {
-    /// A contract to hold the hosts to: transport, rate, firmware, bandwidth and latency
+    /// What was ordered: transport, ports, rate, firmware, bandwidth, latency and error rates
     #[arg(long, value_name = "FILE.toml")]
     spec: Option<PathBuf>,
-    /// Test each host with four partners, and not with all
+    /// Test each host with four partners, and not with all; with --routes, cross every cable too
     #[arg(long)]
     quick: bool,
     /// Afterwards, keep the load on for this long, such as 8h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     soak: Option<Duration>,
-    /// Time for one bandwidth measurement of one link
-    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = parse_time)]
-    duration: Duration,
+    /// Time for one bandwidth measurement of one link [default: 200ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    duration: Option<Duration>,
+    /// Output of ibnetdiscover, or Slurm's topology.conf, so that findings name switches
+    #[arg(long, value_name = "FILE")]
+    topology: Vec<PathBuf>,
+    /// Output of dump_fts, or OpenSM's opensm-lfts.dump, so that findings name cables
+    #[arg(long, value_name = "FILE", requires = "topology")]
+    routes: Vec<PathBuf>,
     /// Take over an unfinished run's results, and test only what it lacks
     #[arg(long, value_name = "RUN")]
     resume: Option<PathBuf>,
+    /// Test the repaired --hosts with good hosts of a run, and judge that whole cluster again
+    #[arg(long, value_name = "RUN", conflicts_with = "resume", requires = "hosts")]
+    retest: Option<PathBuf>,
     #[command(flatten)]
     job: JobArgs,
     /// How the verdict is printed
@@ -55,30 +67,24 @@ pub struct Args {
     label: String,
 }
 
-pub fn run(args: Args) -> Result<Status, Failure> {
-    let spec = args.spec.as_deref().map(Spec::open).transpose().map_err(Failure::bad_input)?;
-    args.out.as_deref().map(RunWriter::check).transpose()?;
-    if let Some(folder) = &args.resume {
-        std::fs::metadata(folder.join(fabbench_accept::journal::FILE))
-            .map_err(unresumable(folder))?;
+impl Args {
+    fn earlier_run(&self) -> Option<&Path> {
+        self.resume.as_deref().or(self.retest.as_deref())
     }
-    let (plan, mut job, roster, mut preflight) = preflight::run(&args, spec.unwrap_or_default())?;
-    let open = |folder| SavedJournal::open(folder, &plan).map_err(unresumable(folder));
-    let earlier = args.resume.as_deref().map(open).transpose()?;
+}
+
+pub fn run(args: Args) -> Result<Status, Failure> {
+    args.out.as_deref().map(RunWriter::check).transpose()?;
+    let files = TopologyFiles::new(&args);
+    let Prepared { plan, earlier, mut job, roster, mut remarks } = preflight::run(&args, &files)?;
     let settings = json!({ "accept": { "quick": plan.quick, "duration": plan.duration, "soak": plan.soak, "spec": plan.spec } });
     let info = job.run_info(&settings);
-    let subject = format!("fabbench {} accept, {} {}", info.tool_version, info.started, args.label);
-    let mut writer = RunWriter::create(args.out.as_deref(), info)?;
+    let mut writer = RunWriter::create(args.out.as_deref(), info.clone())?;
     let folder = writer.folder().to_owned();
+    files.save_in(&folder).map_err(unwritable(&folder))?;
     let mut journal = Journal::create(&folder, &plan).map_err(unwritable(&folder))?;
-    let mut evidence = match earlier.zip(args.resume.as_deref()) {
-        Some((earlier, from)) => {
-            preflight.notes.push(format!(
-                "this run continues {}, which holds the earlier rows",
-                from.display()
-            ));
-            earlier.replay(&plan, &mut journal).map_err(unresumable(from))?
-        }
+    let mut evidence = match earlier {
+        Some(earlier) => earlier.replay(&mut journal).map_err(earlier::refusal(&args))?,
         None => Evidence::new(plan.layout.hosts.len()),
     };
     announce(&plan, &folder, args.resume.is_some());
@@ -86,7 +92,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     let mut ranks = Ranks::new(&args, &plan, &mut job, roster, &mut writer, journal);
     let outcome = fabbench_accept::run(&plan, &mut evidence, &mut ranks);
     drop(ranks);
-    writer.update(|info| info.hosts = job.run_info(&settings).hosts)?;
+    let hosts = job.run_info(&settings).hosts;
     drop(job);
     if let Some(refusal) =
         outcome.as_ref().err().filter(|failure| failure.kind == FailureKind::BadInput)
@@ -94,31 +100,58 @@ pub fn run(args: Args) -> Result<Status, Failure> {
         writer.finish(Err(&refusal.message))?;
         return Err(refusal.clone());
     }
-    preflight.problems.extend(outcome.err().map(|failure| failure.message));
-    let verdict = Verdict::new(&plan, &evidence, preflight);
-    writer.update(|info| info.warnings.clone_from(&verdict.notes))?;
-    writer.finish(verdict.problems.first().map_or(Ok(()), |problem| Err(problem)))?;
-    save(&verdict, &subject, &folder).map_err(unwritable(&folder))?;
-    tell(format_args!("Report saved in {}", folder.join("report.html").display()));
-    conclude(&verdict, args.format)
+    remarks.problems.extend(outcome.err().map(|failure| failure.message));
+    let verdict = Verdict::new(&plan, &evidence, remarks);
+
+    // The verdict is printed first, so that a full disk cannot lose it.
+    let status = conclude(&verdict, args.format);
+    let saved = (|| {
+        writer.update(|info| (info.hosts, info.warnings) = (hosts, verdict.notes.clone()))?;
+        writer.finish(verdict.problems.first().map_or(Ok(()), |problem| Err(problem)))?;
+        save_report(&verdict, &args, &info, &folder).map_err(unwritable(&folder))
+    })();
+    match saved {
+        Ok(()) => tell(format_args!("Report saved in {}", folder.join("report.html").display())),
+        Err(failure) if verdict.findings.is_empty() => return Err(failure),
+        Err(failure) => tell(failure.message),
+    }
+    status
 }
 
 fn announce(plan: &Plan, folder: &Path, resumed: bool) {
+    let (folder, transport) = (folder.display(), &plan.transport);
+    if let [host] = &plan.layout.hosts[..] {
+        let ports = count(plan.layout.rails.len(), "port");
+        return tell(format_args!("Checking {ports} of {host} by {transport}. Saving in {folder}"));
+    }
     let (rounds, time) = plan.estimate();
     tell(format_args!(
-        "Testing {} on {} by {}: {}, {} {} and any retests. Saving in {}",
-        count(plan.layout.hosts.len(), "host"),
+        "Testing {} on {} by {transport}: {}, {} {} and any retests. Saving in {folder}",
+        count(plan.layout.hosts.len() - plan.absent.len(), "host"),
         count(plan.layout.rails.len(), "rail"),
-        plan.transport,
         count(rounds, "round"),
         if resumed { "at most" } else { "about" },
-        humantime::format_duration(Duration::from_secs(time.as_secs() + 1)),
-        folder.display(),
+        in_whole_seconds(time),
     ));
 }
 
-fn save(verdict: &Verdict, subject: &str, folder: &Path) -> io::Result<()> {
-    std::fs::write(folder.join("report.html"), verdict.html(subject)?)?;
+fn in_whole_seconds(time: Duration) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(time.as_secs() + 1))
+}
+
+fn save_report(verdict: &Verdict, args: &Args, info: &RunInfo, folder: &Path) -> io::Result<()> {
+    let job = ["SLURM_JOB_ID", "PBS_JOBID"].into_iter().find_map(|name| std::env::var(name).ok());
+    let facts = [
+        ("Command", info.command.join(" ")),
+        ("Job", job.unwrap_or_default()),
+        (
+            "Earlier run",
+            args.earlier_run().map(|run| run.display().to_string()).unwrap_or_default(),
+        ),
+        ("Version", format!("fabbench {}", info.tool_version)),
+    ];
+    let subject = text::join(["Acceptance test", &args.label], ": ");
+    std::fs::write(folder.join("report.html"), verdict.html(&subject, &facts)?)?;
     for (name, format) in
         [("junit.xml", Format::Junit), ("verdict.json", Format::Json), ("ports.csv", Format::Csv)]
     {
@@ -129,13 +162,4 @@ fn save(verdict: &Verdict, subject: &str, folder: &Path) -> io::Result<()> {
 
 fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Failure {
     move |cause| Failure::incomplete(format_args!("cannot write in {}: {cause}", folder.display()))
-}
-
-fn unresumable(folder: &Path) -> impl Fn(io::Error) -> Failure {
-    move |cause| {
-        Failure::bad_input(format_args!(
-            "--resume cannot continue an accept run in {}: {cause}",
-            folder.display()
-        ))
-    }
 }

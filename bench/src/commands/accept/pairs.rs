@@ -9,9 +9,9 @@ use crate::exit::Failure;
 use crate::job::Job;
 use crate::measure::payload::Verify;
 use crate::protocol::pair::{Addresses, Handling};
-use fabbench_accept::{Batch, Metric};
+use fabbench_accept::{Batch, Metric, Stage, Tuning};
 use fabbench_fabric::verbs;
-use fabbench_results::{Round, Series};
+use fabbench_results::{Condition, Round, Series};
 use std::time::Duration;
 
 /// (size, window) that fill an adapter's link.
@@ -24,20 +24,38 @@ const LEAST_EXCHANGES: u64 = 200;
 /// The most by which a step's samples may exceed the previous step's.
 const GROWTH: u64 = 256;
 
-/// A pair's row, or what went wrong.
-pub type PairResult = Result<(Series, Round), Fault>;
+/// The queue pairs of a retest with writes, for each link of a port.
+const WRITE_QUEUE_PAIRS: usize = 4;
 
-/// Measures from the first rank of each pair to the second. `fast` if the links need large windows.
+/// A pair's row and the longest time that one of its samples took, or what went wrong.
+pub type PairResult = Result<(Series, Round, Duration), Fault>;
+
+/// What it takes to fill the links of a batch.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    /// Whether they need large windows.
+    pub is_fast: bool,
+    /// The most members of a bond. A queue pair uses only one.
+    pub bonded_links: usize,
+}
+
+/// Measures from the first rank of each pair to the second.
 pub fn measure(
     job: &mut Job,
     batch: Batch,
-    fast: bool,
+    capacity: Capacity,
     pairs: &[(usize, usize)],
     label: &str,
 ) -> Result<Vec<PairResult>, Failure> {
-    let plan = plan(batch, fast)?;
+    let plan = plan(batch, capacity.is_fast)?;
     let planned = &plan.tests[0];
-    let tune = |config: &mut verbs::Config| config.relaxed_ordering |= batch.relaxed_ordering;
+    let per_link = if batch.tuning == Tuning::Writes { WRITE_QUEUE_PAIRS } else { 1 };
+    let queue_pairs = Some(per_link * capacity.bonded_links.max(1));
+    let queue_pairs = queue_pairs.filter(|&count| count > 1 && !batch.metric.is_latency());
+    let tune = |config: &mut verbs::Config| {
+        config.strict_ordering |= batch.tuning == Tuning::StrictOrdering;
+        config.queue_pairs = config.queue_pairs.max(queue_pairs);
+    };
     let benchmark = |&pair| {
         let mut benchmark =
             PairBenchmark::new(job, &plan, planned, roles::pairs(planned.test.pattern, &[pair]));
@@ -52,23 +70,32 @@ pub fn measure(
 
     let mut next = Vec::from_iter(driver.healthy().into_iter().map(|pair| (pair, first)));
     let (mut rounds, mut is_first) = (vec![None; pairs.len()], true);
+    let mut waits = vec![Duration::ZERO; pairs.len()];
     while !next.is_empty() {
         let results = driver.measure(&std::mem::take(&mut next))?;
         let steps = results.iter().map(|(_, counts, step)| (counts.samples, step.round.elapsed));
         let samples = next_samples(batch, &Vec::from_iter(steps), std::mem::take(&mut is_first));
         for ((pair, _, measured), samples) in results.into_iter().zip(samples) {
+            let longest = measured.round.samples.max_picos().unwrap_or(0) / 1000;
+            waits[pair] = waits[pair].max(Duration::from_nanos(longest));
             rounds[pair] = Some(measured.round);
-            next.extend(samples.map(|samples| (pair, Counts::new(0, samples))));
+            // An outage during the warm-up would not be seen.
+            let counts = samples.map(|samples| match batch.stage {
+                Stage::Soak => Counts { warm_up: 1, ..Counts::new(0, samples) },
+                _ => Counts::new(0, samples),
+            });
+            next.extend(counts.map(|counts| (pair, counts)));
         }
     }
     driver.disconnect(&driver.healthy())?;
 
-    let ends = driver.benchmarks.iter().zip(driver.faults).zip(rounds);
-    let result = |((benchmark, fault), round): ((&PairBenchmark, Option<Fault>), Option<Round>)| {
-        let series = || benchmark.series(driver.job, label, &planned.sizes[0]);
-        fault.map_or_else(|| Ok((series(), round.expect("a pair without a fault has run"))), Err)
+    let result = |(pair, fault): (usize, Option<Fault>)| {
+        fault.map_or(Ok(()), Err)?;
+        let mut series = driver.benchmarks[pair].series(driver.job, label, &planned.sizes[0]);
+        series.conditions.extend(queue_pairs.map(|count| Condition::QueuePairs(count as u64)));
+        Ok((series, rounds[pair].take().expect("a pair without a fault has run"), waits[pair]))
     };
-    Ok(ends.map(result).collect())
+    Ok(driver.faults.into_iter().enumerate().map(result).collect())
 }
 
 fn plan(batch: Batch, fast: bool) -> Result<Plan, Failure> {
@@ -83,7 +110,7 @@ fn plan(batch: Batch, fast: bool) -> Result<Plan, Failure> {
     let handling = Handling { verify, touch: false, cold_bytes: 0, addresses: Addresses::Same };
     let planned = Planned {
         test,
-        op: Op::Send,
+        op: if batch.tuning == Tuning::Writes { Op::Write } else { Op::Send },
         depth: if handling.touches_data() { 1 } else { test.depth() },
         default_window: test.pattern.is_stream(),
         fills_link: false,
@@ -122,12 +149,11 @@ fn next_samples(batch: Batch, steps: &[(u64, Duration)], is_first: bool) -> Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use fabbench_accept::Stage;
 
     /// Each pair's next count, or `None` if it has ended, after a step of 100 samples.
     fn next(metric: Metric, milliseconds: [u64; 2]) -> Vec<Option<u64>> {
         let (stage, time) = (Stage::FirstPass, Duration::from_secs(1));
-        let batch = Batch { metric, stage, relaxed_ordering: false, all_rails: false, time };
+        let batch = Batch { metric, stage, tuning: Tuning::Default, all_rails: false, time };
         next_samples(batch, &milliseconds.map(|time| (100, Duration::from_millis(time))), false)
     }
 

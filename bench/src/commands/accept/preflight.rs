@@ -1,7 +1,8 @@
 //! Before anything is measured: doctor's checks, the rails, and a rank for each port.
 
 use super::Args;
-use crate::cli::JobArgs;
+use super::earlier::{self, TopologyFiles};
+use crate::cli::{JobArgs, PerHost};
 use crate::commands::doctor;
 use crate::control::{FaultKind, Launcher, OnFault, Phase};
 use crate::exit::{Failure, refuse_if};
@@ -10,54 +11,128 @@ use crate::protocol::probe::Examine;
 use crate::protocol::{ConnectChecks, Disconnect};
 use crate::transport::{Device, Needs, TransportName};
 use clap::ValueEnum;
-use fabbench_accept::{Layout, MOST_HOSTS, Plan, Preflight, Spec};
+use fabbench_accept::{
+    Continuation, Layout, MOST_HOSTS, Plan, Port, Rail, Remarks, SavedRun, Spec, Topology, Wiring,
+};
 use fabbench_doctor::Check;
-use fabbench_inventory::Interface;
-use fabbench_launch::{DefaultRanks, HostFailure, LaunchError, Placement};
+use fabbench_fabric::Description;
+use fabbench_inventory::{Interface, Inventory, PortState};
+use fabbench_launch::{DefaultRanks, HostFailure, LaunchError, Placement, Where, expand_hosts};
 use fabbench_results::text;
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+const DEFAULT_DURATION: Duration = Duration::from_millis(200);
 
 /// Which rank tests which port.
 #[derive(Default)]
 pub struct Roster {
     /// By host and rail.
     pub ranks: BTreeMap<(usize, usize), usize>,
+    /// On a single host: the rank at the other end of a port's loopback.
+    pub spare: Option<usize>,
     /// The hosts that were lost before the first measurement, and why.
-    pub absent: Vec<(usize, String)>,
+    pub lost: Vec<(usize, String)>,
 }
 
-pub fn run(args: &Args, spec: Spec) -> Result<(Plan, Job, Roster, Preflight), Failure> {
-    let job_args =
-        &JobArgs { transport: transport(args.job.transport, &spec)?, ..args.job.clone() };
+pub struct Prepared {
+    pub plan: Plan,
+    pub earlier: Option<Continuation>,
+    pub job: Job,
+    pub roster: Roster,
+    pub remarks: Remarks,
+}
+
+pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
+    let spec = args.spec.as_deref().map(Spec::open).transpose().map_err(Failure::bad_input)?;
+    let mut saved = earlier::open(args)?;
+    // A retest keeps the terms of its run.
+    let defaults = Plan { duration: DEFAULT_DURATION, ..Plan::default() };
+    let defaults =
+        saved.as_ref().filter(|_| args.retest.is_some()).map_or(defaults, |s| s.plan.clone());
+    let spec = spec.unwrap_or(defaults.spec);
+    let named = TransportName::from_str(&defaults.transport, true).ok();
+    let named =
+        named.filter(|_| args.job.transport == TransportName::Auto).unwrap_or(args.job.transport);
+    let mut job_args = JobArgs { transport: transport(named, &spec)?, ..args.job.clone() };
+    let names_one_port = PerHost::values(&job_args.device)
+        .any(|device| TransportName::Rc.requirements(Some(device)).devices.single().is_some());
     refuse_if(
-        !job_args.device.is_empty() && spec.ports_per_host > Some(1),
+        names_one_port && spec.ports_per_host > Some(1),
         "the spec's ports_per_host cannot be judged on the one --device; leave out either",
     )?;
-    let placement = place(job_args)?;
-    let (mut job, checks) = start(job_args, &placement)?;
+    let repaired = args.retest.as_ref().and_then(|_| job_args.hosts.hosts.take());
+    let repaired = repaired.as_deref().map(expand_hosts).transpose().map_err(Failure::bad_input)?;
+    let mut placement = place(&job_args, repaired.is_none())?;
+    placement.follow(job_args.timeout);
+    let topology = files.read()?;
+    if let Some((saved, repaired)) = saved.as_mut().zip(repaired.as_ref()) {
+        saved.plan.wiring = wire(topology.clone(), &saved.plan.layout)?;
+        if !placement.is_joined() {
+            let hosts =
+                hosts_for_retest(saved, repaired, &placement).map_err(earlier::refusal(args))?;
+            job_args.hosts = Where { hosts: Some(hosts.join(",")), ..job_args.hosts };
+            placement = place(&job_args, true)?;
+        }
+    }
+
+    let (mut job, checks) = start(&job_args, &placement)?;
     let names = match placement.is_joined() {
         true => Vec::from_iter(job.hosts.iter().map(|host| host.name.clone())),
         false => Vec::from_iter(placement.hosts().map(str::to_owned)),
     };
     check_count(names.len())?;
-    let mut preflight = Preflight { checks, notes: job.notes.clone(), problems: Vec::new() };
-    let layout = lay_out(job_args, &job, names, &spec, &mut preflight);
-    let roster = Roster::new(&layout, &mut job)?;
-    if job.capabilities().own_device_names {
-        preflight.notes.extend(open_alone(&mut job, &roster)?);
-    }
+    refuse_if(
+        names.len() == 1 && (args.soak.is_some() || job.capabilities().sockets),
+        "--soak and tcp need at least two hosts; name them with --hosts or --hostfile",
+    )?;
+    let mut remarks = Remarks { notes: job.notes.clone(), problems: Vec::new() };
+    let layout = lay_out(&job_args, &mut job, names, &spec, &mut remarks)?;
+    let (on_verbs, verbs) = (job.transport.uses(Interface::Verbs), &job_args.verbs);
     let plan = Plan {
         layout,
         spec,
+        checks,
         transport: job.transport.to_string(),
-        quick: args.quick,
-        duration: args.duration,
-        soak: args.soak.unwrap_or_default(),
-        oversubscribed: job.is_oversubscribed(),
-        try_relaxed_ordering: job.transport.uses(Interface::Verbs)
-            && !job_args.verbs.relaxed_ordering,
+        options: earlier::measuring_options(std::env::args_os()),
+        quick: args.quick || defaults.quick,
+        duration: args.duration.unwrap_or(defaults.duration),
+        soak: args.soak.unwrap_or(defaults.soak),
+        try_strict_ordering: on_verbs && !verbs.relaxed_ordering && !verbs.no_relaxed_ordering,
+        try_writes: on_verbs,
+        ..Plan::default()
     };
-    Ok((plan, job, roster, preflight))
+    let earlier = saved.map(|saved| match &repaired {
+        Some(repaired) => saved.retest(plan.clone(), repaired),
+        None => saved.resume(plan.clone()),
+    });
+    let earlier = earlier.transpose().map_err(earlier::refusal(args))?;
+    let mut plan = earlier.as_ref().map_or(plan, |earlier| earlier.plan.clone());
+    if let Some((earlier, folder)) = earlier.as_ref().zip(args.earlier_run()) {
+        remarks
+            .notes
+            .push(format!("this run continues {}, which holds the earlier rows", folder.display()));
+        remarks.notes.extend(earlier.notes.iter().cloned());
+    }
+    let roster = Roster::new(&plan, &mut job)?;
+    plan.oversubscribed |= job.is_oversubscribed();
+    plan.wiring = wire(topology, &plan.layout)?;
+    Ok(Prepared { plan, earlier, job, roster, remarks })
+}
+
+fn wire(topology: Option<Topology>, layout: &Layout) -> Result<Option<Wiring>, Failure> {
+    topology.map(|topology| Wiring::new(topology, layout)).transpose().map_err(Failure::bad_input)
+}
+
+/// In a Slurm or PBS job that has the repaired hosts, the partners must be in it too.
+fn hosts_for_retest(
+    saved: &SavedRun,
+    repaired: &[String],
+    offered: &Placement,
+) -> Result<Vec<String>, String> {
+    let is_offered = |name: &str| offered.hosts().any(|host| host.eq_ignore_ascii_case(name));
+    let is_allocation = offered.size() > 1 && repaired.iter().all(|name| is_offered(name));
+    saved.hosts_for_retest(repaired, |name| !is_allocation || is_offered(name))
 }
 
 fn transport(named: TransportName, spec: &Spec) -> Result<TransportName, Failure> {
@@ -77,17 +152,16 @@ fn transport(named: TransportName, spec: &Spec) -> Result<TransportName, Failure
     Ok(required)
 }
 
-fn place(args: &JobArgs) -> Result<Placement, Failure> {
+/// Options for single hosts are checked only when a retest has chosen its partners.
+fn place(args: &JobArgs, is_final: bool) -> Result<Placement, Failure> {
     let placement = args.hosts.resolve(DefaultRanks::OnePerHost)?;
-    args.check(&placement)?;
+    if is_final {
+        args.check(&placement)?;
+    }
     if !placement.is_joined() {
         refuse_if(
             args.hosts.ranks.or(args.hosts.ppn).is_some(),
             "accept starts a rank for each port by itself; leave out --ranks and --ppn",
-        )?;
-        refuse_if(
-            placement.size() < 2,
-            "accept needs at least two hosts; name them with --hosts or --hostfile",
         )?;
         check_count(placement.size())?;
     }
@@ -108,11 +182,9 @@ fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Fai
     let mut launcher = Launcher::start(placement, "accept", args.timeout, OnFault::Continue)?;
     let ranks = launcher.ranks();
     args.check_joined(placement, ranks)?;
-    if ranks.iter().all(|rank| rank.identity == ranks[0].identity) {
-        return Err(match launcher.unreached.is_empty() {
-            true => Failure::bad_input("all ranks are on one host, and accept needs at least two"),
-            false => LaunchError::Hosts(launcher.unreached).into(),
-        });
+    let is_one_host = ranks.iter().all(|rank| rank.identity == ranks[0].identity);
+    if is_one_host && !launcher.unreached.is_empty() {
+        return Err(LaunchError::Hosts(launcher.unreached).into());
     }
     let request = |host: &str| Examine {
         root: None,
@@ -124,7 +196,7 @@ fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Fai
         false => doctor::examine(&mut launcher, request)?,
     };
     let ports = hosts.iter().map(|host| host.requirements.ports(&host.inventory).len()).max();
-    launcher.add_ranks(ports.unwrap_or(1))?;
+    launcher.add_ranks(ports.unwrap_or(0).max(1) + usize::from(is_one_host))?;
     let purpose = Purpose { tests_fabric: true, ..Purpose::default() };
     let job = Job::new(args, launcher, purpose, OnFault::Continue)?;
     if args.transport == TransportName::Auto && job.capabilities().sockets {
@@ -138,11 +210,11 @@ fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Fai
 
 fn lay_out(
     args: &JobArgs,
-    job: &Job,
+    job: &mut Job,
     names: Vec<String>,
     spec: &Spec,
-    Preflight { notes, problems, .. }: &mut Preflight,
-) -> Layout {
+    Remarks { notes, problems }: &mut Remarks,
+) -> Result<Layout, Failure> {
     if job.capabilities().sockets {
         notes.push("this tests sockets, and no RDMA adapter".to_owned());
     }
@@ -157,14 +229,29 @@ fn lay_out(
         notes.push("with ofi, no error counters are read".to_owned());
     }
     if job.capabilities().own_device_names {
-        return Layout::plain(names);
+        let opened = open_alone(job)?;
+        let said = opened.values().take(1).flat_map(|link| &link.notes);
+        notes.extend(said.map(|note| note.trim_end_matches('.').to_owned()));
+        let port = |name: &String| {
+            let host = job.hosts.iter().find(|host| host.name == *name);
+            let link = host.and_then(|host| Some((opened.get(&host.ranks[0])?, &host.inventory)));
+            // A core sets the rate of sockets, and the link does not.
+            let link = link.filter(|_| !job.capabilities().sockets);
+            Some(
+                link.map_or(Port::with_rate(None), |(link, inventory)| {
+                    chosen_port(link, inventory)
+                }),
+            )
+        };
+        let rail = Rail::new(names.iter().map(port).collect());
+        return Ok(Layout::new(names, vec![rail]));
     }
     let living = job.hosts.iter().filter(|host| !job.launcher.lost.contains_key(&host.ranks[0]));
     let inventories: HashMap<&str, _> = living.map(|host| (&*host.name, &host.inventory)).collect();
     let known =
         |name: &str| Some((*inventories.get(name)?, args.requirements(job.transport, name)));
     let mtu = args.verbs.config().mtu.map(|mtu| mtu as u32);
-    let layout = Layout::find(names, known, mtu, spec.rate_gbps);
+    let layout = Layout::find(names, known, mtu, spec);
     let emulated = layout.hosts.iter().enumerate().filter(|(host, name)| {
         let mut ports = layout.ports_of(*host);
         ports.any(|(_, port)| inventories[name.as_str()].devices[&port.device].software)
@@ -175,25 +262,43 @@ fn lay_out(
             "software devices on {emulated}: these figures are emulated and say nothing about an adapter"
         ));
     }
-    layout
+    Ok(layout)
+}
+
+/// The port that a transport chose. Its rate is the lower of what the provider and the host say.
+fn chosen_port(link: &Description, inventory: &Inventory) -> Port {
+    let device = link.adapter().and_then(|adapter| inventory.devices.get(adapter));
+    let ports = device.iter().flat_map(|device| device.ports.values());
+    let rates = ports.filter(|port| port.state == PortState::Active);
+    let own =
+        rates.filter_map(|port| Some(port.rate.as_ref()?.data_gbps(port.kind))).reduce(f64::min);
+    let gbps = link.line_rate.map(|bits| bits as f64 / 1e9).into_iter().chain(own).reduce(f64::min);
+    let mut port = Port::with_rate(gbps.filter(|_| device.is_none_or(|device| !device.software)));
+    let firmware = link.firmware.clone().or_else(|| device?.firmware.clone());
+    port.firmware = firmware.unwrap_or_default();
+    port.identity = device.and_then(|device| device.node_guid.clone()).unwrap_or_default();
+    port
 }
 
 /// Where the transport chooses the device, each rank first opens it alone. A mistyped `--device` or
 /// `--provider` then ends the run, and is not taken for a fabric that carries nothing.
 ///
-/// Returns what the transport says about itself. Hosts that fail where others do not are left to
+/// Returns what the transport says about itself, by rank. Hosts that fail where others do not are left to
 /// the measurements, which name them.
-fn open_alone(job: &mut Job, roster: &Roster) -> Result<Vec<String>, Failure> {
-    let ranks = || roster.ranks.values().copied();
+fn open_alone(job: &mut Job) -> Result<BTreeMap<usize, Description>, Failure> {
+    let firsts = job.hosts.iter().map(|host| host.ranks[0]);
+    let living = Vec::from_iter(firsts.filter(|rank| !job.launcher.lost.contains_key(rank)));
+    let ranks = || living.iter().copied();
     let open =
         |rank| ConnectChecks { transport: job.config(rank, Needs::default()), with_peer: false };
     let requests = Vec::from_iter(ranks().map(|rank| (rank, open(rank))));
     let phase = Phase::new(format!("opening {}", job.transport));
     let replies = job.launcher.ask_separately(&phase, requests)?;
     job.launcher.ask_separately(&phase, ranks().map(|rank| (rank, Disconnect)))?;
-    if let Some(opened) = replies.values().flatten().next() {
-        let notes = opened.description.notes.iter();
-        return Ok(notes.map(|note| note.trim_end_matches('.').to_owned()).collect());
+    if replies.values().any(Result::is_ok) {
+        let opened =
+            replies.into_iter().filter_map(|(rank, reply)| Some((rank, reply.ok()?.description)));
+        return Ok(opened.collect());
     }
     for fault in replies.into_values().filter_map(Result::err) {
         if let FaultKind::Failed { rank, error } = fault.kind {
@@ -203,17 +308,25 @@ fn open_alone(job: &mut Job, roster: &Roster) -> Result<Vec<String>, Failure> {
             )));
         }
     }
-    Ok(Vec::new())
+    Ok(BTreeMap::new())
+}
+
+pub fn assign(job: &mut Job, rank: usize, port: &Port) {
+    if !port.device.is_empty() {
+        job.set_device(rank, Device { name: port.device.clone(), port: Some(port.number) });
+    }
 }
 
 impl Roster {
     /// Gives each port a rank, and pins it near that port.
-    fn new(layout: &Layout, job: &mut Job) -> Result<Self, Failure> {
-        let mut roster = Self::default();
-        for (host, name) in layout.hosts.iter().enumerate() {
+    fn new(plan: &Plan, job: &mut Job) -> Result<Self, Failure> {
+        let (layout, mut roster) = (&plan.layout, Self::default());
+        for (host, name) in
+            layout.hosts.iter().enumerate().filter(|(host, _)| !plan.absent.contains(host))
+        {
             let unreached = job.launcher.unreached.iter().find(|lost| lost.host == *name);
             if let Some(HostFailure { phase, cause, remedy, .. }) = unreached {
-                roster.absent.push((host, format!("unreachable while {phase}: {cause}. {remedy}")));
+                roster.lost.push((host, format!("unreachable while {phase}: {cause}. {remedy}")));
                 continue;
             }
             let ranks =
@@ -224,21 +337,17 @@ impl Roster {
                 ))
             })?;
             if let Some(fault) = job.launcher.lost.get(&ranks[0]) {
-                roster.absent.push((host, fault.to_string()));
+                roster.lost.push((host, fault.to_string()));
                 continue;
             }
+            roster.spare = ranks.last().copied().filter(|_| layout.hosts.len() == 1);
             for (index, (rail, port)) in layout.ports_of(host).enumerate() {
                 let &rank = ranks.get(index).ok_or_else(|| {
                     Failure::bad_input(format_args!(
                         "{name} has more ports than ranks; start a rank for each port, or name one with --device"
                     ))
                 })?;
-                if !port.device.is_empty() {
-                    job.set_device(
-                        rank,
-                        Device { name: port.device.clone(), port: Some(port.number) },
-                    );
-                }
+                assign(job, rank, port);
                 roster.ranks.insert((host, rail), rank);
             }
         }

@@ -1,13 +1,15 @@
-//! Gathers everything that speaks against a part into one finding.
+//! Gathers all the evidence against a part into one finding.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use fabbench_results::text;
+use itertools::Itertools;
 use serde::Serialize;
 
-use crate::Layout;
 use crate::causes::{Cause, Location, Side};
+use crate::topology::{Element, most_specific};
+use crate::{Layout, Link, Plan};
 
 const HOSTS_SHOWN: usize = 8;
 
@@ -23,6 +25,10 @@ pub enum Part {
     Pair,
     /// The route between two groups of hosts.
     Path,
+    /// A cable between two switches.
+    Cable,
+    /// A switch, or its uplinks.
+    Switch,
     /// Something that all links have in common.
     Fabric,
 }
@@ -40,7 +46,9 @@ pub struct Finding {
     pub port: String,
     /// `sending`, `receiving` or `a to b` if only one direction is at fault, else empty.
     pub direction: String,
-    /// What speaks against it.
+    /// The cables to look at, each by its two ends, where the topology shows them.
+    pub cables: Vec<[String; 2]>,
+    /// What was found.
     pub evidence: Vec<String>,
     /// Where to look.
     pub next_step: &'static str,
@@ -48,9 +56,14 @@ pub struct Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}. {}.", self.title(), self.evidence.join("; "), self.next_step)
+    }
+}
+
+impl Finding {
+    pub(super) fn title(&self) -> String {
         let only = if self.direction.is_empty() { "" } else { " only" };
-        let subject = text::join([&self.subject, &self.direction], ", ");
-        write!(f, "{subject}{only}: {}. {}.", self.evidence.join("; "), self.next_step)
+        text::join([&self.subject, &self.direction], ", ") + only
     }
 }
 
@@ -62,15 +75,30 @@ pub(super) enum Subject {
     Port(usize, usize),
     /// A rail, and two groups in order. A pair is two groups of one.
     Between(usize, Vec<usize>, Vec<usize>),
+    /// A rare fault that was seen on one link only, and may be in either port or on the route.
+    Link(Link),
+    /// Parts of the topology that cannot be told apart, and the rail of any host among them.
+    Switches(Vec<Element>, usize),
 }
 
-/// What speaks against each part. Between groups, `Sending` is from the first to the second.
+/// The evidence against each part. Between groups, `Sending` is from the first to the second.
 #[derive(Default)]
 pub(super) struct Blame(BTreeMap<Subject, Vec<(Side, String)>>);
 
 impl Blame {
     pub fn add(&mut self, subject: Subject, words: impl Into<String>) {
         self.0.entry(subject).or_default().push((Side::Both, words.into()));
+    }
+
+    /// A host's port or the host itself, if either is blamed.
+    pub fn subject_of_port(&self, host: usize, rail: usize) -> Option<Subject> {
+        [Subject::Port(host, rail), Subject::Host(host)]
+            .into_iter()
+            .find(|s| self.0.contains_key(s))
+    }
+
+    pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
+        self.0.keys()
     }
 
     pub fn add_cause(&mut self, cause: &Cause, directed: bool, words: String) {
@@ -84,13 +112,24 @@ impl Blame {
             Location::Host(host, side) => (Subject::Port(host, link.rail), side),
             Location::Between(near, far) => between(near, far),
             Location::Pair => between(vec![link.from], vec![link.to]),
+            Location::Switches(hops) => {
+                let elements = most_specific(&hops);
+                let side = match elements[..] {
+                    [Element::Switch(_)] | [_, _, ..] => Side::Both,
+                    _ => hops[0].1,
+                };
+                let has_host =
+                    |element: &Element| matches!(element, Element::Host(_) | Element::RoutesOf(_));
+                let rail = if elements.iter().any(has_host) { link.rail } else { 0 };
+                (Subject::Switches(elements, rail), side)
+            }
         };
         self.0.entry(subject).or_default().push((if directed { side } else { Side::Both }, words));
     }
 
-    pub fn findings(mut self, layout: &Layout) -> Vec<Finding> {
-        (0..layout.hosts.len()).for_each(|host| self.fold_ports(layout, host));
-        self.0.into_iter().map(|(subject, evidence)| finding(layout, subject, evidence)).collect()
+    pub fn findings(&mut self, plan: &Plan) -> Vec<Finding> {
+        (0..plan.layout.hosts.len()).for_each(|host| self.fold_ports(&plan.layout, host));
+        self.0.iter().map(|(subject, evidence)| finding(plan, subject, evidence)).collect()
     }
 
     /// A host is the one part at fault if it already is blamed itself, or if all its ports are.
@@ -114,61 +153,160 @@ impl Blame {
     }
 }
 
-fn finding(layout: &Layout, subject: Subject, evidence: Vec<(Side, String)>) -> Finding {
-    let names =
-        |hosts: &[usize]| Vec::from_iter(hosts.iter().map(|&host| layout.hosts[host].clone()));
-    let mut ways = ["sending".to_owned(), "receiving".to_owned()];
-    let (part, words, hosts, port) = match subject {
+fn finding(plan: &Plan, subject: &Subject, evidence: &[(Side, String)]) -> Finding {
+    let (mut finding, ways) = match *subject {
         Subject::Fabric(rail) => {
-            (Part::Fabric, "the fabric".to_owned(), Vec::new(), layout.rail_name(rail))
+            let next_step =
+                "Check what the hosts share: BIOS, IOMMU and switch settings, and the rate ordered";
+            (Finding::new(Part::Fabric, "the fabric", &[], plan, next_step).on(plan, rail), None)
         }
         Subject::Host(host) => {
-            (Part::Host, layout.hosts[host].clone(), names(&[host]), String::new())
+            let (name, next_step) =
+                (&plan.layout.hosts[host], "Check this host, its adapters and its cables");
+            let finding = Finding::new(Part::Host, name, &[host], plan, next_step);
+            let ports = plan.layout.ports_of(host).map(|(rail, _)| (host, rail));
+            (Finding { cables: host_cables(plan, ports), ..finding }, None)
         }
         Subject::Port(host, rail) => {
-            let port = layout.port(host, rail).map(|port| port.name()).unwrap_or_default();
-            (Part::Port, layout.hosts[host].clone(), names(&[host]), port)
+            let next_step = "Check this port's cable, switch port, adapter and PCIe slot";
+            let finding =
+                Finding::new(Part::Port, &plan.layout.end(host, rail), &[host], plan, next_step);
+            let port = plan.layout.port(host, rail).map(|port| port.name()).unwrap_or_default();
+            (Finding { port, cables: host_cables(plan, [(host, rail)]), ..finding }, None)
         }
-        Subject::Between(rail, near, far) => {
-            let (near, far) = (names(&near), names(&far));
-            let (part, [one, other]) = match (&near[..], &far[..]) {
-                ([one], [other]) => (Part::Pair, [one.clone(), other.clone()]),
-                _ => (
-                    Part::Path,
-                    [&near, &far].map(|group| format!("[{}]", text::some_of(group, HOSTS_SHOWN))),
-                ),
-            };
-            ways = [format!("{one} to {other}"), format!("{other} to {one}")];
-            (
-                part,
-                format!("between {one} and {other}"),
-                [near, far].concat(),
-                layout.rail_name(rail),
-            )
+        Subject::Between(rail, ref near, ref far) => between(plan, rail, near, far),
+        Subject::Link(Link { rail, from, to }) => {
+            let (finding, ways) = between(plan, rail, &[from], &[to]);
+            let next_step = "Check both ports and their cables, and then the route between them";
+            let cables = [host_cables(plan, [(from, rail), (to, rail)]), finding.cables].concat();
+            (Finding { next_step, cables, ..finding }, ways)
         }
+        Subject::Switches(ref elements, rail) => switches(plan, elements, rail),
     };
+    let ways = ways.unwrap_or(["sending", "receiving"].map(str::to_owned));
     let way = |side: Side| ways.get(side as usize).cloned().unwrap_or_default();
     let sides = BTreeSet::from_iter(evidence.iter().map(|(side, _)| *side));
     let only = sides.first().copied().filter(|_| sides.len() == 1);
-    let labelled = |(side, words): (Side, String)| match only {
-        Some(_) => words,
-        None => text::join([way(side), words], ", "),
+    let labelled = |(side, words): &(Side, String)| match only {
+        Some(_) => words.clone(),
+        None => text::join([&way(*side), words], ", "),
     };
-    Finding {
-        part,
-        subject: text::join([&words, &port], if part == Part::Port { " " } else { " on " }),
-        hosts,
-        port,
-        direction: only.map(way).unwrap_or_default(),
-        evidence: evidence.into_iter().map(labelled).collect(),
-        next_step: match part {
-            Part::Host => "Check this host, its adapters and its cables",
-            Part::Port => "Check this port's cable, switch port, adapter and PCIe slot",
-            Part::Pair => "Check the switches and cables on the route between these two",
-            Part::Path => "Check the links between these groups' switches",
-            Part::Fabric => {
-                "Check what all hosts share: BIOS, IOMMU and switch settings, and the rate ordered"
-            }
-        },
+    finding.direction = only.map(way).unwrap_or_default();
+    finding.evidence.splice(..0, evidence.iter().map(labelled));
+    if let (Part::Port | Part::Host, [[_, switch]]) = (finding.part, &finding.cables[..]) {
+        finding.evidence.push(format!("it is cabled to {switch}"));
     }
+    finding
+}
+
+/// A finding without its evidence, and the names of its two directions.
+type Outline = (Finding, Option<[String; 2]>);
+
+impl Finding {
+    fn new(
+        part: Part,
+        subject: &str,
+        hosts: &[usize],
+        plan: &Plan,
+        next_step: &'static str,
+    ) -> Self {
+        Self {
+            part,
+            subject: subject.to_owned(),
+            hosts: hosts.iter().map(|&host| plan.layout.hosts[host].clone()).collect(),
+            port: String::new(),
+            direction: String::new(),
+            cables: Vec::new(),
+            evidence: Vec::new(),
+            next_step,
+        }
+    }
+
+    fn on(self, plan: &Plan, rail: usize) -> Self {
+        let port = plan.layout.rail_name(rail);
+        Self { subject: text::join([&self.subject, &port], " on "), port, ..self }
+    }
+}
+
+fn host_cables(plan: &Plan, ports: impl IntoIterator<Item = (usize, usize)>) -> Vec<[String; 2]> {
+    let cable = |(host, rail)| {
+        Some([plan.layout.end(host, rail), plan.wiring.as_ref()?.switch_port(host, rail)?])
+    };
+    ports.into_iter().filter_map(cable).collect()
+}
+
+fn both_ways([one, other]: &[String; 2]) -> Option<[String; 2]> {
+    Some([format!("{one} to {other}"), format!("{other} to {one}")])
+}
+
+fn between(plan: &Plan, rail: usize, near: &[usize], far: &[usize]) -> Outline {
+    let is_pair = near.len() + far.len() == 2;
+    let names = [near, far].map(|group| {
+        let names = text::some_of(group.iter().map(|&host| &plan.layout.hosts[host]), HOSTS_SHOWN);
+        if is_pair { names } else { format!("[{names}]") }
+    });
+    let (part, next_step) = match is_pair {
+        true => (Part::Pair, "Check the switches and cables on the route between these two"),
+        false => (Part::Path, "Check the links between these groups' switches"),
+    };
+    let subject = format!("between {} and {}", names[0], names[1]);
+    let mut finding =
+        Finding::new(part, &subject, &[near, far].concat(), plan, next_step).on(plan, rail);
+    if let Some(wiring) = &plan.wiring {
+        let leaves =
+            [near, far].map(|group| text::some_of(wiring.leaves_of(group, rail), HOSTS_SHOWN));
+        if let [one, other] = &leaves
+            && !leaves.contains(&String::new())
+        {
+            finding.evidence.push(format!("the first is on {one}, and the second on {other}"));
+        }
+        let link = Link { rail, from: near[0], to: far[0] };
+        for link in [link, link.reversed()].into_iter().filter(|_| is_pair) {
+            wiring.follow(link, |cable, _| finding.cables.push(wiring.cable(cable).0));
+        }
+        finding.cables = finding.cables.into_iter().unique().collect();
+    }
+    (finding, both_ways(&names))
+}
+
+fn switches(plan: &Plan, elements: &[Element], rail: usize) -> Outline {
+    let wiring = plan.wiring.iter();
+    let names =
+        wiring.flat_map(|wiring| elements.iter().map(|&e| wiring.name(e, &plan.layout, rail)));
+    let (part, next_step) = match elements[0] {
+        Element::Cable(_) => {
+            (Part::Cable, "Reseat or replace the cable, and check the port at each end")
+        }
+        Element::Switch(_) => (Part::Switch, "Check this switch and its settings"),
+        _ if plan.wiring.as_ref().is_some_and(|wiring| wiring.has_routes()) => {
+            (Part::Switch, "Check these cables and the switch")
+        }
+        _ => (
+            Part::Switch,
+            "Check the cables to the next switch. On InfiniBand, --routes names the cable",
+        ),
+    };
+    let mut finding = Finding::new(part, &text::join(names, " or "), &[], plan, next_step);
+    for &element in elements {
+        match element {
+            Element::Cable(cable) => {
+                finding.cables.extend(plan.wiring.iter().map(|w| w.cable(cable).0))
+            }
+            Element::Host(host) => {
+                finding.hosts.push(plan.layout.hosts[host].clone());
+                finding.cables.extend(host_cables(plan, [(host, rail)]));
+            }
+            _ => {}
+        }
+    }
+    if elements.len() > 1 {
+        finding
+            .evidence
+            .push("the same routes cross these parts, so they cannot be told apart".into());
+    }
+    let ways = match elements[0] {
+        Element::Cable(_) => finding.cables.first().and_then(both_ways),
+        _ => Some(["upwards", "downwards"].map(str::to_owned)),
+    };
+    (finding, ways)
 }

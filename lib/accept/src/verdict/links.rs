@@ -1,16 +1,17 @@
 //! What the measurements say: slow, broken, corrupt, contended and untested links.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fabbench_results::text::{self, count};
 
-use super::Analysis;
 use super::findings::Subject;
-use crate::causes::{Cause, LinkGraph};
-use crate::evidence::{Incidents, State};
-use crate::suspects::{Suspects, is_proven, judging_order, sample_links};
+use super::{Analysis, MOST_LISTED};
+use crate::causes::{Cause, LinkGraph, Location};
+use crate::evidence::{FailedPort, Incident, Incidents, Time};
+use crate::matrix::State;
+use crate::suspects::{is_proven, is_settled, judging_order, sample_links};
 use crate::thresholds::{Thresholds, median};
-use crate::{Link, Metric};
+use crate::{Link, Metric, Reading, Tuning};
 
 impl Analysis<'_> {
     pub(super) fn link_name(&self, link: Link, directed: bool) -> String {
@@ -18,131 +19,168 @@ impl Analysis<'_> {
         format!("{} {word} {}", layout.end(link.from, link.rail), layout.end(link.to, link.rail))
     }
 
+    /// The time of some evidence. It says so if this command did not measure it.
+    pub(super) fn when(&self, time: Time) -> String {
+        match self.evidence.starts.last() {
+            Some(&start) if time < start => format!("at {time}, in an earlier run"),
+            _ => format!("at {time}"),
+        }
+    }
+
+    pub(super) fn is_unexplained(&self, link: Link) -> bool {
+        self.evidence.is_alive(link) && !self.suspects.explains(link)
+    }
+
     pub(super) fn judge_links(&mut self) {
-        let mut suspects = Suspects::new(self.plan);
-        for (rail, metric) in
-            judging_order(self.plan).filter(|key| self.evidence.matrices.contains_key(key))
+        let (plan, evidence) = (self.plan, self.evidence);
+        for (rail, metric) in judging_order(plan).filter(|key| evidence.matrices.contains_key(key))
         {
-            let thresholds = Thresholds::new(self.plan, self.evidence, rail, metric);
-            let causes = suspects.causes(self.evidence, rail, &thresholds);
+            let thresholds = Thresholds::new(plan, evidence, rail, metric);
+            let causes = self.suspects.causes(evidence, &thresholds);
             let (proven, open): (Vec<_>, Vec<_>) =
-                causes.into_iter().partition(|cause| is_proven(self.evidence, metric, cause));
+                causes.into_iter().partition(|cause| is_proven(evidence, metric, cause));
             for cause in &proven {
-                self.blame.add_cause(
-                    cause,
-                    metric.is_directed(),
-                    self.describe(&thresholds, cause),
-                );
+                self.add_cause(cause, metric.is_directed(), self.describe(&thresholds, cause));
             }
             if !open.is_empty() {
-                let links = count(open.iter().map(|cause| cause.links.len()).sum(), "link");
-                self.problems
-                    .push(format!("{links} failed in {} but had no retest", metric.name()));
+                let (links, metric) =
+                    (open.iter().map(|cause| cause.links.len()).sum(), metric.name());
+                let links = count(links, "link");
+                self.problems.push(format!("{links} failed in {metric} but had no retest"));
             }
-            suspects.settle(&proven);
-            self.thresholds.push((rail, thresholds));
+            self.suspects.settle(&proven);
+            self.thresholds.push(thresholds);
         }
-        self.note_recoveries(&suspects);
-        self.blame_incidents(&self.evidence.corruptions, true, "corrupted data", |_| true);
-        let is_unexplained = |link| self.evidence.is_alive(link) && !suspects.explains(link);
-        self.blame_incidents(
-            &self.evidence.flaps,
-            false,
-            "failures during the soak",
-            is_unexplained,
-        );
-        self.judge_bisection(is_unexplained);
+        for (&(host, rail), failed) in &evidence.failed_ports {
+            self.blame.add(Subject::Port(host, rail), self.describe_failed_port(failed));
+        }
+        self.note_recoveries();
+        self.note_passing_errors();
+        self.judge_bisection();
         self.find_untested();
     }
 
-    fn describe(&self, thresholds: &Thresholds, cause: &Cause) -> String {
-        let mut sample_links = sample_links(self.evidence, thresholds.metric, cause);
-        let cell = |link| self.evidence.cell(thresholds.metric, link);
-        sample_links.sort_by(|&one, &other| cell(one).best.total_cmp(&cell(other).best));
-        let (link, links) =
-            (sample_links[sample_links.len() / 2], count(cause.links.len(), "link"));
-        if cell(link).state == State::Broken {
-            let why =
-                self.evidence.errors.get(&link.unordered()).map_or("", |error| &error.message);
-            return format!("no data gets through on {links} ({why})");
+    fn add_cause(&mut self, cause: &Cause, directed: bool, words: String) {
+        if !matches!(cause.location, Location::Host(..) | Location::Everywhere) {
+            self.shared_faults.push(cause.links.clone());
         }
-        let figure = cell(link).best.into();
-        let missed = thresholds.missed(link, figure).join(", ");
+        self.blame.add_cause(cause, directed, words);
+    }
+
+    fn describe(&self, thresholds: &Thresholds, cause: &Cause) -> String {
+        let metric = thresholds.metric;
+        let cell = |link| self.evidence.cell(metric, link);
+        let mut samples = sample_links(self.evidence, metric, cause);
+        samples.retain(|&link| is_settled(cell(link)));
+        samples.sort_by(|&one, &other| cell(one).best.total_cmp(&cell(other).best));
+        let (link, links) = (samples[samples.len() / 2], count(cause.links.len(), "link"));
+        let (name, when) = (self.link_name(link, metric.is_directed()), self.when(cell(link).time));
+        let such_as = if cause.links.len() > 1 { format!("{links}, such as {name}") } else { name };
+        let words = match self.evidence.errors.get(&link.unordered()) {
+            Some(error) if cell(link).state == State::Broken => {
+                format!("no data got through ({such_as}, {when}): {}", error.message)
+            }
+            _ => format!("{} ({such_as}, {when})", slow(thresholds, link, cell(link).best.into())),
+        };
+        match cause.location {
+            Location::Everywhere => {
+                words + ". No link did well, so a single good host would not show"
+            }
+            _ => words,
+        }
+    }
+
+    fn describe_failed_port(
+        &self,
+        FailedPort { link, metric, reading, time }: &FailedPort,
+    ) -> String {
+        let thresholds = Thresholds::new(self.plan, self.evidence, link.rail, *metric);
+        let what = match reading {
+            Reading::Broken(why) => format!("no data got through: {why}"),
+            _ => slow(&thresholds, *link, reading.figure(*metric).unwrap_or_default()),
+        };
         format!(
-            "{} is {} even alone: {missed} ({links})",
-            thresholds.metric.name(),
-            thresholds.metric.show(figure)
+            "it failed during the run, with every partner that was tried {}; {what}",
+            self.when(*time)
         )
     }
 
     /// Links that failed under load and passed later. Those of a part at fault were only lucky.
-    fn note_recoveries(&mut self, suspects: &Suspects) {
-        let (mut contended, mut relaxed) = (Vec::new(), BTreeSet::new());
-        for (rail, thresholds) in &self.thresholds {
-            for (link, cell) in self.evidence.matrices[&(*rail, thresholds.metric)].measured() {
+    fn note_recoveries(&mut self) {
+        let (mut contended, mut tuned) = (Vec::new(), BTreeMap::<&str, BTreeSet<Link>>::new());
+        for thresholds in &self.thresholds {
+            for (link, cell) in
+                self.evidence.matrices[&(thresholds.rail, thresholds.metric)].measured()
+            {
                 let recovered = cell.first > 0.0
                     && !thresholds.passes(link, cell.first)
                     && !thresholds.fails(link, cell);
-                if !recovered || suspects.explains(link) {
+                if !recovered || self.suspects.explains(link) {
                     continue;
-                } else if cell.relaxed {
-                    relaxed.insert(link.unordered());
-                } else {
+                } else if [Tuning::Default, self.evidence.tuning].contains(&cell.tuning) {
                     let ratio = cell.first / cell.best;
                     contended.push((ratio.min(ratio.recip()), thresholds.metric, link, cell));
+                } else {
+                    tuned.entry(cell.tuning.name()).or_default().insert(link.unordered());
                 }
             }
         }
         contended.sort_by(|one, other| one.0.total_cmp(&other.0));
-        self.contended = contended.len();
-        self.contention = Vec::from_iter(contended.iter().take(super::MOST_LISTED).map(
-            |(_, metric, link, cell)| {
-                let (link, [first, best]) = (
-                    self.link_name(*link, metric.is_directed()),
-                    [cell.first, cell.best].map(|figure| metric.show(figure.into())),
-                );
-                format!("{link}: {} {first} under load, {best} on a retest", metric.name())
-            },
-        ));
+        let listed = contended.iter().take(MOST_LISTED).map(|(_, metric, link, cell)| {
+            let link = self.link_name(*link, metric.is_directed());
+            let [first, best] = [cell.first, cell.best].map(|figure| metric.show(figure.into()));
+            format!("{link}: {} {first} under load, {best} on a retest", metric.name())
+        });
+        self.contention = listed.collect();
         if let Some(worst) = self.contention.first() {
-            let figures = count(self.contended, "figure");
+            let figures = count(contended.len(), "figure");
             self.notes.push(format!(
                 "contention or noise: {figures} passed on a retest, after failing under load; the worst is {worst}"
             ));
         }
-        if !relaxed.is_empty() {
-            let pairs = count(relaxed.len(), "pair");
-            self.notes.push(format!("{pairs} passed only on a retest with relaxed ordering, which jobs here may need too"));
+        for (tuning, pairs) in tuned {
+            let pairs = count(pairs.len(), "pair");
+            self.notes
+                .push(format!("{pairs} passed only with {tuning}, which jobs here may need too"));
         }
-        let mut passing = self.evidence.errors.iter().filter(|&(&link, _)| {
-            let worked = self.evidence.cell(Metric::OneWay, link).state == State::Measured;
-            worked && self.evidence.is_alive(link) && !suspects.explains(link)
-        });
-        if let Some((&link, error)) = passing.next() {
-            let (pairs, link) = (count(passing.count() + 1, "pair"), self.link_name(link, false));
+        if self.evidence.tuning != Tuning::Default {
+            let tuning = self.evidence.tuning.name();
             self.notes.push(format!(
-                "{pairs} had an error that did not recur, such as {link}: {}",
-                error.message
+                "sends did not fill a link, so bandwidth was measured with {tuning}"
             ));
         }
     }
 
-    /// These faults are rare even on a bad port, so links without one clear nobody.
-    fn blame_incidents(
+    fn note_passing_errors(&mut self) {
+        let mut passing = self.evidence.errors.iter().filter(|&(&link, _)| {
+            self.evidence.cell(Metric::OneWay, link).state == State::Measured
+                && self.is_unexplained(link)
+        });
+        if let Some((&link, error)) = passing.next() {
+            let (pairs, link) = (count(passing.count() + 1, "pair"), self.link_name(link, false));
+            let (when, message) = (self.when(error.time), &error.message);
+            self.notes.push(format!(
+                "{pairs} had an error that did not recur, such as {link} {when}: {message}"
+            ));
+        }
+    }
+
+    /// These faults are rare even on a bad port, so links without one clear nobody. One link alone
+    /// does not show which end is at fault, unless something else has.
+    pub(super) fn blame_incidents(
         &mut self,
         incidents: &Incidents,
+        links: Vec<Link>,
         directed: bool,
         what: &str,
-        counts: impl Fn(Link) -> bool,
     ) {
-        let hosts = self.plan.layout.hosts.len();
+        let (hosts, evidence) = (self.plan.layout.hosts.len(), self.evidence);
         for rail in 0..=self.plan.layout.all_rails() {
             let was_tested = |link: Link| {
                 incidents.contains_key(&link)
-                    || self.evidence.cell(Metric::OneWay, link).state != State::Untested
+                    || evidence.cell(Metric::OneWay, link).state != State::Untested
             };
-            let links = incidents.keys().copied().filter(|&link| link.rail == rail && counts(link));
-            let scene = LinkGraph {
+            let graph = LinkGraph {
                 rail,
                 hosts,
                 directed,
@@ -150,29 +188,48 @@ impl Analysis<'_> {
                 was_tested: &was_tested,
                 is_sound: &|_| false,
             };
-            for cause in scene.reduce(links.collect()) {
+            let mut open = links.iter().copied().filter(|link| link.rail == rail).collect();
+            let everywhere = graph.blame_everything(&mut open);
+            for cause in everywhere.into_iter().chain(graph.reduce(open)) {
                 let times: u64 = cause.links.iter().map(|link| incidents[link].count).sum();
-                let (times, links) =
-                    (count(times as usize, "time"), count(cause.links.len(), "link"));
-                let words =
-                    format!("{what} {times} on {links} ({})", incidents[&cause.links[0]].message);
-                self.blame.add_cause(&cause, directed, words);
+                let times = count(times as usize, "time");
+                let first = cause.links.iter().min_by_key(|link| incidents[link].time);
+                let link = first.copied().unwrap_or(cause.links[0]);
+                let Incident { message, time, .. } = &incidents[&link];
+                let words = format!(
+                    "{what} {times} on {}, first on {} {}: {message}",
+                    count(cause.links.len(), "link"),
+                    self.link_name(link, directed),
+                    self.when(*time),
+                );
+                if cause.location != Location::Pair {
+                    self.add_cause(&cause, directed, words);
+                } else if let Some(port) = [link.from, link.to]
+                    .into_iter()
+                    .find_map(|end| self.blame.subject_of_port(end, rail))
+                {
+                    self.blame.add(port, words);
+                } else {
+                    self.shared_faults.push(vec![link]);
+                    self.blame.add(Subject::Link(link.unordered()), words);
+                }
             }
         }
     }
 
     /// A total that lacks a pair is only a lower bound, and cannot fail the fabric.
-    fn judge_bisection(&mut self, is_unexplained: impl Fn(Link) -> bool) {
+    fn judge_bisection(&mut self) {
         let (all, pairs) = (self.plan.layout.all_rails(), self.plan.bisection());
-        let mut figures = Vec::new();
+        let (mut figures, mut time) = (Vec::new(), Time::default());
         for &link in &pairs {
             let cell = self.evidence.cell(Metric::Bisection, link);
+            time = time.max(cell.time);
             match (cell.state, self.evidence.errors.get(&link)) {
                 // Not `best`, which may be from before a resume, when fewer pairs were sending.
                 (State::Measured, _) => figures.push(f64::from(cell.first)),
-                (State::Broken, Some(error)) if is_unexplained(link) => {
+                (State::Broken, Some(error)) if self.is_unexplained(link) => {
                     self.problems.push(format!(
-                        "{} broke off in the bisection ({}); run again",
+                        "{} failed during the bisection ({}); run again",
                         self.link_name(link, false),
                         error.message
                     ))
@@ -182,52 +239,57 @@ impl Analysis<'_> {
         }
         let is_whole = !figures.is_empty() && figures.len() == pairs.len();
         let total: f64 = figures.iter().sum();
+        let measured = format!(
+            "bisection bandwidth was {} {}",
+            Metric::Bisection.show(total),
+            self.when(time)
+        );
         self.bisection_gbps = (!figures.is_empty()).then_some(total);
         if !figures.is_empty() {
             let (hosts, pair) = (2 * figures.len(), Metric::Bisection.show(median(figures)));
-            let total = Metric::Bisection.show(total);
-            self.notes.push(format!("bisection bandwidth is {total} with {hosts} hosts sending at once, {pair} for the median pair"));
+            self.notes.push(format!(
+                "{measured}, summed over {hosts} hosts, and {pair} for the median pair"
+            ));
         }
-        match self.plan.spec.min_bisection_gbps.filter(|&least| total < least) {
+        let least = self.plan.spec.min_bisection_gbps.filter(|_| self.plan.layout.hosts.len() > 1);
+        match least.filter(|&least| total < least).map(|least| Metric::Bisection.show(least)) {
             Some(least) if is_whole => {
-                let [total, least] = [total, least].map(|gbps| Metric::Bisection.show(gbps));
-                self.blame.add(
-                    Subject::Fabric(all),
-                    format!("bisection bandwidth is {total}, and the spec asks for {least}"),
-                );
+                self.blame.add(Subject::Fabric(all), format!("{measured}, and the spec asks for {least}"));
             }
-            Some(_) => self
-                .problems
-                .push("the spec's bisection bandwidth was not measured with all hosts".to_owned()),
+            Some(_) => self.problems.push(
+                "the spec's bisection bandwidth was not measured with all hosts; --resume measures it".into(),
+            ),
             None => {}
         }
     }
 
     fn find_untested(&mut self) {
-        let mut untested = BTreeSet::new();
         for round in self.plan.rounds() {
             for (metric, links) in round.steps() {
-                let lacking = links
-                    .into_iter()
-                    .filter(|&link| self.evidence.cell(metric, link).state == State::Untested);
-                untested.extend(lacking.map(Link::unordered));
+                let is_untested =
+                    |&link: &Link| self.evidence.cell(metric, link).state == State::Untested;
+                self.untested.extend(links.into_iter().filter(is_untested).map(Link::unordered));
             }
             self.links +=
                 round.links.iter().filter(|link| link.rail < self.plan.layout.all_rails()).count();
         }
-        if !untested.is_empty() {
-            let some =
-                text::join(untested.iter().take(2).map(|&link| self.link_name(link, false)), "; ");
-            let links = count(untested.len(), "link");
+        if !self.plan.retested.is_empty() {
+            let rails = 0..self.plan.layout.rails.len();
+            let matrices =
+                rails.filter_map(|rail| self.evidence.matrices.get(&(rail, Metric::TwoWay)));
+            self.links = matrices.map(|matrix| matrix.tested().count()).sum();
+        }
+        if !self.untested.is_empty() {
+            let some = self.untested.iter().take(2).map(|&link| self.link_name(link, false));
+            let (links, some) = (count(self.untested.len(), "link"), text::join(some, "; "));
             self.problems.push(format!(
                 "{links} not fully tested, such as {some}. --resume tests what is missing"
             ));
         }
-        self.untested = untested;
-        if self.evidence.soaked < self.plan.soak {
-            let (done, asked) =
-                (self.evidence.soaked.as_secs(), humantime::format_duration(self.plan.soak));
-            self.problems.push(format!("the soak ended after {done}s of {asked}"));
-        }
     }
+}
+
+pub(super) fn slow(thresholds: &Thresholds, link: Link, figure: f64) -> String {
+    let (metric, missed) = (thresholds.metric, thresholds.missed(link, figure).join(", "));
+    format!("{} was {} even alone, which is {missed}", metric.name(), metric.show(figure))
 }

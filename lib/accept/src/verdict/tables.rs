@@ -1,59 +1,73 @@
 //! The tables behind a verdict.
 
-use fabbench_report::Sheet;
-use fabbench_results::text::{self, figure};
+use std::collections::BTreeSet;
 
-use super::{Analysis, Finding, MOST_LISTED, Part};
-use crate::evidence::{Incidents, State};
-use crate::thresholds::median;
-use crate::{Link, Metric};
+use fabbench_report::Sheet;
+use fabbench_results::text::figure;
+use itertools::Itertools;
+
+use super::Analysis;
+use super::findings::Subject;
+use crate::Metric;
+use crate::evidence::Time;
+use crate::matrix::{Cell, Matrix};
+use crate::thresholds::{Thresholds, median};
+
+/// The columns of ports.csv, and their headings for people.
+pub(super) const PORT_COLUMNS: [(&str, &str); 13] = [
+    ("host", "host"),
+    ("port", "port"),
+    ("verdict", "verdict"),
+    ("sends_gbps", "sends, Gb/s"),
+    ("receives_gbps", "receives, Gb/s"),
+    ("expected_gbps", "expected, Gb/s"),
+    ("rate", "rate"),
+    ("pcie", "PCIe link"),
+    ("model", "model"),
+    ("firmware", "firmware"),
+    ("identity", "GUID and serial number"),
+    ("switch_port", "cabled to"),
+    ("measured", "measured"),
+];
+
+/// Puts the rows that did not pass first. The verdict is the third column.
+pub(super) fn sort_by_verdict(rows: &mut [Vec<String>]) {
+    rows.sort_by_key(|row| {
+        ["fail", "suspect", "untested"].iter().position(|v| *v == row[2]).unwrap_or(3)
+    });
+}
 
 impl Analysis<'_> {
-    pub(super) fn figures(&self) -> Sheet {
-        let mut rows = Vec::new();
-        for (rail, thresholds) in
-            self.thresholds.iter().filter(|(_, thresholds)| thresholds.metric != Metric::Integrity)
-        {
-            let matrix = &self.evidence.matrices[&(*rail, thresholds.metric)];
-            let values = || matrix.measured().map(|(_, cell)| f64::from(cell.best));
-            let Some((least, most)) = values().reduce(f64::min).zip(values().reduce(f64::max))
-            else {
-                continue;
-            };
-            let names = [
-                thresholds.metric.name(),
-                &self.plan.layout.rail_name(*rail),
-                thresholds.metric.unit(),
-            ];
-            let numbers = [
-                values().count().to_string(),
-                figure(least),
-                figure(median(values())),
-                figure(most),
-            ];
-            rows.push(names.map(str::to_owned).into_iter().chain(numbers).collect());
-        }
-        Sheet {
-            headings: vec!["test", "rail", "unit", "links", "least", "median", "most"],
-            figures: 3..7,
-            rows,
-        }
+    fn judged(&self) -> impl Iterator<Item = (&Thresholds<'_>, &Matrix)> {
+        let judged = self.thresholds.iter().filter(|limits| limits.metric != Metric::Integrity);
+        judged.map(|limits| (limits, &self.evidence.matrices[&(limits.rail, limits.metric)]))
     }
 
-    /// Where ports differ, the limits shown are those of the fastest.
+    pub(super) fn figures(&self) -> Sheet {
+        let mut rows = Vec::new();
+        for (&Thresholds { rail, metric, .. }, matrix) in self.judged() {
+            let values = || matrix.measured().map(|(_, cell)| f64::from(cell.best));
+            let Some((least, most)) = values().minmax().into_option() else { continue };
+            let names = [metric.name(), &self.plan.layout.rail_name(rail), metric.unit()];
+            let numbers = [least, median(values()), most].map(figure);
+            let cells = names.map(str::to_owned).into_iter().chain([values().count().to_string()]);
+            rows.push(cells.chain(numbers).collect());
+        }
+        let headings = vec!["test", "rail", "unit", "links", "least", "median", "most"];
+        Sheet { headings, figures: 3..7, rows }
+    }
+
+    /// Where links differ, the limits shown are the highest.
     pub(super) fn criteria(&self) -> Sheet {
         let mut rows = Vec::new();
-        for (rail, thresholds) in
-            self.thresholds.iter().filter(|(_, thresholds)| thresholds.metric != Metric::Integrity)
-        {
-            let links =
-                self.evidence.matrices[&(*rail, thresholds.metric)].tested().map(|(link, _)| link);
-            if let Some(link) = links
-                .max_by(|&one, &other| thresholds.scale(one).total_cmp(&thresholds.scale(other)))
+        for (limits, matrix) in self.judged() {
+            let standard = |&link: &_| limits.typical(link).unwrap_or(limits.scale(link));
+            let links = matrix.tested().map(|(link, _)| link);
+            if let Some(link) = links.max_by(|one, other| standard(one).total_cmp(&standard(other)))
             {
                 let names =
-                    [thresholds.metric.name().to_owned(), self.plan.layout.rail_name(*rail)];
-                rows.push(names.into_iter().chain(thresholds.rules(link)).collect());
+                    [limits.metric.name().to_owned(), self.plan.layout.rail_name(limits.rail)];
+                rows.push(names.into_iter().chain(limits.rules(link)).collect());
             }
         }
         let headings =
@@ -61,88 +75,72 @@ impl Analysis<'_> {
         Sheet { headings, figures: 0..0, rows }
     }
 
-    pub(super) fn ports(&self, findings: &[Finding]) -> Sheet {
-        let (layout, mut rows) = (&self.plan.layout, Vec::new());
-        let mut untested = vec![false; layout.hosts.len()];
-        for link in self.untested.iter().filter(|&&link| self.evidence.is_alive(link)) {
-            (untested[link.from], untested[link.to]) = (true, true);
+    /// By host: the cells that it sent, and those that it received.
+    fn one_way_cells(&self, rail: usize) -> Vec<[Vec<Cell>; 2]> {
+        let mut cells = vec![[Vec::new(), Vec::new()]; self.plan.layout.hosts.len()];
+        let matrix = self.evidence.matrices.get(&(rail, Metric::OneWay));
+        for (link, cell) in matrix.into_iter().flat_map(Matrix::measured) {
+            cells[link.from][0].push(cell);
+            cells[link.to][1].push(cell);
         }
-        let expected =
-            Vec::from_iter((0..layout.rails.len()).map(|rail| layout.expected_gbps(rail)));
-        for (host, name) in layout.hosts.iter().enumerate() {
-            for (rail, port) in layout.ports_of(host) {
-                let blames = |finding: &Finding| match finding.part {
-                    Part::Host => finding.hosts[0] == *name,
-                    Part::Port => finding.hosts[0] == *name && finding.port == port.name(),
-                    Part::Fabric => [rail, layout.all_rails()]
-                        .iter()
-                        .any(|&rail| finding.port == layout.rail_name(rail)),
-                    Part::Pair | Part::Path => false,
+        cells
+    }
+
+    /// A finding about the whole fabric proves nothing about one port, so that is only suspect.
+    pub(super) fn ports(&self) -> Sheet {
+        let (layout, mut rows) = (&self.plan.layout, Vec::new());
+        let untested = self.untested.iter().filter(|&&link| self.evidence.is_alive(link));
+        let untested = BTreeSet::from_iter(untested.flat_map(|link| [link.from, link.to]));
+        for (rail, ports) in layout.rails.iter().enumerate() {
+            let (cells, expected) = (self.one_way_cells(rail), layout.expected_gbps(rail));
+            let is_suspect = self.blame.subjects().any(|subject| *subject == Subject::Fabric(rail));
+            for (host, port) in
+                ports.ports.iter().enumerate().filter_map(|(h, p)| Some((h, p.as_ref()?)))
+            {
+                let [sent, received] = [0, 1].map(|way| {
+                    let within = self
+                        .best_within_host(rail, way == 0)
+                        .and_then(|(_, r)| r.figure(Metric::OneWay));
+                    let gbps =
+                        median(cells[host][way].iter().map(|cell| cell.best.into()).chain(within));
+                    if gbps.is_nan() { String::new() } else { figure(gbps) }
+                });
+                let verdict = match self.blame.subject_of_port(host, rail) {
+                    Some(_) => "fail",
+                    None if is_suspect => "suspect",
+                    None if untested.contains(&host) || sent.is_empty() => "untested",
+                    None => "pass",
                 };
-                let sent = self.median_of(|other| Link { rail, from: host, to: other });
-                let verdict = match findings.iter().any(blames) {
-                    true => "fail",
-                    false if untested[host] || sent.is_empty() => "untested",
-                    false => "pass",
-                };
-                rows.push(vec![
-                    name.clone(),
+                // A partner's link to a repaired host does not make its other figures newer.
+                let times = cells[host].iter().flatten().map(|cell| cell.time);
+                let time = times
+                    .min()
+                    .or(self.evidence.starts.last().copied())
+                    .filter(|_| !sent.is_empty());
+                let row = vec![
+                    layout.hosts[host].clone(),
                     port.name(),
                     verdict.to_owned(),
                     sent,
-                    self.median_of(|other| Link { rail, from: other, to: host }),
-                    expected[rail]
-                        .as_ref()
-                        .map(|by_host| figure(by_host[host]))
-                        .unwrap_or_default(),
-                    port.rate.as_ref().map(ToString::to_string).unwrap_or_default(),
+                    received,
+                    expected.as_ref().map(|by_host| figure(by_host[host])).unwrap_or_default(),
+                    port.rate_text(),
                     port.pcie.clone(),
                     port.model.clone(),
                     port.firmware.clone(),
                     port.identity.clone(),
-                ]);
+                    self.plan
+                        .wiring
+                        .as_ref()
+                        .and_then(|w| w.switch_port(host, rail))
+                        .unwrap_or_default(),
+                    time.as_ref().map(Time::to_string).unwrap_or_default(),
+                ];
+                rows.push((host, row));
             }
         }
-        let headings = "host port verdict sends_gbps receives_gbps expected_gbps rate pcie model firmware identity";
-        Sheet { headings: headings.split(' ').collect(), figures: 3..6, rows }
-    }
-
-    fn median_of(&self, link: impl Fn(usize) -> Link) -> String {
-        let cells = (0..self.plan.layout.hosts.len())
-            .map(|other| self.evidence.cell(Metric::OneWay, link(other)));
-        let middle =
-            median(cells.filter(|cell| cell.state == State::Measured).map(|cell| cell.best.into()));
-        if middle.is_nan() { String::new() } else { figure(middle) }
-    }
-
-    /// Every link of the soak, those with the worst interval first.
-    pub(super) fn soak(&mut self) -> Sheet {
-        let mut links = Vec::from_iter(&self.evidence.soaks);
-        links.sort_by(|one, other| one.1.worst.total_cmp(&other.1.worst));
-        if let Some((link, soak)) = links.first() {
-            let (pairs, worst) =
-                (text::count(links.len(), "link"), Metric::TwoWay.show(soak.worst));
-            let link = self.link_name(**link, false);
-            self.notes.push(format!(
-                "the soak loaded {pairs}; its worst interval was {worst} two-way, between {link}"
-            ));
-        }
-        let times = |incidents: &Incidents, link: Link| {
-            let both = [link, link.reversed()]
-                .map(|link| incidents.get(&link).map_or(0, |incident| incident.count));
-            (both[0] + both[1]).to_string()
-        };
-        let rows = links.into_iter().take(MOST_LISTED).map(|(&link, soak)| {
-            vec![
-                self.link_name(link, false),
-                soak.intervals.to_string(),
-                figure(soak.worst),
-                figure(soak.sum / soak.intervals as f64),
-                times(&self.evidence.flaps, link),
-                times(&self.evidence.corruptions, link),
-            ]
-        });
-        let headings = vec!["link", "intervals", "worst Gb/s", "mean Gb/s", "flaps", "corrupted"];
-        Sheet { headings, figures: 1..6, rows: rows.collect() }
+        rows.sort_by_key(|(host, _)| *host);
+        let rows = rows.into_iter().map(|(_, row)| row).collect();
+        Sheet { headings: PORT_COLUMNS.map(|(name, _)| name).to_vec(), figures: 3..6, rows }
     }
 }

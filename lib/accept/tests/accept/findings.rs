@@ -1,20 +1,22 @@
 use std::time::Duration;
 
-use fabbench_accept::{Layout, Link, Metric, Plan, Stage};
+use fabbench_accept::{Link, Metric, Plan, Tuning};
+use fabbench_mockhost::MockHost;
+use fabbench_report::{Findings, Format};
 
-use crate::simulation::{Conditions, Simulation, names, plain, plan, touches};
-
-fn slow_if(slow: bool) -> f64 {
-    if slow { 0.7 } else { 1.0 }
-}
+use crate::hardware::{cluster, cluster_of, two_rails};
+use crate::simulation::{
+    Conditions, Simulation, assert_incomplete, assert_judged, dead_if, plain, slow_if, verdict,
+};
 
 #[track_caller]
 fn assert_blames(hosts: usize, speed: impl Fn(Link) -> f64, expected: &[&str]) {
     for seed in 0..5 {
-        let (verdict, blamed, text) =
-            Simulation::new(seed, |at| speed(at.link)).judge(&plain(hosts));
-        assert_eq!(blamed, expected, "{text}");
-        assert_eq!(verdict, if expected.is_empty() { "pass" } else { "fail" }, "{text}");
+        assert_judged(
+            &Simulation::new(seed, |at| speed(at.link)).judge(&plain(hosts)),
+            expected,
+            &[],
+        );
     }
 }
 
@@ -22,7 +24,7 @@ fn assert_blames(hosts: usize, speed: impl Fn(Link) -> f64, expected: &[&str]) {
 fn each_fault_is_one_finding_at_any_size() {
     for hosts in [3, 4, 7, 16] {
         assert_blames(hosts, |_| 1.0, &[]);
-        assert_blames(hosts, |link| slow_if(touches(link, 1)), &["n1"]);
+        assert_blames(hosts, |link| slow_if(link.touches(1)), &["n1"]);
         assert_blames(hosts, |link| slow_if(link.from == 2), &["n2, sending"]);
         assert_blames(hosts, |link| slow_if(link.to == 0), &["n0, receiving"]);
         assert_blames(
@@ -32,10 +34,10 @@ fn each_fault_is_one_finding_at_any_size() {
         );
         assert_blames(
             hosts,
-            |link| slow_if(touches(link, 0) && touches(link, 2)),
+            |link| slow_if(link.touches(0) && link.touches(2)),
             &["between n0 and n2"],
         );
-        assert_blames(hosts, |link| if touches(link, 1) { 0.0 } else { 1.0 }, &["n1"]);
+        assert_blames(hosts, |link| if link.touches(1) { 0.0 } else { 1.0 }, &["n1"]);
         assert_blames(hosts, |link| if link.from == 1 { -1.0 } else { 1.0 }, &["n1, sending"]);
     }
 }
@@ -43,7 +45,7 @@ fn each_fault_is_one_finding_at_any_size() {
 #[test]
 fn faults_do_not_hide_each_other() {
     let speed =
-        |link: Link| slow_if(touches(link, 3) || link.from == 5 || (link.from, link.to) == (8, 9));
+        |link: Link| slow_if(link.touches(3) || link.from == 5 || (link.from, link.to) == (8, 9));
     assert_blames(16, speed, &["n3", "n5, sending", "between n8 and n9, n8 to n9"]);
 }
 
@@ -56,8 +58,8 @@ fn a_bad_path_blames_no_host() {
 
 #[test]
 fn shared_uplinks_are_contention_and_hide_no_bad_pair() {
-    let speed = |Conditions { link, links_in_use, .. }| {
-        let shared = link.from / 8 != link.to / 8 && links_in_use > 8;
+    let speed = |Conditions { link, links, .. }: Conditions| {
+        let shared = link.from / 8 != link.to / 8 && links.len() > 8;
         if shared { 0.5 } else { slow_if((link.from, link.to) == (3, 20)) }
     };
     let (_, blamed, text) = Simulation::new(1, speed).judge(&plain(48));
@@ -68,7 +70,7 @@ fn shared_uplinks_are_contention_and_hide_no_bad_pair() {
 #[test]
 fn a_bad_host_costs_few_retests() {
     let [healthy, faulty] = [99, 5].map(|bad| {
-        let mut simulation = Simulation::new(1, |at| slow_if(touches(at.link, bad)));
+        let mut simulation = Simulation::new(1, |at| slow_if(at.link.touches(bad)));
         simulation.noise = 0.0;
         simulation.run(&plain(40));
         simulation.measurements
@@ -78,19 +80,113 @@ fn a_bad_host_costs_few_retests() {
 }
 
 #[test]
-fn relaxed_ordering_is_tried_before_a_host_is_failed() {
-    let speed = |at: Conditions| slow_if(at.link.to == 2 && !at.batch.relaxed_ordering);
-    let (verdict, _, text) = Simulation::new(1, speed).judge(&plain(8));
-    assert!(verdict == "pass" && text.contains("with relaxed ordering"), "{text}");
-    assert_eq!(
-        Simulation::new(1, speed).judge(&Plan { try_relaxed_ordering: false, ..plain(8) }).1,
-        ["n2, receiving"]
-    );
+fn strict_ordering_and_writes_are_tried_before_a_host_is_failed() {
+    for (tuning, phrase, without) in [
+        (
+            Tuning::StrictOrdering,
+            "relaxed ordering",
+            Plan { try_strict_ordering: false, ..plain(8) },
+        ),
+        (Tuning::Writes, "writes on several", Plan { try_writes: false, ..plain(8) }),
+    ] {
+        let speed = |at: Conditions| slow_if(at.link.to == 2 && at.batch.tuning != tuning);
+        assert_judged(
+            &Simulation::new(1, speed).judge(&plain(8)),
+            &[],
+            &["passed only with", phrase],
+        );
+        assert_judged(&Simulation::new(1, speed).judge(&without), &["n2, receiving"], &[]);
+    }
+}
+
+#[test]
+fn links_that_only_writes_can_fill_pass_without_a_retest_each() {
+    let plan = cluster_of(8, MockHost::infiniband, |_, _| {});
+    let [sends, writes] = [1.0, 0.6].map(|share| {
+        let mut simulation =
+            Simulation::new(
+                1,
+                move |at| if at.batch.tuning == Tuning::Writes { 1.0 } else { share },
+            );
+        simulation.noise = 0.0;
+        let phrases = ["measured with RDMA writes"];
+        assert_judged(&simulation.judge(&plan), &[], &phrases[..usize::from(share < 1.0)]);
+        simulation.measurements
+    });
+    assert_eq!(writes, sends + 1);
+}
+
+#[test]
+fn the_one_good_host_among_slow_ones_is_not_blamed() {
+    for good in 0..8 {
+        let slow =
+            |end| Vec::from_iter((0..8).filter(|&h| h != good).map(|h| format!("n{h}, {end}")));
+        for (end, expected) in [(0, slow("sending")), (1, slow("receiving"))] {
+            let expected = Vec::from_iter(expected.iter().map(String::as_str));
+            assert_blames(8, |link| slow_if([link.from, link.to][end] != good), &expected);
+        }
+    }
+    let two_good = |link: Link| slow_if(link.from.max(link.to) > 1);
+    assert_blames(8, two_good, &["n2", "n3", "n4", "n5", "n6", "n7"]);
+}
+
+#[test]
+fn slow_ports_that_show_their_cause_leave_the_good_one_alone() {
+    let plan = cluster_of(8, MockHost::infiniband, |number, host| {
+        host.device("hca_type", "MT4119");
+        if number != 3 {
+            host.port("rate", "56 Gb/sec (4X FDR)");
+        }
+    });
+    let expected = [0, 1, 2, 4, 5, 6, 7].map(|host| format!("n{host} mlx5_0:1"));
+    let judged = Simulation::new(1, |_| 0.55).judge(&plan);
+    assert_judged(&judged, &expected.each_ref().map(String::as_str), &[]);
+}
+
+#[test]
+fn where_every_link_is_slow_no_port_is_called_faulty() {
+    let plan = cluster(MockHost::infiniband, |_, _| {});
+    let evidence = Simulation::new(1, |_| 0.5).run(&plan);
+    let ports = verdict(&plan, &evidence).render(Format::Csv).unwrap();
+    assert_eq!((ports.matches(",suspect,").count(), ports.matches(",fail,").count()), (4, 0));
+}
+
+#[test]
+fn a_port_that_dies_or_slows_at_any_time_is_the_only_finding() {
+    let plan = cluster_of(6, two_rails, |_, _| {});
+    let mut healthy = Simulation::healthy();
+    healthy.run(&plan);
+    // The last three seconds are the bisection and the reference links, which judge no port.
+    for tenths in (0..healthy.time.as_millis() as u64 / 100 - 30).step_by(3) {
+        for (rail, share) in [(0, 0.0), (1, 0.0), (0, 0.3), (1, 0.3)] {
+            let is_hit = |at: Conditions| {
+                at.link.touches(2)
+                    && at.link.rail == rail
+                    && at.time >= Duration::from_millis(100 * tenths)
+            };
+            let (_, blamed, text) =
+                Simulation::new(1, |at| if is_hit(at) { share } else { 1.0 }).judge(&plan);
+            let port = format!("n2 mlx5_{rail}:1");
+            assert!(blamed.len() == 1 && blamed[0].starts_with(&port), "at {tenths}: {text}");
+        }
+    }
+}
+
+#[test]
+fn the_estimate_is_corrected_on_slow_links() {
+    let (plan, mut simulation) = (plain(16), Simulation::healthy());
+    (simulation.slowness, simulation.noise) = (9.0, 0.0);
+    simulation.run(&plan);
+    let [(when, remaining)] = simulation.estimates[..] else {
+        panic!("{:?}", simulation.estimates)
+    };
+    assert!(simulation.time > 4 * plan.estimate().1 && when < simulation.time / 8);
+    assert!(((when + remaining).div_duration_f64(simulation.time) - 1.0).abs() < 0.1);
 }
 
 #[test]
 fn a_quick_run_finds_a_bad_host() {
-    let mut simulation = Simulation::new(1, |at| slow_if(touches(at.link, 41)));
+    let mut simulation = Simulation::new(1, |at| slow_if(at.link.touches(41)));
     assert_eq!(simulation.judge(&Plan { quick: true, ..plain(101) }).1, ["n41"]);
     assert!(simulation.measurements < 60);
 }
@@ -103,33 +199,8 @@ fn a_dead_host_is_a_finding_and_the_others_finish() {
 }
 
 #[test]
-fn a_soak_names_the_host_that_flaps_and_the_worst_interval() {
-    let speed = |Conditions { link, batch, .. }| match batch.stage {
-        Stage::Soak if touches(link, 3) => 0.0,
-        Stage::Soak => slow_if(touches(link, 0) && touches(link, 1)),
-        _ => 1.0,
-    };
-    let (_, blamed, text) =
-        Simulation::new(1, speed).judge(&Plan { soak: Duration::from_millis(300), ..plain(6) });
-    assert_eq!(blamed, ["n3"], "{text}");
-    assert!(
-        text.contains("during the soak") && text.contains("two-way, between n0 and n1"),
-        "{text}"
-    );
-}
-
-#[test]
 fn a_pair_that_breaks_only_in_the_bisection_is_no_pass() {
-    let breaks = |at: Conditions| at.batch.metric == Metric::Bisection && touches(at.link, 1);
-    let (verdict, _, text) =
-        Simulation::new(1, |at| if breaks(at) { 0.0 } else { 1.0 }).judge(&plain(4));
-    assert!(verdict == "incomplete" && text.contains("n1 and n3 broke off"), "{text}");
-}
-
-#[test]
-fn with_no_link_there_is_no_soak_to_wait_for() {
-    let portless = plan(Layout { hosts: names(3), rails: Vec::new() });
-    let (_, _, text) =
-        Simulation::new(1, |_| 1.0).judge(&Plan { soak: Duration::from_secs(5), ..portless });
-    assert!(text.contains("the soak ended after 0s of 5s"), "{text}");
+    let speed =
+        |at: Conditions| dead_if(at.batch.metric == Metric::Bisection && at.link.touches(1));
+    assert_incomplete(&Simulation::new(1, speed).judge(&plain(4)), "n1 and n3 failed during");
 }

@@ -1,23 +1,51 @@
 use fabbench_accept::line_rate::{LEAST_PERCENT, pcie_gbps, wire_gbps};
-use fabbench_accept::{Layout, Plan};
+use fabbench_accept::{Layout, Plan, Spec};
 use fabbench_doctor::Requirements;
 use fabbench_inventory::{Inventory, Kind, PcieLink, Rate};
 use fabbench_mockhost::{Card, MockHost};
 
-use crate::simulation::{Simulation, names, plan, touches};
+use crate::simulation::{Simulation, assert_judged, names, plan};
+
+pub fn two_rails(number: u8) -> MockHost {
+    MockHost::infiniband(number).with("mlx5_1", &Card::INFINIBAND)
+}
 
 /// Four hosts, of which `change` may alter any by its number.
 pub fn cluster(make: impl Fn(u8) -> MockHost, change: impl Fn(u8, &MockHost)) -> Plan {
+    cluster_of(4, make, change)
+}
+
+pub fn cluster_of(
+    hosts: u8,
+    make: impl Fn(u8) -> MockHost,
+    change: impl Fn(u8, &MockHost),
+) -> Plan {
+    plan_for(&inventories(hosts, make, change), Spec::default())
+}
+
+pub fn inventories(
+    hosts: u8,
+    make: impl Fn(u8) -> MockHost,
+    change: impl Fn(u8, &MockHost),
+) -> Vec<Inventory> {
     let read = |number| {
         let host = make(number + 1);
         change(number, &host);
         Inventory::read(host.root())
     };
-    let (inventories, names) = (Vec::from_iter((0..4).map(read)), names(4));
+    (0..hosts).map(read).collect()
+}
+
+pub fn plan_for(inventories: &[Inventory], spec: Spec) -> Plan {
+    plan_for_some(inventories, names(inventories.len()), spec)
+}
+
+pub fn plan_for_some(inventories: &[Inventory], hosts: Vec<String>, spec: Spec) -> Plan {
     let known = |name: &str| {
-        Some((&inventories[names.iter().position(|known| known == name)?], Requirements::default()))
+        Some((&inventories[name[1..].parse::<usize>().ok()?], Requirements::default()))
     };
-    plan(Layout::find(names.clone(), known, None, None))
+    let layout = Layout::find(hosts, known, None, &spec);
+    Plan { spec, ..plan(layout) }
 }
 
 #[test]
@@ -70,45 +98,22 @@ fn a_link_that_trained_down_keeps_its_threshold() {
 
 #[test]
 fn rails_are_judged_apart_and_then_together() {
-    let two_rails = |number| MockHost::infiniband(number).with("mlx5_1", &Card::INFINIBAND);
     let plan = cluster(two_rails, |_, _| {});
     // Both ports are functions of one card.
-    let card = plan.layout.port(0, 0).unwrap().pcie_gbps.unwrap();
-    assert_eq!(plan.layout.expected_gbps(2).unwrap()[0], card);
+    let card = pcie_gbps(PcieLink { gt_per_s: 8.0, lanes: 16 });
+    assert!((plan.layout.expected_gbps(2).unwrap()[0] - card).abs() < 1e-6);
     let mut one_rail =
-        Simulation::new(1, |at| if touches(at.link, 1) && at.link.rail == 1 { 0.6 } else { 1.0 });
+        Simulation::new(1, |at| if at.link.touches(1) && at.link.rail == 1 { 0.6 } else { 1.0 });
     assert_eq!(one_rail.judge(&plan).1, ["n1 mlx5_1:1"]);
     let mut together =
-        Simulation::new(1, |at| if touches(at.link, 2) && at.batch.all_rails { 0.4 } else { 1.0 });
+        Simulation::new(1, |at| if at.link.touches(2) && at.batch.all_rails { 0.4 } else { 1.0 });
     assert_eq!(together.judge(&plan).1, ["n2"]);
 }
 
 #[test]
-fn a_port_that_is_down_does_not_shift_the_rails() {
-    let two_rails = |number| MockHost::infiniband(number).with("mlx5_1", &Card::INFINIBAND);
-    let plan = cluster(two_rails, |number, host| {
-        if number == 3 {
-            host.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN");
-        }
-    });
-    assert_eq!(plan.layout.port(3, 1).unwrap().device, "mlx5_1");
-    let (_, blamed, text) = Simulation::new(1, |_| 1.0).judge(&plan);
-    assert!(
-        blamed == ["n3"] && text.contains("no active port where other hosts have mlx5_0:1"),
-        "{text}"
-    );
-}
-
-#[test]
-fn a_growing_counter_fails_and_a_saturated_one_is_unknown() {
-    let plan = cluster(MockHost::infiniband, |_, _| {});
-    for (counts, expected) in [([7, 7], "pass"), ([7, 8], "fail"), ([65535, 65535], "incomplete")] {
-        let mut simulation = Simulation::new(1, |_| 1.0);
-        simulation.errors = ((2, 0), counts);
-        let (verdict, _, text) = simulation.judge(&plan);
-        assert!(
-            verdict == expected && text.contains("n2 mlx5_0:1") == (expected != "pass"),
-            "{text}"
-        );
-    }
+fn a_rate_that_only_the_transport_knows_is_a_limit_too() {
+    let plan = plan(Layout::plain(names(4), |host| (host != 1).then_some(100.0)));
+    assert_judged(&Simulation::healthy().judge(&plan), &[], &[]);
+    let judged = Simulation::new(1, |_| 0.5).judge(&plan);
+    assert_judged(&judged, &["the fabric"], &["of the 90.00 Gb/s that the hardware allows"]);
 }

@@ -54,7 +54,7 @@ fn the_report_on_1024_hosts_stays_small() {
     let started = Instant::now();
     let verdict = verdict(&plan, &evidence);
     let (page, junit) =
-        (verdict.html("simulated").unwrap(), verdict.render(Format::Junit).unwrap());
+        (verdict.html("simulated", &[]).unwrap(), verdict.render(Format::Junit).unwrap());
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let peak = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
     println!(
@@ -69,8 +69,13 @@ fn the_report_on_1024_hosts_stays_small() {
 #[test]
 fn host_names_stay_text_in_both_forms_of_the_map() {
     for (hosts, form) in [(4, "<td style="), (50, "data:image/png")] {
-        let plan = plan(Layout::plain((0..hosts).map(|host| format!("<script>{host}")).collect()));
-        let page = verdict(&plan, &trial(&plan, 1, 1).0).html("<script>").unwrap();
+        let plan =
+            plan(Layout::plain((0..hosts).map(|host| format!("<script>{host}")).collect(), |_| {
+                None
+            }));
+        let page = verdict(&plan, &trial(&plan, 1, 1).0)
+            .html("<script>", &[("Command", "<script>".into())])
+            .unwrap();
         assert!(
             page.contains(form) && page.contains("&lt;script&gt;0") && !page.contains("<script")
         );

@@ -6,7 +6,7 @@ use fabbench_mockhost::MockHost;
 use crate::hardware::cluster;
 use crate::simulation::{Simulation, plain};
 
-fn parse(bytes: impl AsRef<[u8]>) -> Result<Spec, String> {
+pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Spec, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     Spec::open(file.path())
@@ -29,6 +29,10 @@ fn a_mistake_is_refused_with_its_line() {
         ("max_p99_us = nan", "above zero"),
         ("firmware = 20.1", "in quotes"),
         ("transport = \"ud\"", "psm2"),
+        ("devices = 'mlx5_[0-'", "no closing"),
+        ("class = [{ rate_gbps = 100 }]", "needs `devices`"),
+        ("class = [{ devices = 'a', transport = 'rc' }]", "cannot have transport"),
+        ("max_per_hour = { symbol_error = -1 }", "expected u64"),
         ("min_percent_of_expected = 900", "0 to 100"),
     ] {
         let error = parse(format!("# ordered\n\n{line}\n")).unwrap_err();

@@ -193,6 +193,7 @@ unsafe impl MatchedQueue for Endpoint {
         Description {
             device: Some(format!("{}/{}", offer.core(), self.device)),
             firmware,
+            line_rate: offer.line_rate(),
             mtu,
             max_message: rules.max_message,
             settings,

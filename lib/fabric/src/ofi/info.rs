@@ -241,4 +241,12 @@ impl Offer {
             (firmware.filter(|text| !text.is_empty()), mtu.filter(|&mtu| mtu > 0))
         }
     }
+
+    /// The link's bits per second, where the provider tells. A figure too low for any adapter is
+    /// in another unit.
+    pub(super) fn line_rate(&self) -> Option<u64> {
+        // SAFETY: each of these pointers is null or belongs to the entry.
+        let link = unsafe { (*self.raw()).nic.as_ref()?.link_attr.as_ref()? };
+        Some(link.speed as u64).filter(|&bits| bits >= 1_000_000_000 && !self.uses_sockets())
+    }
 }

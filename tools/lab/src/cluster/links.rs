@@ -97,6 +97,18 @@ impl Cluster {
         })
     }
 
+    /// Moves hosts to a bridge of their own, with one uplink to the bridge of all others.
+    pub fn add_leaf(&self, leaf: &str, hosts: &[&str], uplink: Rate) -> Result<()> {
+        let add = format!(
+            "ip link add {leaf} up type bridge && ip link add {leaf}-up type veth peer name {leaf}-down \
+             && ip link set {leaf}-up master {leaf} up && ip link set {leaf}-down master switch up \
+             && tc qdisc add dev {leaf}-up root {0} && tc qdisc add dev {leaf}-down root {0}",
+            uplink.tbf()
+        );
+        let moves = hosts.iter().map(|host| format!(" && ip link set {host} master {leaf}"));
+        self.on_switch(hosts[0], &(add + &moves.collect::<String>()))
+    }
+
     /// Silently drops all of a host's traffic, ssh included. Its processes keep running.
     pub fn cut(&self, host: &str) -> Result<()> {
         self.on_switch(host, &format!("ip link set {host} nomaster"))
