@@ -48,12 +48,14 @@ pub fn run<B: Benchmark>(
 }
 
 fn connect<B: Benchmark>(driver: &mut Driver<B>, output: &mut Output) -> Result<(), Failure> {
-    let ranks = Vec::from_iter(driver.benchmarks.iter().flat_map(B::ranks));
+    let mut ranks = Vec::from_iter(driver.benchmarks.iter().flat_map(B::ranks));
     driver.job.pin(&ranks, false)?;
     output.announce(format_args!("{}", driver.job.connecting().doing));
     driver.connect(&driver.healthy()).map_err(|failure| driver.job.diagnosed(failure))?;
     // Only now is each rank's adapter certain.
     driver.job.pin(&ranks, true)?;
+    // The same hosts in another order must not give another warning.
+    ranks.sort_unstable();
     driver.job.warnings(&ranks).into_iter().try_for_each(|warning| output.warn(warning))
 }
 

@@ -197,7 +197,7 @@ impl<'a> Supervisor<'a> {
         let reasons = self.lost.iter().map(|host| format!("{}: {}", host.name, host.reason));
         let details =
             reasons.take(MOST_DESCRIBED).chain(self.failures.into_iter().take(MOST_DESCRIBED));
-        let headline = text::join(headline.iter().flatten(), ", and ");
+        let headline = text::join(headline.iter().flatten(), ", and ") + ".";
         Err(Failure::incomplete(text::join([headline].into_iter().chain(details), "\n")))
     }
 }
