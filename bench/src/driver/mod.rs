@@ -61,6 +61,11 @@ pub trait Benchmark {
         None
     }
 
+    /// What kept the figures below the link's own, if calibration found anything.
+    fn limitation(&self, _: &Job) -> Option<String> {
+        None
+    }
+
     /// `seed` is new in each step.
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Self::Step>);
 

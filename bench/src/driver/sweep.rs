@@ -41,6 +41,8 @@ pub fn run<B: Benchmark>(
     let mut sweep = Sweep { driver, groups, output };
     sweep.measure_all(&name, rounds)?;
     let Sweep { mut driver, output, .. } = sweep;
+    let limitations = driver.benchmarks.iter().filter_map(|one| one.limitation(driver.job));
+    limitations.take(1).try_for_each(|limitation| output.note(limitation))?;
     driver.job.warn_of_interference(&name, output)?;
     output.announce(format_args!("disconnecting"));
     driver.disconnect(&driver.healthy())?;

@@ -2,10 +2,20 @@
 
 use super::{Host, Job};
 use crate::exit::Failure;
+use fabbench_inventory::Limit;
 use fabbench_results::text;
 use std::collections::{BTreeMap, HashMap};
 
 impl Job {
+    /// The bytes that a rank may lock, if there is a limit.
+    pub fn memlock(&self, rank: usize) -> Option<u64> {
+        let limits = &self.hosts[self.ranks[rank].host].inventory.limits;
+        match limits.memlock {
+            Some(Limit::AtMost(bytes)) if !limits.memlock_exempt => Some(bytes),
+            _ => None,
+        }
+    }
+
     /// Refuses buffers, given as (rank, bytes), that a job's or a machine's memory cannot hold.
     pub fn check_memory(
         &self,

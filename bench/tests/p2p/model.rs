@@ -149,6 +149,36 @@ fn one_flipped_byte_among_many_messages_is_found_by_verify_all() {
 }
 
 #[test]
+fn what_is_in_flight_covers_a_long_link_unless_the_window_is_given() {
+    // The round trip holds 250 MB: 238 messages of 1 MiB.
+    let mut fabric = Fabric::new();
+    let node = fabric.add(Host::new("a").timed(100, Duration::from_millis(10)).without_data());
+    let measure = |options: &str| {
+        let line = format!("p2p --verify off --iters 4 --rounds 1 {options}");
+        run(fabbench(&line).envs(node.env()))
+    };
+    let in_flight = |options| {
+        let rows = measure(&format!("--transport rc --sizes 1M {options}")).rows();
+        rows[0].in_flight.unwrap()
+    };
+    for options in ["--test bw", "--test bw --op write", "--test bibw"] {
+        assert!(in_flight(options) > 238, "{options}");
+    }
+    assert_eq!(in_flight("--test bw --window 32"), 64);
+    assert_eq!(in_flight("--test ib_write_bw"), 128);
+    assert_eq!(in_flight("--test osu_bw"), 64);
+    let notes = measure("--test bw --sizes 1M --tx-depth 32").saved().info.notes;
+    assert!(notes.iter().any(|note| note.contains("too few messages of up to 1M")), "{notes:?}");
+    fabric.report().assert_clean();
+}
+
+#[test]
+fn a_window_that_the_queues_cannot_hold_is_refused() {
+    let (ended, _) = between(Host::new("a"), Host::new("b"), "--test bw --sizes 8 --window 20000");
+    ended.assert_failed(2, &["a window of at most 8192"]);
+}
+
+#[test]
 fn a_link_that_only_keeps_time_runs_only_unverified() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a").timed(400, Duration::from_micros(3)).without_data());

@@ -12,6 +12,12 @@ const RESERVE: Duration = Duration::from_millis(1);
 /// Completions that come in bursts make a window look quick, so one probe is believed only so far.
 const MOST_GROWTH: f64 = 16.0;
 
+/// A generous estimate of the locked memory that each message in flight needs in the queues.
+/// A datagram also needs a receive buffer of the MTU.
+pub fn locked_bytes(datagrams: bool) -> u64 {
+    if datagrams { 6 << 10 } else { 3 << 10 }
+}
+
 /// The windows in flight that a link needs, and those that it is given if there is room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Depth {

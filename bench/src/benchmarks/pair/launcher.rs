@@ -35,6 +35,8 @@ pub struct PairBenchmark<'a> {
     queues: u64,
     /// On the idle link, if what is in flight is sized by it.
     round_trip: Option<Duration>,
+    /// The sizes at which the queues cannot hold one round trip of messages.
+    limited_by_queues: Vec<usize>,
     /// Changes each rank's verbs settings.
     pub tune: &'a dyn Fn(&mut verbs::Config),
 }
@@ -60,6 +62,7 @@ impl<'a> PairBenchmark<'a> {
                 0
             },
             round_trip: None,
+            limited_by_queues: Vec::new(),
             roles,
             tune: &|_| (),
         }
@@ -135,6 +138,19 @@ impl<'a> PairBenchmark<'a> {
     fn memory(&self, role: &Role) -> usize {
         let (send_buffers, receive_buffers) = role.buffers(self.planned.op, self.handling);
         self.capacity(role).saturating_mul((send_buffers + receive_buffers) * role.partners.len())
+    }
+
+    /// The most messages in flight on a link. Queues on an adapter take locked memory, so they grow
+    /// only into what the buffers leave of it.
+    fn most_in_flight(&self, job: &Job) -> u64 {
+        let each = in_flight::locked_bytes(job.capabilities().datagrams);
+        let fitting = self.roles.iter().filter_map(|(rank, role)| {
+            let spare = job.memlock(*rank)?.saturating_sub(self.memory(role) as u64);
+            Some(spare / each)
+        });
+        let on_adapter = job.max_in_flight(&self.ranks()).is_some();
+        let most = fitting.filter(|_| on_adapter).fold(in_flight::MOST, u64::min);
+        ((1 << most.max(1).ilog2()) / most_partners(&self.roles)).max(self.queues)
     }
 
     /// Leaves out default sizes that the transport cannot carry, and refuses named ones.
@@ -292,21 +308,34 @@ impl Benchmark for PairBenchmark<'_> {
         let (round_trip, window) = (self.round_trip?, self.sizes[case].window);
         let wanted = Depth::of(round_trip, &latest.samples);
         let needed = wanted.needed.saturating_mul(window);
-        let most = in_flight::MOST / most_partners(&self.roles);
-        let room = job.max_in_flight(&self.ranks());
+        let (most, room) = (self.most_in_flight(job), job.max_in_flight(&self.ranks()));
         // Queues that hold less than was asked have met the device's limit, or the user's.
         if room.is_some_and(|room| needed > room && room >= self.queues) && self.queues < most {
             self.queues = needed.min(most).next_power_of_two().min(most);
             return Some(Adjustment::Reconnect);
         }
-        let (depth, before) =
-            (wanted.ample.min(room.unwrap_or(most).min(most) / window), self.depths[case]);
+        let room = room.unwrap_or(in_flight::MOST).min(most) / window;
+        let (depth, before) = (wanted.ample.min(room), self.depths[case]);
         if depth <= before + before / 4 {
+            if wanted.needed / 2 > before {
+                self.limited_by_queues.push(self.sizes[case].bytes);
+            }
             return None;
         }
         self.depths[case] = depth;
         let time_limit = round_trip * SLACK;
         Some(Adjustment::Probe(Counts { warm_up: 1, time_limit, ..Counts::new(case, 2 * depth) }))
+    }
+
+    fn limitation(&self, job: &Job) -> Option<String> {
+        let size = text::size(*self.limited_by_queues.iter().max()? as u64);
+        let (test, hosts, round_trip) = (self.name(), self.between(job), self.round_trip?);
+        Some(format!(
+            "in {test} {hosts}, the queues hold too few messages of up to {size} to cover the round \
+             trip of {round_trip:.1?}, so those figures are below the link's rate. Queues are limited \
+             by memlock, by --tx-depth and --rx-depth, and to {} messages",
+            in_flight::MOST
+        ))
     }
 
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {
