@@ -32,7 +32,7 @@ pub struct JobArgs {
     /// What carries the messages
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub transport: TransportName,
-    /// Adapter, or network interface for tcp; per host as a=mlx5_0,b=mlx5_1:2
+    /// Adapter, a list such as mlx5_[0-7] or ^mlx5_2, or an interface for tcp; per host as a=mlx5_0,b=mlx5_1:2
     #[arg(long, value_name = "NAME[:PORT]")]
     pub device: Vec<PerHost<Device>>,
     /// CPUs for each host's ranks, such as 2,4-7; per host as a=2,b=6 [default: near the adapter]

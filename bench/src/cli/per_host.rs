@@ -105,7 +105,7 @@ mod tests {
         for bad in ["", "3-1", "1024", "a=", "x"] {
             assert!(bad.parse::<PerHost<Cpus>>().is_err(), "{bad}");
         }
-        for bad in ["", "mlx5_0:0", "mlx5_0:x", "mlx5_0,mlx5_1"] {
+        for bad in ["", "mlx5_0:0", "mlx5_0:x", "mlx5_0,", "mlx5_[0-"] {
             assert!(bad.parse::<PerHost<Device>>().is_err(), "{bad}");
         }
     }

@@ -226,8 +226,13 @@ impl Job {
             return Some(adapter.to_owned());
         }
         self.capabilities().interface?;
-        let named = self.named_device(rank).map(|device| device.name.clone());
-        named.or_else(|| inventory.usable_ports().into_iter().next().map(|port| port.device))
+        match self.named_device(rank) {
+            Some(device) if !device.is_list() => Some(device.name.clone()),
+            list => {
+                let ports = self.transport.requirements(list).ports(inventory);
+                ports.into_iter().next().map(|port| port.device)
+            }
+        }
     }
 
     fn named_cpu(&self, rank: usize) -> Option<usize> {

@@ -136,8 +136,7 @@ impl Config {
     pub fn for_probe(port: &ProbePort, job_key: [u8; 16]) -> Self {
         match port.interface {
             Interface::Verbs => Self::Rc(verbs::Config {
-                device: Some(port.device.clone()),
-                port: Some(port.port),
+                device: port.all_ports.clone().or(Some(format!("{}:{}", port.device, port.port))),
                 gid_index: port.gid_index,
                 pkey: port.pkey,
                 ..Default::default()

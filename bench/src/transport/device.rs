@@ -1,10 +1,12 @@
 //! The value of `--device`.
 
+use fabbench_inventory::PortFilter;
 use std::str::FromStr;
 
-/// An adapter or network interface, and perhaps one of its ports.
+/// An adapter or network interface, and perhaps one of its ports; or a list of ports to choose from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
+    /// One name, or the text of a [`PortFilter`].
     pub name: String,
     pub port: Option<u8>,
 }
@@ -14,22 +16,19 @@ impl Device {
     pub fn hfi_unit(&self) -> Option<u8> {
         self.name.strip_prefix("hfi1_")?.parse().ok()
     }
+
+    /// Whether it is a list, a pattern or an exclusion.
+    pub fn is_list(&self) -> bool {
+        self.name.parse().is_ok_and(|filter: PortFilter| filter.single().is_none())
+    }
 }
 
 impl FromStr for Device {
-    type Err = &'static str;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (name, port) =
-            text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)));
-        if name.is_empty() || name.contains(',') {
-            return Err(
-                "expected one device, such as mlx5_0:1, or one per host, such as a=mlx5_0,b=mlx5_1",
-            );
-        }
-        let number = |port: &str| {
-            port.parse().ok().filter(|&port| port > 0).ok_or("ports are numbered from 1 to 255")
-        };
-        Ok(Self { name: name.to_owned(), port: port.map(number).transpose()? })
+    fn from_str(text: &str) -> Result<Self, String> {
+        let filter: PortFilter = text.parse()?;
+        let (name, port) = filter.single().unwrap_or((text, None));
+        Ok(Self { name: name.to_owned(), port })
     }
 }

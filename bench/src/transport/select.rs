@@ -61,7 +61,7 @@ pub fn choose(
             chosen(TransportName::Psm2, "every host has an active Omni-Path port")
         }
         Some(Interface::Ofi) => {
-            chosen(TransportName::Ofi, "the hosts' adapters have no RC and work through libfabric")
+            chosen(TransportName::Ofi, "the hosts' adapters work best through libfabric")
         }
         None => {
             let devices =

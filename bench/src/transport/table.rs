@@ -135,6 +135,7 @@ impl Options {
             (self.provider.is_some() && !transport.uses(Interface::Ofi), "--provider"),
             (self.batch > Some(1) && !can.batches, "--batch above 1"),
             (!self.devices.is_empty() && can.shared_memory, "--device"),
+            (self.devices.iter().any(Device::is_list) && !on_verbs, "a list in --device"),
             (names_port && can.own_device_names, "a port in --device"),
             (names_other && transport.uses(Interface::Psm2), "a --device other than hfi1_N"),
         ];

@@ -6,6 +6,7 @@ mod libraries;
 mod model;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod wiring;
 
 use fabbench_doctor::{Check, Status};
 use std::process::Command;

@@ -108,7 +108,7 @@ fn a_rank_killed_while_connecting_leaves_no_file() {
 fn naming_the_adapter_opens_it_even_on_one_host() {
     require!(has_psm2(), NEEDS_PSM2);
     on_placeholder("p2p --transport psm2 --device hfi1_0")
-        .assert_failed(3, &["psm2_ep_open failed", "no Omni-Path port is active"]);
+        .assert_failed(3, &["psm2_ep_open failed", "this host has none"]);
 }
 
 #[test]

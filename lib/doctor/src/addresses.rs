@@ -1,8 +1,9 @@
 //! GIDs and partition keys, as one host's checks and the comparison of hosts both see them.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use fabbench_inventory::{Gid, Kind, Port};
+use fabbench_inventory::{Gid, Inventory, Kind, Port};
 use itertools::Itertools;
 
 pub const FULL_MEMBER: u16 = 0x8000;
@@ -52,6 +53,29 @@ pub fn pkey_table(port: &Port) -> String {
 pub fn data_pkeys(port: &Port) -> impl Iterator<Item = (u16, u16)> {
     let is_management = |key| port.kind == Kind::OmniPath && key | FULL_MEMBER == 0xffff;
     port.pkeys.iter().map(|(&slot, &key)| (slot, key)).filter(move |&(_, key)| !is_management(key))
+}
+
+pub const SHARED_SUBNET_REMEDY: &str = "Give each port its own subnet, or set arp_ignore=1 and \
+                                        arp_announce=2 and route by source address";
+
+/// An IP subnet that two ports of a host are both in, unless each answers ARP only for itself.
+pub fn shared_subnet(inventory: &Inventory, a: &Port, b: &Port) -> Option<String> {
+    let netdev = |port: &Port| inventory.netdevs.get(port.netdev.as_ref()?);
+    let is_strict = |port| netdev(port).is_some_and(|netdev| netdev.strict_arp);
+    // Without a routing table, the usual prefix lengths are assumed.
+    let subnets = |port: &Port| {
+        let mut subnets = netdev(port).map(|netdev| netdev.subnets.clone()).unwrap_or_default();
+        let routed = !subnets.is_empty();
+        let gids = port.gids.values().filter(|gid| GidClass::of(gid).routable);
+        subnets.extend(gids.filter(|_| port.kind == Kind::Roce).filter_map(|gid| match gid.ip() {
+            IpAddr::V4(_) if routed => None,
+            IpAddr::V4(ip) => Some(format!("{}/24", ip & Ipv4Addr::new(255, 255, 255, 0))),
+            IpAddr::V6(ip) => Some(format!("{}/64", ip & Ipv6Addr::from_bits(u128::MAX << 64))),
+        }));
+        subnets
+    };
+    let is_harmless = a.netdev.is_some() && a.netdev == b.netdev || is_strict(a) && is_strict(b);
+    subnets(a).intersection(&subnets(b)).next().filter(|_| !is_harmless).cloned()
 }
 
 pub fn or_none(list: String) -> String {

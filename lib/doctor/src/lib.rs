@@ -20,6 +20,7 @@ mod check;
 mod cluster;
 mod explain;
 mod host;
+mod networks;
 mod probe;
 mod reach;
 mod recognise;
@@ -52,6 +53,10 @@ pub struct Host {
     pub counters: BTreeMap<String, BTreeMap<u8, Counters>>,
     /// `None` if live probes were not run.
     pub probes: Option<Vec<ProbeResult>>,
+    /// What [`check_reach`] found for each port that it tried. Ports with the same number, on any
+    /// host, are on one network. A port with `None` reached no other host.
+    #[serde(skip)]
+    pub networks: BTreeMap<(String, u8), Option<usize>>,
 }
 
 impl Host {

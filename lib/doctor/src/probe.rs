@@ -22,6 +22,9 @@ pub struct ProbePort {
     pub gid_index: Option<u8>,
     /// The partition that the user asked for.
     pub pkey: Option<u16>,
+    /// Between hosts with several verbs ports: all that are to be tried, as a list for `--device`.
+    /// The transfer then takes the best of them.
+    pub all_ports: Option<String>,
 }
 
 impl ProbePort {
@@ -34,7 +37,8 @@ impl ProbePort {
         let node = inventory.devices[&port.device].native_node.as_ref();
         let unit = node.and_then(|node| node.strip_prefix("/dev/hfi1_")?.parse().ok());
         let (gid_index, pkey) = (requirements.gid_index, requirements.pkey);
-        Self { interface, device: port.device.clone(), port: port.port, unit, gid_index, pkey }
+        let (device, port) = (port.device.clone(), port.port);
+        Self { interface, device, port, unit, gid_index, pkey, all_ports: None }
     }
 }
 
@@ -91,6 +95,8 @@ pub struct ProbeOutput {
     pub names: Vec<String>,
     /// What a transfer moved, and how.
     pub detail: String,
+    /// With [`ProbePort::all_ports`]: each port of this end with each port of the other that it reaches.
+    pub reached: Vec<[(String, u8); 2]>,
 }
 
 /// A library's error.

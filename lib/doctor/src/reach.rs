@@ -2,9 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use fabbench_inventory::Interface;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, Host, Probe, ProbeError, ProbePort, ProbeResult, ProbeStatus, Status};
+use crate::{
+    Check, Host, Probe, ProbeError, ProbePort, ProbeResult, ProbeStatus, Status, networks,
+};
+
+/// A host with virtual functions may have hundreds of ports. The best of them are tried.
+const MAX_PORTS: usize = 32;
 
 /// An exchange between two hosts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,26 +33,37 @@ fn proven(host: &Host) -> impl Iterator<Item = &ProbePort> {
 /// A ring of the hosts that passed their loopback.
 pub fn plan_reach(hosts: &[Host]) -> Vec<PairProbe> {
     let ring: Vec<_> = (0..hosts.len()).filter(|&n| proven(&hosts[n]).next().is_some()).collect();
-    let legs = if ring.len() > 2 { ring.len() } else { ring.len().saturating_sub(1) };
+    let count = if ring.len() > 2 { ring.len() } else { ring.len().saturating_sub(1) };
     let kind = |n: usize, port: &ProbePort| {
         (port.interface, hosts[n].inventory.port(&port.device, port.port).map(|port| port.kind))
     };
-    let leg = |(&a, &b): (&usize, &usize)| {
-        let mut pairs = proven(&hosts[a]).flat_map(|x| proven(&hosts[b]).map(move |y| [x, y]));
-        let ports = pairs.find(|[x, y]| kind(a, x) == kind(b, y))?;
-        Some(PairProbe { hosts: [a, b], ports: ports.map(ProbePort::clone) })
+    let is_verbs = |port: &&ProbePort| port.interface == Interface::Verbs;
+    let pair = |(&a, &b): (&usize, &usize)| {
+        let mut all = proven(&hosts[a]).flat_map(|x| proven(&hosts[b]).map(move |y| [x, y]));
+        let mut ports = all.find(|[x, y]| kind(a, x) == kind(b, y))?.map(ProbePort::clone);
+        let all = [a, b].map(|n| proven(&hosts[n]).filter(is_verbs).take(MAX_PORTS).collect_vec());
+        if is_verbs(&&ports[0]) && all.iter().any(|ports| ports.len() > 1) {
+            for (end, all) in ports.iter_mut().zip(all) {
+                let mut names = all.iter().map(|port| format!("{}:{}", port.device, port.port));
+                end.all_ports = Some(names.join(","));
+            }
+        }
+        Some(PairProbe { hosts: [a, b], ports })
     };
-    ring.iter().zip(ring.iter().cycle().skip(1)).take(legs).filter_map(leg).collect()
+    ring.iter().zip(ring.iter().cycle().skip(1)).take(count).filter_map(pair).collect()
 }
 
-/// Turns the legs' results into checks. A host that reaches one neighbour is not blamed for the
+/// Turns the results into checks, and sets [`Host::networks`]. A host that reaches one neighbour is not blamed for the
 /// other, unless that one also reaches somebody.
-pub fn check_reach(hosts: &[Host], legs: &[(PairProbe, ProbeResult)]) -> Vec<Check> {
+pub fn check_reach(hosts: &mut [Host], pairs: &[(PairProbe, ProbeResult)]) -> Vec<Check> {
     let worked = |result: &ProbeResult| matches!(result.status, ProbeStatus::Succeeded(_));
-    let linked: BTreeSet<_> =
-        legs.iter().filter(|(_, result)| worked(result)).flat_map(|(leg, _)| leg.hosts).collect();
+    let linked: BTreeSet<_> = pairs
+        .iter()
+        .filter(|(_, result)| worked(result))
+        .flat_map(|(pair, _)| pair.hosts)
+        .collect();
     let mut checks = vec![None; hosts.len()];
-    for (PairProbe { hosts: [a, b], .. }, result) in legs {
+    for (PairProbe { hosts: [a, b], .. }, result) in pairs {
         let (blamed, peer) =
             if linked.contains(a) && !linked.contains(b) { (b, a) } else { (a, b) };
         if !worked(result) {
@@ -62,7 +80,7 @@ pub fn check_reach(hosts: &[Host], legs: &[(PairProbe, ProbeResult)]) -> Vec<Che
             }
         }
     }
-    let tried: BTreeSet<_> = legs.iter().flat_map(|(leg, _)| leg.hosts).collect();
+    let tried: BTreeSet<_> = pairs.iter().flat_map(|(pair, _)| pair.hosts).collect();
     for (n, host) in hosts.iter().enumerate().filter(|(n, _)| !tried.contains(n)) {
         let reason = match proven(host).next() {
             Some(_) => "no neighbouring host has a working port of the same kind",
@@ -73,7 +91,8 @@ pub fn check_reach(hosts: &[Host], legs: &[(PairProbe, ProbeResult)]) -> Vec<Che
             .has_hardware()
             .then(|| Check::new("reach", &host.name, Status::Skip, reason));
     }
-    checks.into_iter().flatten().collect()
+    networks::find(hosts, pairs);
+    checks.into_iter().flatten().chain(networks::check(hosts, pairs)).collect()
 }
 
 fn failure(host: &str, peer: &str, result: &ProbeResult) -> Check {

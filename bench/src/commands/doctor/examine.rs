@@ -42,7 +42,7 @@ pub fn examine(
     }
     let mut checks = diagnose(&hosts);
     if hosts.len() > 1 && hosts.iter().all(|host| host.probes.is_some()) {
-        checks.extend(reach(launcher, &ranks, &hosts, &mut failed)?);
+        checks.extend(reach(launcher, &ranks, &mut hosts, &mut failed)?);
     }
     checks.append(&mut failed);
     Ok((hosts, checks))
@@ -52,7 +52,7 @@ pub fn examine(
 fn reach(
     launcher: &mut Launcher,
     ranks: &[usize],
-    hosts: &[Host],
+    hosts: &mut [Host],
     failed: &mut Vec<Check>,
 ) -> Result<Vec<Check>, Failure> {
     let (pairs, key, mut requests) = (plan_reach(hosts), job_key()?, BTreeMap::new());

@@ -7,6 +7,7 @@ use fabbench_doctor::{ProbeError, ProbeOutput, ProbePort, ProbeStatus};
 use fabbench_fabric::psm2::set_environment;
 use fabbench_fabric::{
     Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, send_mail,
+    verbs,
 };
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
@@ -22,7 +23,14 @@ pub fn run(port: &ProbePort, task: &Task) -> Answer {
     let (config, mut failed_bytes) = (Config::for_probe(port, task.key), None);
     let result = set_environment(&config.environment(0, 1, 2)).and_then(|()| {
         let mailbox = &mut SocketMailbox::inherit(task)?;
-        config.dispatch(Transfer { mailbox, failed_bytes: &mut failed_bytes })
+        let mut reached = Vec::new();
+        if let (Config::Rc(config), Some(_)) = (&config, &port.all_ports) {
+            let peer = 1 - mailbox.side;
+            let pairs = verbs::reachable_ports(config, mailbox, peer)?.into_iter();
+            reached.extend(pairs.map(|(own, far)| [own, far].map(|end| (end.device, end.number))));
+        }
+        let output = config.dispatch(Transfer { mailbox, failed_bytes: &mut failed_bytes })?;
+        Ok(ProbeOutput { reached, ..output })
     });
     match result {
         Ok(output) => (ProbeStatus::Succeeded(output), false),

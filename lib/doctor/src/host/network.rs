@@ -1,14 +1,13 @@
 //! An active port's GIDs, partition keys and MTU, and ports that share a subnet.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use fabbench_inventory::{Kind, Netdev};
 use itertools::Itertools;
 
 use super::{ActivePort, HostChecks};
 use crate::Status;
-use crate::addresses::{FULL_MEMBER, GidClass, data_pkeys, gid_table, pkey_table};
+use crate::addresses::{
+    FULL_MEMBER, GidClass, SHARED_SUBNET_REMEDY, data_pkeys, gid_table, pkey_table, shared_subnet,
+};
 
 impl<'a> HostChecks<'a> {
     pub(super) fn addresses(&mut self, port: &ActivePort) {
@@ -117,39 +116,13 @@ impl<'a> HostChecks<'a> {
         }
     }
 
-    /// The IP subnets of a port. Without a routing table, the usual prefix lengths are assumed.
-    fn subnets(&self, port: &ActivePort) -> BTreeSet<String> {
-        let mut subnets =
-            self.netdev(port).map(|netdev| netdev.subnets.clone()).unwrap_or_default();
-        let routed = !subnets.is_empty();
-        let gids = port.port.gids.values().filter(|gid| GidClass::of(gid).routable);
-        subnets.extend(gids.filter(|_| port.port.kind == Kind::Roce).filter_map(
-            |gid| match gid.ip() {
-                IpAddr::V4(_) if routed => None,
-                IpAddr::V4(ip) => Some(format!("{}/24", ip & Ipv4Addr::new(255, 255, 255, 0))),
-                IpAddr::V6(ip) => Some(format!("{}/64", ip & Ipv6Addr::from_bits(u128::MAX << 64))),
-            },
-        ));
-        subnets
-    }
-
     pub(super) fn shared_subnets(&mut self, ports: &[ActivePort]) {
         for (a, b) in ports.iter().tuple_combinations() {
-            let strict = |port| self.netdev(port).is_some_and(|netdev| netdev.strict_arp);
-            if (a.port.netdev.is_some() && a.port.netdev == b.port.netdev) || strict(a) && strict(b)
-            {
-                continue;
-            }
-            if let Some(subnet) = self.subnets(a).intersection(&self.subnets(b)).next() {
-                self.warn(
-                    "shared-subnet",
-                    format!(
-                        "{a} and {b} are both in subnet {subnet}, so replies can leave by the \
-                         wrong port"
-                    ),
-                    "Give each port its own subnet, or set arp_ignore=1 and arp_announce=2 and \
-                     route by source address",
+            if let Some(subnet) = shared_subnet(self.inventory, a.port, b.port) {
+                let message = format!(
+                    "{a} and {b} are both in subnet {subnet}, so replies can leave by the wrong port"
                 );
+                self.warn("shared-subnet", message, SHARED_SUBNET_REMEDY);
             }
         }
     }

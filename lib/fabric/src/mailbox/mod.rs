@@ -87,6 +87,18 @@ pub fn barrier(mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<()> {
     allgather(mailbox, peers, &()).map(drop)
 }
 
+/// Picks a few of `peers`, which are in order, to test a network with: the nearest lower one, or else
+/// the nearest higher one, and those that pick this rank. Each of `peers` must make the same call.
+pub(crate) fn partners(mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Vec<usize>> {
+    let rank = mailbox.rank();
+    let Some(&own) = peers.iter().rfind(|&&peer| peer < rank).or(peers.first()) else {
+        return Ok(Vec::new());
+    };
+    let theirs = allgather(mailbox, peers, &own)?;
+    let linked = peers.iter().zip(theirs).filter(|&(&peer, its)| peer == own || its == rank);
+    Ok(linked.map(|(&peer, _)| peer).collect())
+}
+
 /// A mailbox for ranks that are threads of one process.
 pub struct ThreadMailbox {
     rank: usize,

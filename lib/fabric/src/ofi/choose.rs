@@ -52,6 +52,18 @@ fn summarize(library: Library, offers: Vec<Offer>) -> Result<Providers> {
 }
 
 pub(super) fn choose(config: &Config) -> Result<Offer> {
+    Ok(ranked_offers(config)?.swap_remove(0))
+}
+
+/// The interfaces that the best provider offers, best first. None unless it runs on sockets.
+pub(super) fn socket_interfaces(config: &Config) -> Result<Vec<String>> {
+    let offers = ranked_offers(config)?;
+    let alike = offers.iter().filter(|offer| offer.provider == offers[0].provider);
+    Ok(alike.filter(|offer| offer.uses_sockets()).map(|offer| offer.domain.clone()).collect())
+}
+
+/// The offers that `config` allows, best first. Never empty.
+fn ranked_offers(config: &Config) -> Result<Vec<Offer>> {
     let library = Library::load()?;
     let provider = config.provider.as_deref().map(|name| name.trim().to_lowercase());
     let mut offers = library.offers(provider.as_deref(), !config.one_host)?;
@@ -77,7 +89,9 @@ pub(super) fn choose(config: &Config) -> Result<Offer> {
         let sockets = offer.uses_sockets();
         (sockets, sockets && (offer.domain == "lo") != config.one_host)
     };
-    offers.into_iter().filter(named).min_by_key(rank).ok_or_else(|| {
+    offers.retain(named);
+    offers.sort_by_key(rank);
+    Some(offers).filter(|offers| !offers.is_empty()).ok_or_else(|| {
         let name = config.domain.as_deref().unwrap_or_default();
         Error::new(ErrorKind::Unavailable, format_args!("libfabric offers no device {name:?}"))
             .advise(format_args!("Choose one of: {domains}"))

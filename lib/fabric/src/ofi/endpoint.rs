@@ -1,7 +1,7 @@
 //! A reliable datagram endpoint with tagged messages.
 
 use super::Config;
-use super::choose::choose;
+use super::choose::{choose, socket_interfaces};
 use super::completions::Completions;
 use super::info::{Rules, dotted};
 use super::objects::{Domain, Object, call};
@@ -129,6 +129,19 @@ impl Endpoint {
 unsafe impl MatchedQueue for Endpoint {
     type Config = Config;
     type Address = Address;
+
+    fn discover(
+        config: &Config,
+        mailbox: &mut dyn crate::Mailbox,
+        peers: &[usize],
+    ) -> Result<Option<Config>> {
+        if config.one_host || config.refuse_sockets {
+            return Ok(None);
+        }
+        // libfabric prefers the interface that claims the highest speed, often a container bridge.
+        let found = crate::tcp::find_interface(&socket_interfaces(config)?, mailbox, peers)?;
+        Ok(found.map(|name| Config { domain: Some(name), ..config.clone() }))
+    }
 
     fn open(config: &Config, links: usize, _: Duration) -> Result<Self> {
         let offer = choose(config)?;

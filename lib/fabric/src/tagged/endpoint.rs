@@ -55,6 +55,15 @@ pub unsafe trait MatchedQueue: Sized {
     /// What a peer needs in order to connect.
     type Address: Serialize + DeserializeOwned + Clone;
 
+    /// Settings to use in place of `config`, if the ranks must try their networks to choose one.
+    fn discover(
+        _config: &Self::Config,
+        _mailbox: &mut dyn crate::Mailbox,
+        _peers: &[usize],
+    ) -> Result<Option<Self::Config>> {
+        Ok(None)
+    }
+
     /// Opens an endpoint with room for at least `links` sends and as many receives.
     fn open(config: &Self::Config, links: usize, timeout: Duration) -> Result<Self>;
 

@@ -185,7 +185,8 @@ impl<Q: MatchedQueue> Transport for Tagged<Q> {
     fn connect(config: &Q::Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
         let timeout = mailbox.patience();
         allow_ptrace_by_siblings();
-        let mut endpoint = Q::open(config, peers.len(), timeout)?;
+        let discovered = Q::discover(config, mailbox, peers)?;
+        let mut endpoint = Q::open(discovered.as_ref().unwrap_or(config), peers.len(), timeout)?;
         let addresses = allgather(mailbox, peers, &endpoint.address())?;
         let remote_links = exchange(mailbox, peers, |link| link as u32)?;
         let by_rank: BTreeMap<_, _> = peers.iter().zip(addresses).collect();

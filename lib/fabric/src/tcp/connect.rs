@@ -6,7 +6,7 @@
 use super::Config;
 use super::names::{look_up, resolve};
 use crate::interface::{line_rate, number};
-use crate::mailbox::{Token, new_token};
+use crate::mailbox::{Token, new_token, partners};
 use crate::transport::poll_until;
 use crate::{Description, Error, ErrorKind, Mailbox, Result, allgather, exchange};
 use if_addrs::Interface;
@@ -40,9 +40,51 @@ pub(super) fn connect(
     mailbox: &mut dyn Mailbox,
     peers: &[usize],
 ) -> Result<(Vec<TcpStream>, Description)> {
-    let interfaces = if_addrs::get_if_addrs().map_err(|error| {
-        Error::os(ErrorKind::Unavailable, "cannot list network interfaces", error)
-    })?;
+    connect_through(config, list_interfaces()?, mailbox, peers)
+}
+
+/// The first of the interfaces `names` that leads to other hosts, found by connecting through them.
+///
+/// Every peer must make the same call. The answer is `None` where there is nothing to choose.
+pub(crate) fn find_interface(
+    names: &[String],
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+) -> Result<Option<String>> {
+    let place = |interface: &Interface| names.iter().position(|name| *name == interface.name);
+    let mut interfaces = if names.is_empty() { Vec::new() } else { list_interfaces()? };
+    interfaces.retain(|interface| place(interface).is_some() && !interface.is_loopback());
+    interfaces.sort_by_key(place);
+    let has_choice = interfaces.iter().any(|interface| interface.name != interfaces[0].name);
+    let own = (BTreeSet::from_iter(interfaces.iter().map(Interface::ip)), has_choice);
+    let peers = Vec::from_iter(BTreeSet::from_iter(peers.iter().copied()));
+    let is_in_doubt = |(theirs, they_have_choice): &(BTreeSet<IpAddr>, bool)| {
+        let is_other_host = *theirs != own.0;
+        is_other_host
+            && !theirs.is_empty()
+            && !own.0.is_empty()
+            && (has_choice || *they_have_choice)
+    };
+    let hosts = allgather(mailbox, &peers, &own)?;
+    let in_doubt = peers.iter().zip(&hosts).filter(|(_, host)| is_in_doubt(host));
+    let partners = partners(mailbox, &Vec::from_iter(in_doubt.map(|(&peer, _)| peer)))?;
+    if partners.is_empty() {
+        return Ok(None);
+    }
+    Ok(connect_through(&Config::default(), interfaces, mailbox, &partners)?.1.device)
+}
+
+fn list_interfaces() -> Result<Vec<Interface>> {
+    if_addrs::get_if_addrs()
+        .map_err(|error| Error::os(ErrorKind::Unavailable, "cannot list network interfaces", error))
+}
+
+fn connect_through(
+    config: &Config,
+    interfaces: Vec<Interface>,
+    mailbox: &mut dyn Mailbox,
+    peers: &[usize],
+) -> Result<(Vec<TcpStream>, Description)> {
     let listeners = listen(config, &interfaces)?;
     let addresses: Vec<_> =
         listeners.iter().filter_map(|listener| listener.local_addr().ok()).collect();

@@ -7,6 +7,8 @@ mod connect;
 mod link;
 mod names;
 
+pub(crate) use connect::find_interface;
+
 use crate::{
     Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
 };

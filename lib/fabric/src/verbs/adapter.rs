@@ -1,16 +1,16 @@
 //! What both transports do before they make queue pairs: agree on paths, and size the queues.
 
 use super::create::deepest_queue;
+use super::discovery::{Routes, discover};
 use super::handle::unsupported;
-use super::path::choose_port;
 use super::state::{Kind, Reset};
 use super::{
     CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
-    QueueOptions, QueuePair, SharedReceiveQueue, ports,
+    QueueOptions, QueuePair, SharedReceiveQueue,
 };
-use crate::{Buffer, Description, Mailbox, MemoryKind, Result, allgather};
+use crate::{Buffer, Description, Mailbox, MemoryKind, Result};
 use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// Receive slots beyond the promised depth, so that a reply need not wait for a repost.
 const SPARE_RECEIVES: usize = 16;
@@ -37,7 +37,7 @@ impl Adapter {
         mailbox: &mut dyn Mailbox,
         peers: &[usize],
     ) -> Result<Self> {
-        let (port, paths) = negotiate(config, mailbox, peers)?;
+        let Routes { port, paths, note } = discover(config, mailbox, peers)?;
         let device = Device::open(&port.device)?;
         if config.on_demand_paging {
             check_paging(&device, K::TYPE, config)?;
@@ -78,6 +78,7 @@ impl Adapter {
                 .min()
                 .unwrap_or(port.max_message),
             max_in_flight: Some(max_in_flight as u64),
+            notes: Vec::from_iter(note),
             ..Description::default()
         };
         let Config { on_demand_paging, relaxed_ordering, .. } = config;
@@ -201,31 +202,6 @@ impl Adapter {
         }
         self.record("gid", gid);
     }
-}
-
-/// Chooses this rank's port from what its peers could use, then a path to the port that each chose.
-fn negotiate(
-    config: &Config,
-    mailbox: &mut dyn Mailbox,
-    peers: &[usize],
-) -> Result<(Port, BTreeMap<usize, Path>)> {
-    let candidates = Port::candidates(&ports()?, config)?;
-    let (rank, peers) =
-        (mailbox.rank(), Vec::from_iter(BTreeSet::from_iter(peers.iter().copied())));
-    let offers = allgather(mailbox, &peers, &candidates)?;
-    let offers: Vec<_> = offers.into_iter().zip(peers.iter().map(|&peer| rank < peer)).collect();
-    let port = choose_port(&candidates, &offers)?;
-    let chosen = allgather(mailbox, &peers, &port)?;
-    let path = |(&peer, theirs): (&usize, &Port)| {
-        let path = Path {
-            service_level: config.service_level.unwrap_or(0),
-            traffic_class: config.traffic_class.unwrap_or(0),
-            ..Path::between(&port, theirs, rank < peer)?
-        };
-        Ok((peer, path))
-    };
-    let paths = peers.iter().zip(&chosen).map(path).collect::<Result<_>>()?;
-    Ok((port, paths))
 }
 
 /// Whether a device that can page these operations, for RC and for UD, can page all that are used.

@@ -1,9 +1,8 @@
-//! How two ends agree on ports, addresses, MTU and partition. Both run the same pure functions on
+//! How two ends agree on addresses, MTU and partition. Both run the same pure functions on
 //! the same data, and break ties by the order of the end that leads.
 
 use super::port::PARTITION;
-use super::{Gid, Network, Port};
-use crate::error::listed;
+use super::{Config, Gid, Network, Port};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::verbs::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_mtu};
 use std::cmp::Reverse;
@@ -55,6 +54,12 @@ impl Path {
             service_level: 0,
             traffic_class: 0,
         })
+    }
+
+    /// Takes the service level and the traffic class from `config`.
+    pub(super) fn set_class_of_service(&mut self, config: &Config) {
+        self.service_level = config.service_level.unwrap_or(0);
+        self.traffic_class = config.traffic_class.unwrap_or(0);
     }
 
     pub(super) fn address_vector(&self) -> ibv_ah_attr {
@@ -121,22 +126,31 @@ fn best_pair<'a, T, S: Ord>(
 }
 
 /// Whether two addresses seem to share a subnet. The tables hold no masks.
-fn are_near(one: &Gid, other: &Gid) -> bool {
+pub(super) fn are_near(one: &Gid, other: &Gid) -> bool {
     let common = (one.address.to_bits() ^ other.address.to_bits()).leading_zeros();
     common >= if one.ip().is_ipv4() { 96 + 24 } else { 64 }
 }
 
-fn choose_gids(mine: &Port, theirs: &Port, leads: bool) -> Result<(Gid, Gid)> {
-    let kind = |gid: &Gid| (!gid.is_link_local(), gid.roce_v2, gid.ip().is_ipv4());
-    let score = |one: &Gid, other: &Gid| {
-        if mine.network == Network::InfiniBand {
-            return Some(Default::default());
-        }
-        let (routable, v2, ipv4) = kind(one);
-        (kind(one) == kind(other)).then_some((routable, v2, are_near(one, other), ipv4))
+/// The pairs of GIDs that are worth trying, best first: those of the best kind that both ports have.
+pub(super) fn gid_pairs(mine: &Port, theirs: &Port, leads: bool) -> Vec<(Gid, Gid)> {
+    let kind = |gid: &Gid| match mine.network {
+        Network::InfiniBand => Default::default(),
+        _ => ((!gid.is_link_local(), gid.roce_v2), gid.ip().is_ipv4()),
     };
-    let pair = best_pair(&mine.gids, &theirs.gids, leads, score);
-    pair.map(|(one, other)| (*one, *other)).ok_or_else(|| {
+    let all = mine.gids.iter().flat_map(|one| theirs.gids.iter().map(move |other| (*one, *other)));
+    let mut pairs = Vec::from_iter(all.filter(|(one, other)| kind(one) == kind(other)));
+    let best = pairs.iter().map(|(one, _)| kind(one).0).max();
+    pairs.retain(|(one, _)| Some(kind(one).0) == best);
+    pairs.sort_by_key(|(one, other)| {
+        let near = mine.network != Network::InfiniBand && are_near(one, other);
+        let indexes = if leads { (one.index, other.index) } else { (other.index, one.index) };
+        (Reverse((near, kind(one).1)), indexes)
+    });
+    pairs
+}
+
+fn choose_gids(mine: &Port, theirs: &Port, leads: bool) -> Result<(Gid, Gid)> {
+    gid_pairs(mine, theirs, leads).first().copied().ok_or_else(|| {
         let cause = format!(
             "no GID of port {mine} [{}] matches one of the peer's {theirs} [{}] in family, scope and RoCE version",
             mine.listed_gids(),
@@ -161,41 +175,6 @@ fn choose_pkey(mine: &Port, theirs: &Port, leads: bool) -> Result<(u16, u16)> {
             theirs.listed_pkeys()
         );
         mismatch(cause, "Ask the fabric's administrator to put both hosts in one partition")
-    })
-}
-
-/// Chooses among `mine`, given each peer's candidates and whether this end leads it.
-///
-/// The port must have a path to every peer. The first peer decides among those that do.
-pub(super) fn choose_port(mine: &[Port], peers: &[(Vec<Port>, bool)]) -> Result<Port> {
-    let reaches = |port: &Port, theirs: &[Port]| {
-        theirs.iter().any(|other| Path::between(port, other, true).is_ok())
-    };
-    let mut usable = mine.to_vec();
-    for (theirs, leads) in peers {
-        if let (Some(port), Some(other)) = (usable.first(), theirs.first())
-            && !usable.iter().any(|port| reaches(port, theirs))
-        {
-            Path::between(port, other, *leads)?;
-        }
-        usable.retain(|port| reaches(port, theirs));
-    }
-    let score = |one: &Port, other: &Port| {
-        let path = Path::between(one, other, true).ok()?;
-        let ends = path.gids.or_else(|| Some((*one.gids.first()?, *other.gids.first()?)));
-        // Every Ethernet link has the same link-local prefix, so that proves nothing.
-        let telling = |gid: &Gid| one.network == Network::InfiniBand || !gid.is_link_local();
-        let near = ends.is_some_and(|(own, far)| telling(&own) && are_near(&own, &far));
-        let hardware = !one.software && !other.software;
-        Some((hardware, one.network, near, one.line_rate.min(other.line_rate)))
-    };
-    let chosen = match peers.first() {
-        Some((theirs, leads)) => best_pair(&usable, theirs, *leads, score).map(|(own, _)| own),
-        None => usable.first(),
-    };
-    chosen.cloned().ok_or_else(|| {
-        let cause = format!("none of the ports {} reaches every peer", listed(mine));
-        mismatch(cause, "Name a device on each host")
     })
 }
 
@@ -242,14 +221,9 @@ mod tests {
     }
 
     #[test]
-    fn both_ends_choose_ports_on_one_network() {
-        let on = |name, ip| port(name, Network::Roce, 100, &[ip]);
+    fn ports_on_different_kinds_of_network_have_no_path() {
         let infiniband = port("ib", Network::InfiniBand, 200, &["fe80::1"]);
-        let one = vec![infiniband.clone(), on("a0", "10.1.0.1"), on("a1", "10.2.0.1")];
-        let other = vec![on("b0", "10.2.0.2"), on("b1", "10.1.0.2")];
-        assert_eq!(choose_port(&one, &[(other.clone(), true)]).unwrap().device, "a0");
-        assert_eq!(choose_port(&other, &[(one, false)]).unwrap().device, "b1");
-        let error = choose_port(&[infiniband], &[(other, true)]).unwrap_err();
-        assert_eq!(error.cause(), "port ib:1 is InfiniBand but the peer's b0:1 is RoCE");
+        let error = Path::between(&infiniband, &roce(&["10.2.0.2"]), true).unwrap_err();
+        assert_eq!(error.cause(), "port ib:1 is InfiniBand but the peer's roce:1 is RoCE");
     }
 }

@@ -93,7 +93,7 @@ pub struct Port {
 
 impl Port {
     /// The port that [`Config`] leads to on a host with `ports`, if its peers are like it:
-    /// an active one, hardware before software, InfiniBand before Ethernet, then the fastest.
+    /// an active one, hardware before software, the fastest, then InfiniBand before Ethernet.
     pub fn choose(ports: &[Self], config: &Config) -> Result<Self> {
         Ok(Self::candidates(ports, config)?.swap_remove(0))
     }
@@ -104,7 +104,10 @@ impl Port {
         let mut named: Vec<_> =
             ports.iter().filter(|port| filter.allows(&port.device, port.number)).collect();
         named.sort_by_key(|port| {
-            Reverse((port.state == PortState::Active, !port.software, port.network, port.line_rate))
+            let is_active = port.state == PortState::Active;
+            let quality = Reverse((is_active, !port.software, port.line_rate, port.network));
+            // libibverbs lists devices in no order. `mlx5_10` comes after `mlx5_9`.
+            (quality, port.device.len(), &port.device, port.number)
         });
         let Some(best) = named.first() else { return Err(no_such_port(ports, config)) };
         let usable: Vec<_> = named.iter().filter_map(|port| port.narrowed(config).ok()).collect();

@@ -83,7 +83,7 @@ fn a_dead_adapter_is_explained_in_the_librarys_words_and_ours() {
     on_placeholder(1, Devices::Adapter, |config, _| {
         let error = Endpoint::open(config, 1, TIMEOUT).err().unwrap().to_string();
         assert!(error.contains("error 23: PSM2 no hfi units"), "{error}");
-        assert!(error.contains("no Omni-Path port is active"), "{error}");
+        assert!(error.contains("this host has none"), "{error}");
     });
 }
 

@@ -1,5 +1,6 @@
 //! The verbs wrappers and transports, on the adapter model and on soft-RoCE.
 
+mod discovery;
 mod examples;
 mod faults;
 mod lab;
