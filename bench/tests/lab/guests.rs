@@ -113,7 +113,7 @@ fn p2p_selftest_and_coll_pass_on_soft_iwarp() {
         "--sizes 0,1,9000,1M",
         "--op write --sizes 1,9000",
         "--op write-imm --sizes 9000",
-        "--op read --sizes 9000",
+        "--op read --sizes 0,9000",
     ] {
         let command = format!(
             "rm -rf run; {FABBENCH} p2p --hosts a,b --out run --timeout 60s \

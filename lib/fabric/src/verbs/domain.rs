@@ -93,7 +93,12 @@ impl ProtectionDomain {
         Ok(key)
     }
 
-    /// A registered byte that is always 0.
+    /// The buffer that holds the two bytes below.
+    pub(super) fn spare(&self) -> &Lent {
+        &self.spare.0
+    }
+
+    /// A registered byte that is never a target.
     pub(super) fn spare_source(&self) -> Span {
         Span::byte(self.spare.0.address(), self.spare.1)
     }

@@ -367,8 +367,17 @@ impl QueuePair<Reliable, ReadyToSend> {
     ) -> Result<Request> {
         let Core { limits, domain, .. } = &self.core;
         let mut request = limits.access(access, buffer, burst, remote)?;
-        if access == Access::Read && limits.reads_are_remote_writes {
-            request.span.key = domain.read_target_key(buffer)?;
+        if access != Access::Read {
+            return Ok(request);
+        }
+        let mut target = buffer;
+        // With no scatter entry, siw would read into whatever an earlier request named.
+        if burst.len == 0 && (limits.reads_are_remote_writes || limits.empty_send.is_some()) {
+            (request, target) =
+                (request.read_first_byte(remote, domain.spare_sink()), domain.spare());
+        }
+        if limits.reads_are_remote_writes {
+            request.span.key = domain.read_target_key(target)?;
         }
         Ok(request)
     }

@@ -242,6 +242,12 @@ impl Request {
         Some((write, Self { verb: Verb::Send, span, ..*self }))
     }
 
+    /// In place of an empty read, a read of `remote`'s first byte, which even an empty region has.
+    pub(super) fn read_first_byte(self, remote: &Remote, into: Span) -> Self {
+        let target = Target { start: remote.address, moves: false, key: remote.key as u32 };
+        Self { verb: Verb::Access { access: Access::Read, target }, span: into, ..self }
+    }
+
     /// Whether it uses up one of the peer's receives.
     pub(super) fn takes_a_receive(&self) -> bool {
         !matches!(self.verb, Verb::Access { access, .. } if access != Access::WriteNotify)
