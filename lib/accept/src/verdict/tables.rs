@@ -105,10 +105,15 @@ impl Analysis<'_> {
                         median(cells[host][way].iter().map(|cell| cell.best.into()).chain(within));
                     if gbps.is_nan() { String::new() } else { figure(gbps) }
                 });
+                // The counters are read last, so a run that was cut short lacks them.
+                let counters = self.evidence.counters.get(&(host, rail));
+                let is_unfinished = counters.is_some_and(|counters| counters.baseline.is_some());
                 let verdict = match self.blame.subject_of_port(host, rail) {
                     Some(_) => "fail",
                     None if is_suspect => "suspect",
-                    None if untested.contains(&host) || sent.is_empty() => "untested",
+                    None if is_unfinished || untested.contains(&host) || sent.is_empty() => {
+                        "untested"
+                    }
                     None => "pass",
                 };
                 // A partner's link to a repaired host does not make its other figures newer.

@@ -1,8 +1,11 @@
 use std::time::Duration;
 
 use fabbench_accept::{Layout, Link, Plan, Port, Rail};
+use fabbench_report::{Findings, Format};
 
-use crate::simulation::{Judged, Simulation, assert_judged, dead_if, names, plan, slow_if};
+use crate::simulation::{
+    Judged, Simulation, assert_judged, dead_if, names, plan, slow_if, verdict,
+};
 
 pub fn rails(hosts: usize, rails: usize) -> Plan {
     let rail = |rail| {
@@ -56,4 +59,12 @@ fn one_bad_port_of_eight_is_one_finding() {
 #[test]
 fn two_ports_that_are_slow_together_fail_the_host() {
     assert_judged(&judge(2, |link| slow_if(link.touches(1))), &["n0"], &["mlx5_0:1", "mlx5_1:1"]);
+}
+
+#[test]
+fn no_port_passes_in_a_check_that_was_cut_short() {
+    let (plan, mut simulation) = (rails(1, 8), Simulation::healthy());
+    simulation.limit = 8;
+    let ports = verdict(&plan, &simulation.run(&plan)).render(Format::Csv).unwrap();
+    assert_eq!(ports.matches(",untested,").count(), 8, "{ports}");
 }
