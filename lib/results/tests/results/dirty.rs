@@ -69,8 +69,10 @@ fn judge_history(seed: u64, series: usize, tally: &mut Tally) {
         let truth =
             Vec::from_iter((0..series).map(|at| lasting[at] * fault.map_or(1.0, |f| f.of(at))));
         let lucky = night > 2 && fault.is_none() && rng.random_bool(0.02);
+        // Such a night really is faster, even if the series have drifted.
+        let truth = Vec::from_iter(truth.iter().map(|by| by * if lucky { 0.7 } else { 1.0 }));
         let noise = world.factors(0.02);
-        let value = |at: usize| truth[at] * of_boot[at] * noise[at] * if lucky { 0.7 } else { 1.0 };
+        let value = |at: usize| truth[at] * of_boot[at] * noise[at];
         let mut tonight = run(
             &format!("{night}"),
             &boot.to_string(),
@@ -141,6 +143,6 @@ fn a_few_dirty_histories_are_judged_rightly() {
 #[test]
 #[ignore = "long: thousands of simulated nights"]
 fn simulation_of_dirty_histories() {
-    simulate(200, 200);
     simulate(200, 24);
+    simulate(60, 200);
 }

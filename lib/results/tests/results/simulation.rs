@@ -86,18 +86,30 @@ fn a_few_trials_raise_no_false_alarm_and_catch_a_slowdown() {
     assert_eq!(false_trends(3, 0.06), 0.0);
 }
 
+fn check_false_alarms(usual: Setting) {
+    for (shared, skewness) in [(0.5, 1.0), (0.1, 2.0)] {
+        let setting = Setting { shared, skewness, ..usual };
+        let rate = setting.false_alarms(1000);
+        println!("false alarms {:.1}%: {setting:?}", 100.0 * rate);
+        assert!(rate <= 0.01);
+    }
+}
+
+/// Checks the slowdowns, in percent, that are flagged at each level of noise.
+fn check_power(sides: Sides, percents: [u32; 3]) {
+    let rates = [0, 1, 2].map(|at| {
+        let (noise, percent) = ([0.02, 0.06, 0.15][at], percents[at]);
+        let rate = setting(sides, noise, 0.0).caught(100, f64::from(percent) / 100.0);
+        println!("{sides:?}, noise {noise}, {percent}% slower: {:.1}% flagged", 100.0 * rate);
+        rate
+    });
+    assert!(rates.iter().all(|rate| *rate >= 0.95), "{rates:?}");
+}
+
 #[test]
 #[ignore = "long: thousands of simulated comparisons"]
 fn false_alarms_stay_below_one_percent() {
-    let others = [setting(HISTORY, 0.06, 0.0), setting([(3, 1), (3, 1)], 0.06, 0.0)];
-    for usual in SETTINGS.into_iter().chain(others) {
-        for (shared, skewness) in [(0.5, 1.0), (0.1, 2.0)] {
-            let setting = Setting { shared, skewness, ..usual };
-            let rate = setting.false_alarms(1000);
-            println!("false alarms {:.1}%: {setting:?}", 100.0 * rate);
-            assert!(rate <= 0.01);
-        }
-    }
+    SETTINGS.into_iter().chain([setting([(3, 1), (3, 1)], 0.06, 0.0)]).for_each(check_false_alarms);
 }
 
 #[test]
@@ -106,15 +118,19 @@ fn slowdowns_are_caught() {
     let rate = SETTINGS[0].caught(1000, 0.15);
     println!("15% slower at 2% noise: {:.1}% of series flagged", 100.0 * rate);
     assert!(rate >= 0.95);
-    for (name, sides) in [("five a side", FIVE_RUNS), ("one against thirty", HISTORY)] {
-        for noise in [0.02, 0.06, 0.15] {
-            let percents: Vec<u32> = (5..400).collect();
-            let missed =
-                |p: &u32| setting(sides, noise, 0.0).caught(100, f64::from(*p) / 100.0) < 0.95;
-            let smallest = percents[percents.partition_point(missed)];
-            println!("{name}, noise {noise}: 95% of series flagged from {smallest}% slower");
-        }
-    }
+    check_power(FIVE_RUNS, [12, 40, 121]);
+}
+
+#[test]
+#[ignore = "long: thousands of simulated comparisons"]
+fn one_night_against_thirty_raises_few_false_alarms() {
+    check_false_alarms(setting(HISTORY, 0.06, 0.0));
+}
+
+#[test]
+#[ignore = "long: hundreds of simulated comparisons"]
+fn one_night_against_thirty_catches_slowdowns() {
+    check_power(HISTORY, [20, 64, 191]);
 }
 
 #[test]
