@@ -47,10 +47,26 @@ pub trait InProgress: Sized {
     /// Tests until it is complete.
     #[inline]
     fn wait(mut self, wait: &impl Wait) -> Result<()> {
-        while !self.test()? {
-            wait.until(|| self.test())?;
-        }
-        Ok(())
+        complete(wait, || self.test())
+    }
+}
+
+/// Memory safety needs the post to be complete, so `wait` is not taken at its word.
+#[inline]
+fn complete(wait: &impl Wait, mut poll: impl FnMut() -> Result<bool>) -> Result<()> {
+    let mut done = false;
+    while !done {
+        wait.until(|| poll().inspect(|&now| done = now))?;
+    }
+    Ok(())
+}
+
+/// Waits for a post if there is a way to wait, and otherwise polls it once.
+#[inline]
+fn is_complete(wait: Option<&impl Wait>, mut poll: impl FnMut() -> Result<bool>) -> Result<bool> {
+    match wait {
+        Some(wait) => complete(wait, poll).map(|()| true),
+        None => poll(),
     }
 }
 
@@ -133,6 +149,20 @@ struct Running<'a, T> {
 impl<T: Messaging> InProgress for Running<'_, T> {
     #[inline]
     fn test(&mut self) -> Result<bool> {
+        self.advance(None::<&Deadline>)
+    }
+
+    /// Spins on the one post that is due, which reacts sooner than a test of the whole.
+    #[inline]
+    fn wait(mut self, wait: &impl Wait) -> Result<()> {
+        self.advance(Some(wait)).map(drop)
+    }
+}
+
+impl<T: Messaging> Running<'_, T> {
+    /// Returns whether all steps are done, which with `wait` they are.
+    #[inline]
+    fn advance(&mut self, wait: Option<&impl Wait>) -> Result<bool> {
         let Self { program, transport, buffer, next } = self;
         let base = buffer.address();
         // SAFETY: the schedule's operands lie in the footprint, apart from each other and from every
@@ -156,13 +186,13 @@ impl<T: Messaging> InProgress for Running<'_, T> {
                 }
                 Step::AwaitSend { peer: link, post } => {
                     let sent = Sent { link, count: program.counts[post] };
-                    if !transport.poll_sent(sent)? {
+                    if !is_complete(wait, || transport.poll_sent(sent))? {
                         return Ok(false);
                     }
                 }
                 Step::AwaitReceive { peer: link, post } => {
                     let received = Received { link, count: program.counts[post] };
-                    if !transport.poll_received(received)? {
+                    if !is_complete(wait, || transport.poll_received(received))? {
                         return Ok(false);
                     }
                 }
