@@ -170,7 +170,7 @@ pub trait Rma: Messaging {
     ) -> Result<Sent>;
 
     /// Whether a write's completion proves that it has reached the peer. On iWARP it does not, and
-    /// only a reply to a later message does.
+    /// only a [notice](Access::WriteNotify) at the peer does.
     fn complete_writes_have_arrived(&self) -> bool;
 
     /// Like [`expose`](Self::expose), for a buffer that this rank will poll. It may be slower.

@@ -123,7 +123,10 @@ impl Adapter {
         // Later queue pairs need not search for the inline size again.
         self.options.inline = Some(pair.inline());
         self.record("inline", pair.inline());
-        self.record("signal_every", pair.signal_every());
+        // The queue pair for credits is shallower than those for data.
+        if options.send_depth >= self.options.send_depth {
+            self.record("signal_every", pair.signal_every());
+        }
         self.record("posting", if pair.posts_extended() { "ibv_wr" } else { "ibv_post_send" });
         Ok(pair)
     }

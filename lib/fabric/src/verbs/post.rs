@@ -122,7 +122,7 @@ impl Poster {
         let end = first + count;
         let last_signal_at = if request.unsignalled { u64::MAX } else { end };
         let signalled = self.signalled;
-        let signal_at = (signalled + signal_every).min(last_signal_at);
+        let signal_at = (signalled + signal_every).clamp(first + 1, last_signal_at);
         let mut marks = Marks {
             id,
             number: first,

@@ -294,7 +294,8 @@ impl<K, S: Receiving> QueuePair<K, S> {
 }
 
 impl<K> QueuePair<K, ReadyToSend> {
-    /// How many more requests fit in the send queue.
+    /// How many more requests fit in the send queue. The slots of unsignalled bursts come free only
+    /// once a later request is complete.
     #[inline]
     pub fn send_room(&self) -> u64 {
         self.core.sends.room()

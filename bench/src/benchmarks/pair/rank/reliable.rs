@@ -60,8 +60,8 @@ impl Reliable {
             self.build_exposed(&mut context, step)?;
         }
         let Setup { op, handling, role, .. } = context.setup;
-        let needs_arrivals =
-            !role.pattern.is_stream() || !context.transport.complete_writes_have_arrived();
+        let completes_early = !context.transport.complete_writes_have_arrived();
+        let needs_arrivals = completes_early || !role.pattern.is_stream();
         match (op, handling.touches_data()) {
             (Op::Write, false) if (1..=self.longest_polled).contains(&step.size) => {
                 self.partners.iter_mut().for_each(PeerBuffers::swap_with_spare);
@@ -71,6 +71,10 @@ impl Reliable {
             }
             (Op::Write, false) if needs_arrivals => {
                 self.run::<T, WriteWithImmediate, false>(context, step)
+            }
+            // One send could overtake the writes on another queue pair.
+            (Op::Write, true) if completes_early => {
+                self.run::<T, WriteWithImmediate, true>(context, step)
             }
             (Op::Write, true) => self.run::<T, WriteThenSend, true>(context, step),
             (Op::WriteImm, false) => self.run::<T, WriteWithImmediate, false>(context, step),

@@ -155,7 +155,9 @@ impl Link {
         burst: Burst,
     ) -> Result<u64> {
         if self.sends.push(buffer, burst)? {
-            self.held.push_back(Cursor { buffer: buffer.hold(), rest: burst });
+            // The later burst that the caller waits for may take another inner link.
+            let rest = Burst { unsignalled: false, ..burst };
+            self.held.push_back(Cursor { buffer: buffer.hold(), rest });
         }
         self.transmit(inner)?;
         Ok(self.sends.posted)
