@@ -154,7 +154,7 @@ fn what_is_in_flight_covers_a_long_link_unless_the_window_is_given() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a").timed(100, Duration::from_millis(10)).without_data());
     let measure = |options: &str| {
-        let line = format!("p2p --verify off --iters 4 --rounds 1 {options}");
+        let line = format!("p2p --verify off --duration 200ms --rounds 1 {options}");
         run(fabbench(&line).envs(node.env()))
     };
     let in_flight = |options| {

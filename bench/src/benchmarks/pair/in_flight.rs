@@ -25,13 +25,23 @@ pub struct Depth {
     pub ample: u64,
 }
 
+/// The fewest windows that can show their time, when a stall may have delayed some.
+pub const LEAST_WINDOWS: u64 = 8;
+/// A window that lasts this long is hardly changed by a stall.
+const LONG_WINDOW_PICOS: u64 = 200_000_000_000;
+
+/// Whether these windows, from so many senders, are too few to size the link by.
+pub fn are_too_few(windows: &Samples, senders: u64) -> bool {
+    windows.count() < LEAST_WINDOWS * senders && windows.min_picos() < Some(LONG_WINDOW_PICOS)
+}
+
 impl Depth {
     /// `windows` are the times between the ends of windows. With too few in flight they end in
-    /// groups, a round trip apart, so their median still shows how long one takes on the link.
+    /// groups, a round trip apart, so the quicker ones still show how long one takes on the link.
     pub fn of(round_trip: Duration, windows: &Samples) -> Self {
         let mean = windows.mean_picos().unwrap_or(0.0).max(1.0);
-        let median = windows.percentile_picos(50.0).map_or(mean, |picos| picos as f64);
-        let window = median.clamp(mean / MOST_GROWTH, mean);
+        let quick = windows.percentile_picos(25.0).map_or(mean, |picos| picos as f64);
+        let window = quick.clamp(mean / MOST_GROWTH, mean);
         let lasting =
             |time: Duration| ((time.as_secs_f64() * 1e12 / window) as u64).saturating_add(2);
         Self { needed: lasting(2 * round_trip), ample: lasting(3 * round_trip + RESERVE) }
@@ -57,6 +67,14 @@ mod tests {
     fn a_long_link_is_sized_by_a_windows_own_time_and_not_by_the_waits() {
         let [needed, _] = depth(500, &[42, 458, 42, 458]);
         assert_eq!(needed, 2 + 1000 / 42);
+    }
+
+    #[test]
+    fn one_stalled_window_decides_nothing() {
+        let millis = |times: &[u64]| times.iter().map(|time| time * 1_000_000_000).collect();
+        assert!(are_too_few(&millis(&[30]), 1) && are_too_few(&millis(&[1; 8]), 2));
+        assert!(!are_too_few(&millis(&[1; 8]), 1) && !are_too_few(&millis(&[500]), 1));
+        assert!(depth(500, &[30_000, 42, 458, 42, 458, 42, 458, 42])[1] > 8);
     }
 
     #[test]

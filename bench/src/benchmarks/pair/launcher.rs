@@ -306,6 +306,14 @@ impl Benchmark for PairBenchmark<'_> {
     /// Keeps more windows in flight, in deeper queues if need be, until they cover the round trip.
     fn adjust(&mut self, job: &Job, case: usize, latest: &Round) -> Option<Adjustment> {
         let (round_trip, window) = (self.round_trip?, self.sizes[case].window);
+        let time_limit = round_trip * SLACK;
+        let probe = |samples: u64| {
+            let counts = Counts::new(case, samples.max(in_flight::LEAST_WINDOWS));
+            Some(Adjustment::Probe(Counts { warm_up: 1, time_limit, ..counts }))
+        };
+        if in_flight::are_too_few(&latest.samples, self.side(true).len() as u64) {
+            return probe(0);
+        }
         let wanted = Depth::of(round_trip, &latest.samples);
         let needed = wanted.needed.saturating_mul(window);
         let (most, room) = (self.most_in_flight(job), job.max_in_flight(&self.ranks()));
@@ -323,8 +331,7 @@ impl Benchmark for PairBenchmark<'_> {
             return None;
         }
         self.depths[case] = depth;
-        let time_limit = round_trip * SLACK;
-        Some(Adjustment::Probe(Counts { warm_up: 1, time_limit, ..Counts::new(case, 2 * depth) }))
+        probe(2 * depth)
     }
 
     fn limitation(&self, job: &Job) -> Option<String> {
@@ -360,10 +367,12 @@ impl Benchmark for PairBenchmark<'_> {
         (Phase { doing, time_limit }, steps)
     }
 
-    fn figures(&self, _: &Job, counts: Counts, mut replies: Vec<PairReply>) -> Measured {
+    fn figures(&self, job: &Job, counts: Counts, mut replies: Vec<PairReply>) -> Measured {
         let step = self.step(&self.roles[0].1, counts, 0);
         let round = figures::pair(&self.planned.test, self.planned.op, &step, &replies);
-        let in_flight = self.planned.test.pattern.is_stream().then_some(step.depth * step.window);
+        let room = job.max_in_flight(&self.ranks()).unwrap_or(u64::MAX);
+        let posted = step.depth.min(step.samples) * step.window;
+        let in_flight = self.planned.test.pattern.is_stream().then_some(posted.min(room));
         Measured {
             wall_time: round.elapsed,
             round,
