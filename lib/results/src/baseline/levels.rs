@@ -1,9 +1,11 @@
 //! How far one figure must move before the move counts. All values are costs.
 
+use std::collections::BTreeMap;
+
 use statrs::statistics::Statistics;
 
 use super::segments::{Boundary, Segments};
-use super::{Column, LARGE_CHANGE, Point, Timeline};
+use super::{ANCHOR_NIGHTS, Column, LARGE_CHANGE, Point, Timeline};
 use crate::history::Metric;
 use crate::stats::{
     FALSE_ALARM_RATE, LEAST_POOLED, LEAST_VARIANCE, Variance, median, robust_noise, student_bound,
@@ -72,24 +74,27 @@ impl<'a> Scale<'a> {
         let latest = metric.value(costs[costs.len() - 1]);
         let resolution = timeline.history.series[column.series].resolution(metric, latest);
         let boots = timeline.boots(column);
+        let accepted = column.points.iter().rposition(|point| point.accepted).unwrap_or(0);
+        let noise = own.pooled_with(prior.robust).value.sqrt();
+        let software = column.points.iter().map(|point| software(timeline, point));
         Self {
             timeline,
             prior,
-            noise: own.pooled_with(prior.robust).value.sqrt(),
+            noise: without_erratic(noise, &costs[accepted..], prior.robust.value.sqrt()),
             thresholds: metric.least_changes(timeline.threshold_pct, column.secondary),
             rounding: (resolution / latest).ln_1p().min(1.0),
-            reboots: Reboots::of(&boots, &costs),
+            reboots: Reboots::of(&boots, software, &costs),
             boots,
         }
     }
 
     /// How far a reboot between two points may move the figure without being a regression.
     pub fn reboot_allowance(&self, before: &Point, after: &Point) -> f64 {
-        let software = |point: &Point| self.timeline.history.runs[point.run].setup.software;
         match self.reboots {
+            _ if software(self.timeline, before) != software(self.timeline, after) => 0.0,
             Reboots::Below(bound) => bound,
-            Reboots::Few if software(before) == software(after) => LARGE_CHANGE,
-            _ => 0.0,
+            Reboots::Few => LARGE_CHANGE,
+            Reboots::Nightly => 0.0,
         }
     }
 
@@ -149,19 +154,48 @@ impl<'a> Scale<'a> {
 /// Levels get only this fraction of a report's chance of a false alarm.
 const LEVELS_CAUTION: f64 = 8.0;
 
+fn software(timeline: &Timeline, point: &Point) -> u64 {
+    timeline.history.runs[point.run].setup.software
+}
+
+/// Replaces an estimate of noise that bad values of many different sizes have raised.
+///
+/// Real noise also shows in similar figures (`usual`), in the first values, or in the values that
+/// are better than those. A link that has become erratic shows in none of them.
+fn without_erratic(noise: f64, costs: &[f64], usual: f64) -> f64 {
+    const MOST_RATIO: f64 = 3.0;
+    /// The better half of steady values has about half of their spread.
+    const WHOLE_IN_HALVES: f64 = 2.0;
+    if costs.len() <= ANCHOR_NIGHTS || noise <= MOST_RATIO * usual {
+        return noise;
+    }
+    let first = &costs[..ANCHOR_NIGHTS];
+    let anchor = median(first.iter().copied());
+    let better = Vec::from_iter(costs.iter().copied().filter(|cost| *cost <= anchor));
+    let [first, better] = [first, &better].map(|costs| robust_noise(costs).unwrap_or(0.0));
+    let of_good = usual.max(first).max(WHOLE_IN_HALVES * better);
+    if noise > MOST_RATIO * of_good { of_good } else { noise }
+}
+
 impl Reboots {
-    fn of(boots: &[u64], costs: &[f64]) -> Self {
+    fn of(boots: &[u64], software: impl Iterator<Item = u64>, costs: &[f64]) -> Self {
         const LEAST_BOOTS: usize = 6;
         const DEVIATIONS: f64 = 5.0;
-        let nights = Vec::from_iter(boots.iter().zip(costs));
-        let by_boot = nights.chunk_by(|a, b| a.0 == b.0);
-        let means = Vec::from_iter(by_boot.map(|boot| boot.iter().map(|(_, cost)| **cost).mean()));
-        match robust_noise(&means) {
-            _ if 2 * means.len() > costs.len() => Self::Nightly,
-            Some(noise) if means.len() >= LEAST_BOOTS => {
-                Self::Below(DEVIATIONS * std::f64::consts::SQRT_2 * noise)
-            }
-            _ => Self::Few,
+        let nights = Vec::from_iter(boots.iter().zip(software).zip(costs));
+        let by_boot = nights.chunk_by(|a, b| a.0.0 == b.0.0);
+        if 2 * by_boot.clone().count() > costs.len() {
+            return Self::Nightly;
+        }
+        // Only boots of the same software show what a reboot alone does.
+        let mut by_software = BTreeMap::<u64, Vec<f64>>::new();
+        for boot in by_boot {
+            let mean = boot.iter().map(|(_, cost)| **cost).mean();
+            by_software.entry(boot[0].0.1).or_default().push(mean);
+        }
+        let means = by_software.into_values().max_by_key(Vec::len).unwrap_or_default();
+        match robust_noise(&means).filter(|_| means.len() >= LEAST_BOOTS) {
+            Some(noise) => Self::Below(DEVIATIONS * std::f64::consts::SQRT_2 * noise),
+            None => Self::Few,
         }
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! [`Metric::cost`]: crate::history::Metric::cost
 
+mod identity;
 mod levels;
 mod segments;
 mod timeline;

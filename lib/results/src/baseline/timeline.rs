@@ -1,20 +1,18 @@
 //! A history as nights, from which each figure can be taken night by night.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::identity::{join_fallbacks, join_successors, split_by_device};
 use super::levels::Prior;
-use crate::compare::match_series;
-use crate::history::{Entry, History, Metric, Night, SeriesId, latest_runs, nights};
+use crate::history::{Entry, History, Metric, Night, SeriesId, accepted_runs, latest_runs, nights};
 
 /// How many series are taken from all runs at a time.
 const BLOCK: usize = 64;
 /// About this many series are enough to learn what noise is usual.
 const SAMPLED_SERIES: usize = 1000;
-/// A series can replace one that was measured up to this many nights before.
-const LONGEST_GAP: usize = 7;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Timeline {
@@ -27,8 +25,8 @@ pub(crate) struct Timeline {
     latest: Vec<usize>,
     /// For each series of those runs, the position of the night.
     latest_night: Vec<Option<usize>>,
-    /// By run.
-    accepted: Vec<bool>,
+    /// For each run, whether a baseline starts with it.
+    pub accepted: Vec<bool>,
     /// Each host's boot on each night. Zero if it is unknown.
     boots: HashMap<String, Vec<u64>>,
     priors: HashMap<Metric, HashMap<String, Prior>>,
@@ -72,9 +70,12 @@ impl Column<'_> {
 impl Timeline {
     /// The runs from position `first_new` on may be judged.
     pub fn new(mut history: History, first_new: usize, threshold_pct: f64) -> Self {
+        split_by_device(&mut history);
         let nights = nights(&history);
-        let former_ids = join_successors(&mut history, &nights);
-        let latest = latest_runs(&history, &nights, first_new);
+        let mut former_ids = join_fallbacks(&mut history, &nights);
+        former_ids.extend(join_successors(&mut history, &nights));
+        let accepted = accepted_runs(&history, &nights);
+        let latest = latest_runs(&history, &nights, &accepted, first_new);
         let mut latest_night = vec![None; history.series.len()];
         let mut boots = HashMap::<String, Vec<u64>>::new();
         for (at, night) in nights.iter().enumerate() {
@@ -88,7 +89,6 @@ impl Timeline {
                 }
             }
         }
-        let accepted = history.runs.iter().map(|run| history.is_accepted(run)).collect();
         let priors = HashMap::new();
         let mut timeline = Self {
             history,
@@ -117,7 +117,7 @@ impl Timeline {
     /// A night's runs that have a series. Its other runs may have another plan.
     pub fn runs_with(&self, night: usize, series: usize) -> Vec<&Entry> {
         let runs = self.nights[night].runs().map(|run| &self.history.runs[run]);
-        runs.filter(|run| run.costs(series..series + 1).next().is_some()).collect()
+        runs.filter(|run| run.has(series)).collect()
     }
 
     /// For each point, a number that changes when one of the series' hosts is rebooted.
@@ -227,44 +227,4 @@ impl Point {
         self.squares += distance * (cost - self.cost);
         self.accepted |= accepted;
     }
-}
-
-/// Gives the past of a series that has ended to the one that replaced it.
-///
-/// Otherwise a change of transport, algorithm or host would start a new baseline, and hide a
-/// slowdown. Returns what each such series was called before.
-fn join_successors(history: &mut History, nights: &[Night]) -> HashMap<usize, SeriesId> {
-    let mut spans = vec![None; history.series.len()];
-    for (at, night) in nights.iter().enumerate() {
-        for series in night.runs().flat_map(|run| history.runs[run].series()) {
-            spans[series].get_or_insert([at, at])[1] = at;
-        }
-    }
-    let [mut begun, mut ended] = [0, 1].map(|_| vec![BTreeSet::new(); nights.len()]);
-    for (series, [first, last]) in
-        spans.iter().enumerate().filter_map(|(s, span)| Some((s, (*span)?)))
-    {
-        begun[first].insert(series);
-        ended[last].insert(series);
-    }
-    let mut successions = Vec::new();
-    for (night, new) in begun.into_iter().enumerate().filter(|(_, new)| !new.is_empty()) {
-        let old = ended[night.saturating_sub(LONGEST_GAP)..night].iter().flatten().copied();
-        let ids = &history.series;
-        let pairs = match_series([ids, ids], [old.collect(), new]).pairs;
-        for (old, new) in pairs.into_iter().filter(|(old, new)| ids[*old].tool == ids[*new].tool) {
-            spans[old].iter().for_each(|[_, last]| _ = ended[*last].remove(&old));
-            successions.push((old, new));
-        }
-    }
-    let mut moved = Vec::from_iter(0..history.series.len());
-    let mut former_ids = HashMap::new();
-    for &(old, new) in successions.iter().rev() {
-        moved[old] = moved[new];
-        former_ids.entry(moved[new]).or_insert_with(|| history.series[old].clone());
-    }
-    if !successions.is_empty() {
-        history.runs.iter_mut().for_each(|run| run.renumber(&moved));
-    }
-    former_ids
 }

@@ -14,12 +14,15 @@ pub(crate) struct Matching {
     pub only_new: BTreeSet<usize>,
 }
 
+type Relaxation = fn(&mut SeriesId);
+
 /// Each step forgets more of a series' identity. None forgets the size, the memory or what a
 /// sample is.
-const RELAXATIONS: [fn(&mut SeriesId); 6] = [
+const RELAXATIONS: [Relaxation; 7] = [
     |_| {},
     |id| id.transport.clear(),
-    |id| (id.src, id.dst, id.variant, id.algorithm) = Default::default(),
+    |id| (id.variant, id.algorithm) = Default::default(),
+    |id| (id.src, id.dst) = Default::default(),
     |id| (id.window, id.conditions) = Default::default(),
     |id| {
         (id.test, id.tool) = (id.common_test().to_owned(), String::new());
@@ -28,13 +31,22 @@ const RELAXATIONS: [fn(&mut SeriesId); 6] = [
     |id| (id.op, id.ranks) = Default::default(),
 ];
 
+/// How many of those steps keep the hosts.
+const STEPS_WITH_HOSTS: usize = 3;
+/// Tried after them. The links of a replaced host can only be told apart by their other end.
+const ONE_END: [Relaxation; 2] = [|id| id.src.clear(), |id| id.dst.clear()];
+
 /// Pairs what is identical, then whatever has exactly one counterpart among the rest.
 pub(crate) fn match_series(
     [base, new]: [&IndexSet<SeriesId>; 2],
     [only_base, only_new]: [BTreeSet<usize>; 2],
 ) -> Matching {
     let mut found = Matching { pairs: Vec::new(), only_base, only_new };
-    for steps in 1..=RELAXATIONS.len() {
+    let attempts = (1..=RELAXATIONS.len()).flat_map(|steps| {
+        let one_end = ONE_END.into_iter().filter(move |_| steps == STEPS_WITH_HOSTS);
+        std::iter::once(None).chain(one_end.map(Some)).map(move |end| (steps, end))
+    });
+    for (steps, end) in attempts {
         if found.only_base.is_empty() || found.only_new.is_empty() {
             break;
         }
@@ -43,7 +55,7 @@ pub(crate) fn match_series(
         for (side, (ids, unmatched)) in sides.into_iter().enumerate() {
             for &series in unmatched {
                 let mut id = ids[series].clone();
-                RELAXATIONS[..steps].iter().for_each(|relax| relax(&mut id));
+                RELAXATIONS[..steps].iter().chain(&end).for_each(|relax| relax(&mut id));
                 candidates.entry(id).or_default()[side].push(series);
             }
         }

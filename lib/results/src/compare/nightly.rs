@@ -106,10 +106,7 @@ fn missing(timeline: &Timeline) -> Vec<SeriesId> {
     let mut missing = Vec::new();
     for night in timeline.nights.iter().rev().take(NIGHTS_TO_RETIRE) {
         for run in night.runs().map(|run| &history.runs[run]).filter(|run| run.failure.is_none()) {
-            let same_job = |now: &&Entry| {
-                now.failure.is_none()
-                    && (now.setup.plan, now.setup.hosts) == (run.setup.plan, run.setup.hosts)
-            };
+            let same_job = |now: &&Entry| now.failure.is_none() && now.has_job_of(run);
             for series in run.series().take_while(|_| latest.iter().any(same_job)) {
                 let id = &history.series[series];
                 // Without a plan to go by, a test that is there should have all its sizes.
@@ -120,7 +117,7 @@ fn missing(timeline: &Timeline) -> Vec<SeriesId> {
                 }
             }
         }
-        if night.runs().any(|run| history.is_accepted(&history.runs[run])) {
+        if night.runs().any(|run| timeline.accepted[run]) {
             break;
         }
     }

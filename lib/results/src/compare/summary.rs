@@ -35,7 +35,7 @@ pub(super) fn conclude_sides(
     }
 
     let mut notes = IndexSet::new();
-    notes.extend(changed_defaults(&comparison.differences));
+    notes.extend(defaults(comparison));
     let figures = || comparison.series.iter().flat_map(|series| &series.figures);
     notes.insert(match figures().next().is_some() && figures().all(|of| of.base == of.new) {
         true => "both sides hold the very same figures".to_owned(),
@@ -79,12 +79,13 @@ pub(super) fn conclude_nights(
 ) {
     let (history, latest) = (&timeline.history, Vec::from_iter(timeline.latest_runs()));
     let mut problems = problems(comparison, history, &latest);
+    problems.extend(dated_ahead(history, &latest));
     let of_series =
         Vec::from_iter(assessed.chunk_by(|a, b| a.series == b.series).map(|all| &all[0]));
     let baselines = Vec::from_iter(of_series.iter().filter_map(|main| main.baseline.as_ref()));
     let new = Vec::from_iter(of_series.iter().filter(|main| main.baseline.is_none()));
     let mut notes = IndexSet::new();
-    notes.extend(changed_defaults(&comparison.differences));
+    notes.extend(defaults(comparison));
     if comparison.series.is_empty() && (problems.is_empty() || !new.is_empty()) {
         problems.push(format!(
             "there is no baseline yet: {} has no earlier night of these series. The next night will \
@@ -193,6 +194,28 @@ fn problems(comparison: &Comparison, history: &History, new: &[&Entry]) -> Vec<S
         ));
     }
     problems
+}
+
+fn defaults(comparison: &Comparison) -> Option<String> {
+    let transports = Vec::from_iter(comparison.series.iter().map(|series| &*series.id.transport));
+    changed_defaults(&comparison.differences, &transports)
+}
+
+/// A run with a wrong date would count as the last one, and hide every night until that date.
+///
+/// If all runs lie ahead, it is this host's clock that is wrong, and their order is still right.
+fn dated_ahead(history: &History, latest: &[&Entry]) -> Option<String> {
+    const DAY_SECONDS: f64 = 24.0 * 3600.0;
+    let tomorrow = std::time::UNIX_EPOCH.elapsed().ok()?.as_secs_f64() + DAY_SECONDS;
+    let run = latest.iter().find(|run| run.time().is_some_and(|time| time > tomorrow))?;
+    history.runs.iter().filter_map(Entry::time).any(|time| time <= tomorrow).then(|| {
+        format!(
+            "{} is dated {}, which is in the future, so it hides newer runs. Check the clock, and \
+             leave the run out with `fabbench baseline --exclude`",
+            history.name_of(&run.path),
+            run.date
+        )
+    })
 }
 
 fn untrusted(history: &History, runs: &[&Entry]) -> Option<String> {

@@ -69,9 +69,13 @@ impl Decisions {
     }
 
     pub(super) fn covers(&self, wanted: Decision, history: &Path, run: &Path) -> bool {
-        let Ok(below) = run.strip_prefix(history) else { return false };
-        self.iter().any(|(decision, name)| decision == wanted && below.starts_with(name))
+        self.iter().any(|(decision, name)| decision == wanted && holds(history, name, run))
     }
+}
+
+/// Whether a line's `name` is this run, or a folder that holds it.
+pub(super) fn holds(history: &Path, name: &Path, run: &Path) -> bool {
+    run.strip_prefix(history).is_ok_and(|below| below.starts_with(name))
 }
 
 fn text_of(path: &Path) -> Result<String, Error> {

@@ -173,7 +173,7 @@ fn command_of(words: &[String]) -> Option<u64> {
     Some(hash(kept))
 }
 
-fn date_in(path: &Path) -> String {
+pub(super) fn date_in(path: &Path) -> String {
     static DATE: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?:^|\D)(20\d\d)[-_/]?(0[1-9]|1[0-2])[-_/]?([0-2]\d|3[01])(?:\D|\d{4}|$)")
             .expect("a valid pattern")
@@ -189,6 +189,10 @@ impl Entry {
         self.figures.chunk_by(|a, b| a.series() == b.series()).map(|of_one| of_one[0].series())
     }
 
+    pub(crate) fn has(&self, series: usize) -> bool {
+        self.costs(series..series + 1).next().is_some()
+    }
+
     /// Says so if the run is incomplete.
     pub fn problem(&self) -> Option<String> {
         self.failure.as_ref().map(|why| format!("{} is incomplete: {why}", self.path.display()))
@@ -199,6 +203,18 @@ impl Entry {
         let midnight = if self.date.contains('T') { "" } else { "T00:00:00Z" };
         let time = humantime::parse_rfc3339_weak(&format!("{}{midnight}", self.date)).ok()?;
         Some(time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64())
+    }
+
+    /// Whether both runs had the same plan, hosts and choice of device.
+    pub(crate) fn has_job_of(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.setup, &other.setup);
+        (ours.plan, ours.hosts) == (theirs.plan, theirs.hosts)
+            && (ours.device == theirs.device || self.has_command_of(other))
+    }
+
+    /// Whether both runs are known to have had the same command line.
+    pub(crate) fn has_command_of(&self, other: &Self) -> bool {
+        self.command.is_some() && self.command == other.command
     }
 
     pub(crate) fn figure_count(&self) -> usize {

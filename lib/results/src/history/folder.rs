@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 use walkdir::WalkDir;
 
-use super::entry::{Draft, hash};
+use super::entry::{Draft, date_in, hash};
 use super::{BASELINE_FILE, Decisions, Entry, History, METRICS_FILE, REPORT_FILE, cache};
 use crate::text::{count, some_of};
 use crate::{Error, INFO_FILE, RESULTS_FILE, Run, RunInfo};
@@ -72,8 +72,35 @@ pub(super) fn read(root: &Path) -> Result<History, Error> {
             history.runs.extend(entry);
         }
     }
+    add_failed_nights(&mut history, &mut rest.other_files);
     history.notes = rest.conclude(root, found)?;
     Ok(history)
+}
+
+/// Takes out of `others` what a failed night left behind, and adds it as an incomplete run.
+///
+/// That is a dated file or folder of a day that has no run, or one that is named like the runs.
+fn add_failed_nights(history: &mut History, others: &mut Vec<PathBuf>) {
+    let day = |path: &Path| date_in(path.strip_prefix(&history.root).unwrap_or(path));
+    let pattern = |path: &Path| path.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "");
+    let (mut days, mut patterns) = (HashSet::new(), HashSet::new());
+    for run in history.runs.iter().take_while(|_| !others.is_empty()) {
+        days.extend([day(&run.path), run.date.chars().take(10).collect()]);
+        patterns.insert(pattern(&run.path));
+    }
+    let failed = others.extract_if(.., |path| {
+        !day(path).is_empty() && (!days.contains(&day(path)) || patterns.contains(&pattern(path)))
+    });
+    for path in failed {
+        let mut info = RunInfo::default();
+        info.conclude(Err("it holds no results; check why that night's measurement failed"));
+        let draft = Draft::of(&Run { path, info, rows: Vec::new() }, &history.series);
+        history.runs.push(draft.finish(&mut history.series));
+    }
+}
+
+fn is_empty_folder(path: &Path) -> bool {
+    path.read_dir().is_ok_and(|mut entries| entries.next().is_none())
 }
 
 fn is_one_run(root: &Path) -> bool {
@@ -118,15 +145,16 @@ fn stamp(path: &Path) -> Option<u64> {
 /// The files and runs of a folder that gave no rows.
 #[derive(Default)]
 struct Leftovers {
-    other_files: Vec<String>,
+    other_files: Vec<PathBuf>,
     damaged: Vec<Error>,
 }
 
 impl Leftovers {
     /// Returns the error if it is about a damaged run, and not about some other file.
     fn add(&mut self, path: &Path, error: Error) -> Option<&Error> {
-        if matches!(error, Error::Unrecognised(_) | Error::TooLarge(..)) && path.is_file() {
-            self.other_files.push(path.display().to_string());
+        let is_foreign = matches!(error, Error::Unrecognised(_) | Error::TooLarge(..));
+        if (is_foreign && path.is_file()) || is_empty_folder(path) {
+            self.other_files.push(path.to_owned());
             return None;
         }
         self.damaged.push(error);
@@ -138,13 +166,15 @@ impl Leftovers {
             let empty = Error::content(root, "holds no run, results.csv, or log of a known tool");
             return Err(self.damaged.into_iter().next().unwrap_or(empty));
         }
-        let (files, names) = (self.other_files.len(), some_of(&self.other_files, 3));
+        let names = some_of(self.other_files.iter().map(|path| path.display().to_string()), 3);
+        let files = self.other_files.len();
         let note = format!("ignored {} with no results: {names}", count(files, "file"));
         Ok(Vec::from_iter((files > 0).then_some(note)))
     }
 }
 
-/// Run folders and loose files, each once even if a link such as `latest` also leads to it.
+/// Run folders, loose files and empty dated folders, each once even if a link such as `latest`
+/// also leads to it.
 fn candidates(root: &Path) -> Result<Vec<PathBuf>, Error> {
     let (mut paths, mut seen) = (Vec::new(), HashSet::new());
     let walk = WalkDir::new(root).follow_links(true).sort_by(|a, b| {
@@ -165,7 +195,10 @@ fn candidates(root: &Path) -> Result<Vec<PathBuf>, Error> {
         let path = entry.path();
         let is_new = seen.insert(path.canonicalize().map_err(Error::reading(path))?);
         let is_run = entry.file_type().is_dir() && Run::is_folder(path);
-        if is_new && (is_run || entry.file_type().is_file()) {
+        let is_dated = || !date_in(path.strip_prefix(root).unwrap_or(path)).is_empty();
+        if is_new
+            && (is_run || entry.file_type().is_file() || (is_dated() && is_empty_folder(path)))
+        {
             paths.push(path.to_owned());
         }
         if is_run || (!is_new && entry.file_type().is_dir()) {

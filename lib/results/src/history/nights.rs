@@ -5,7 +5,8 @@ use std::path::Path;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::{Entry, History};
+use super::decisions::holds;
+use super::{Decision, Entry, History};
 
 /// Different commands that start within this many seconds belong to one night.
 const NIGHT_SECONDS: f64 = 12.0 * 3600.0;
@@ -94,10 +95,35 @@ fn same_time(history: &History, earlier: &Entry, later: &Entry) -> bool {
     }
 }
 
+/// For each run, whether a baseline starts with it.
+///
+/// An accepted folder may still grow, so only the first time that it measures something counts.
+pub(crate) fn accepted_runs(history: &History, nights: &[Night]) -> Vec<bool> {
+    let mut accepted = vec![false; history.runs.len()];
+    for (_, name) in history.decisions.iter().filter(|(decision, _)| *decision == Decision::From) {
+        let mut earlier = Measured::new(history);
+        for command in nights.iter().flat_map(|night| &night.commands) {
+            let mut inside = command.clone();
+            inside.retain(|run| holds(&history.root, name, &history.runs[*run].path));
+            if inside.iter().any(|run| history.runs[*run].figure_count() > 0) {
+                let is_first = !earlier.repeats(&inside);
+                inside.iter().for_each(|run| accepted[*run] |= is_first);
+                earlier.add(&inside);
+            }
+        }
+    }
+    accepted
+}
+
 /// The runs of the last time that each command ran, unless it has been retired.
 ///
 /// Only runs from position `first` on are considered.
-pub(crate) fn latest_runs(history: &History, nights: &[Night], first: usize) -> Vec<usize> {
+pub(crate) fn latest_runs(
+    history: &History,
+    nights: &[Night],
+    accepted: &[bool],
+    first: usize,
+) -> Vec<usize> {
     let mut later = Measured::new(history);
     let mut latest = Vec::new();
     // The subcommands whose runs of earlier nights are out of date. `None` stands for all.
@@ -113,9 +139,9 @@ pub(crate) fn latest_runs(history: &History, nights: &[Night], first: usize) -> 
             let mut next = later.commands[..later_commands].iter();
             let retired = (is_empty && next.any(|next| is_alike(Some(&next.subcommand))))
                 || closed[..later_closed].iter().copied().any(is_alike);
-            let is_latest = !retired && !later.repeats(command);
+            let is_latest = !retired && !later.supersedes(command);
             latest.extend(command.iter().filter(|run| is_latest && **run >= first));
-            closed.extend(((is_latest && is_empty) || history.is_accepted(run)).then_some(kind));
+            closed.extend(((is_latest && is_empty) || accepted[command[0]]).then_some(kind));
             later.add(command);
         }
     }
@@ -140,6 +166,17 @@ impl<'a> Measured<'a> {
         let runs = command.iter().map(|run| &self.history.runs[*run]);
         runs.flat_map(Entry::series).for_each(|series| self.series[series] = true);
         self.commands.push(&self.history.runs[command[0]]);
+    }
+
+    /// Whether those commands leave nothing of this one to judge. A check of a few links does not.
+    fn supersedes(&self, command: &[usize]) -> bool {
+        let run = &self.history.runs[command[0]];
+        let is_same_job = |later: &&Entry| later.command == run.command || later.has_job_of(run);
+        let mut series = command.iter().flat_map(|run| self.history.runs[*run].series());
+        self.repeats(command)
+            && (run.command.is_none()
+                || self.commands.iter().any(is_same_job)
+                || series.all(|series| self.series[series]))
     }
 
     /// Whether this is one of those commands again, or measures one of their series.

@@ -27,6 +27,8 @@ pub(crate) struct Setup {
     pub hosts: u64,
     /// Equal for runs on the same kernels and firmware.
     pub software: u64,
+    /// The devices that its rows name.
+    pub device: String,
     general: Facts,
     /// For a run that has no `run.json` to read again.
     #[serde(skip)]
@@ -42,6 +44,7 @@ impl Setup {
             plan: (!plan.is_empty()).then(|| hash(plan)),
             hosts: hash(BTreeSet::from_iter(hosts.iter().map(|host| &host.name))),
             software: hash((kernels, general.get("firmware"))),
+            device: column(run, |row| &row.device),
             general,
             info: None,
         }
@@ -64,12 +67,14 @@ fn plan_facts(info: &RunInfo) -> Facts {
     plan
 }
 
+fn column(run: &Run, cell: fn(&Row) -> &str) -> String {
+    let mut cells = BTreeSet::new();
+    cells.extend(run.rows.iter().map(cell));
+    some_of(cells, 4)
+}
+
 fn general_facts(run: &Run) -> Facts {
-    let column = |cell: fn(&Row) -> &str| {
-        let mut cells = BTreeSet::new();
-        cells.extend(run.rows.iter().map(cell));
-        some_of(cells, 4)
-    };
+    let column = |cell| column(run, cell);
     let mut facts = Facts::from([
         ("tool".into(), join([&run.info.tool, &run.info.tool_version], " ")),
         ("transport".into(), column(|row| &row.transport)),
@@ -242,20 +247,29 @@ fn options(mut changes: Vec<Change>) -> Vec<Change> {
     named.filter(|change| seen.insert(change.path.clone())).collect()
 }
 
-/// Names the changed defaults of fabbench that only one side was measured with.
-pub(crate) fn changed_defaults(differences: &[Difference]) -> Option<String> {
-    /// The last word of the fact that records a default, and what the default does.
-    const DEFAULTS: [(&str, &str); 3] = [
-        ("fills_link", "keeps enough messages in flight to fill the link, in deeper queues"),
-        ("stepped_addresses", "spreads small messages over many addresses"),
-        ("relaxed_ordering", "uses PCIe relaxed ordering"),
+/// Names the changed defaults of fabbench that only one side had, and that apply on these transports.
+pub(crate) fn changed_defaults(differences: &[Difference], transports: &[&str]) -> Option<String> {
+    let any = |applies: fn(&str) -> bool| transports.iter().copied().any(applies);
+    // The last word of the fact that records a default, whether it applies, and what it does.
+    let defaults = [
+        (
+            "fills_link",
+            any(|name| name != "shm"),
+            "keeps enough messages in flight to fill the link, in deeper queues",
+        ),
+        (
+            "stepped_addresses",
+            any(|name| matches!(name, "rc" | "ud")),
+            "spreads small messages over many addresses",
+        ),
+        ("relaxed_ordering", true, "uses PCIe relaxed ordering"),
     ];
     let only_on = |side: fn(&Change) -> &Option<String>| {
         let changes = differences.iter().map(|difference| &difference.change);
         let on = changes.filter(|change| side(change).as_deref() == Some("true"));
         let names = Vec::from_iter(on.filter_map(|change| change.path.rsplit('.').next()));
-        let in_use = DEFAULTS.iter().filter(|(name, _)| names.contains(name));
-        Some(join(in_use.map(|(_, what)| what), "; it ")).filter(|text| !text.is_empty())
+        let in_use = defaults.iter().filter(|(name, applies, _)| *applies && names.contains(name));
+        Some(join(in_use.map(|(.., what)| what), "; it ")).filter(|text| !text.is_empty())
     };
     let new = only_on(|change| &change.after).map(|what| ("the new side", what));
     let (side, what) = new.or_else(|| Some(("the baseline", only_on(|change| &change.before)?)))?;

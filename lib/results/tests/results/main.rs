@@ -2,6 +2,7 @@
 
 mod comparing;
 mod dirty;
+mod false_passes;
 mod formulas;
 mod identity;
 mod log_modes;

@@ -18,7 +18,7 @@ fn nights(slowness: &[f64]) -> Vec<Run> {
 }
 
 /// Each night's exit status, as a digit.
-fn statuses(runs: &[Run]) -> String {
+pub fn statuses(runs: &[Run]) -> String {
     let status = |nights: usize| match last_night(&runs[..nights]).outcome {
         Outcome::Pass => '0',
         Outcome::Regression => '1',
@@ -27,7 +27,7 @@ fn statuses(runs: &[Run]) -> String {
     (1..=runs.len()).map(status).collect()
 }
 
-fn last_night(runs: &[Run]) -> Comparison {
+pub fn last_night(runs: &[Run]) -> Comparison {
     trend(&History::of(runs.to_vec()), 5.0, None).latest
 }
 
@@ -236,4 +236,15 @@ fn changed_defaults_are_named_when_the_baseline_is_older() {
         assert!(note.contains(words), "{note}");
     }
     assert!(compare(&new, &old, 5.0).unwrap().notes[0].contains("Only the baseline"));
+
+    let notes_on = |transport: &str| {
+        let mut runs = runs.clone();
+        runs.iter_mut()
+            .flat_map(|run| &mut run.rows)
+            .for_each(|row| row.transport = transport.into());
+        let [old, new] = [0, 1].map(|night| History::of([runs[night].clone()]));
+        let notes = compare(&old, &new, 5.0).unwrap().notes.concat();
+        ["fill the link", "addresses"].map(|words| notes.contains(words))
+    };
+    assert_eq!(["shm", "tcp", "ud"].map(notes_on), [[false, false], [true, false], [true, true]]);
 }
