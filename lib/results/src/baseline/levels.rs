@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use statrs::statistics::Statistics;
 
 use super::segments::{Boundary, Segments};
-use super::{ANCHOR_NIGHTS, Column, LARGE_CHANGE, Point, Timeline};
+use super::{ANCHOR_NIGHTS, Column, LARGE_CHANGE, MANY_NIGHTS, Point, Timeline};
+use crate::compare::{SERIOUS, TAIL_ALLOWANCE};
 use crate::history::Metric;
 use crate::stats::{
     FALSE_ALARM_RATE, LEAST_POOLED, LEAST_VARIANCE, Variance, median, robust_noise, student_bound,
@@ -128,17 +129,29 @@ impl<'a> Scale<'a> {
         by_reboot.max(self.thresholds[usize::from(change > 0.0)])
     }
 
+    /// The noise of similar figures, as far as this one's nights allow it. A few nights of skewed
+    /// noise often look much steadier than they are.
+    pub fn usual_noise(&self) -> f64 {
+        self.prior.robust.value.sqrt().min(2.0 * self.noise)
+    }
+
     /// A night that is this far from a level, for the better or the worse, is not noise.
     pub fn outlier_bounds(&self, column: &Column) -> [f64; 2] {
         const DEVIATIONS: f64 = 7.0;
+        /// Large noise has a long tail, and cutting it off would make its next night an alarm.
+        const DEVIATIONS_WITH_TAIL: f64 = 10.0;
         /// With fewer nights, bad ones can make up most of the estimate of noise.
         const LEAST_NIGHTS: usize = 6;
         let mut by_noise = DEVIATIONS * self.noise;
+        let is_noisy = DEVIATIONS * self.prior.robust.value.sqrt() >= SERIOUS.ln();
+        if is_noisy && column.points.len() >= MANY_NIGHTS {
+            by_noise = by_noise.max(DEVIATIONS_WITH_TAIL * self.usual_noise());
+        }
         if column.points.len() < LEAST_NIGHTS {
             by_noise = by_noise.min(LARGE_CHANGE);
         }
         if column.metric == Metric::P99 {
-            by_noise = by_noise.max(crate::compare::TAIL_ALLOWANCE.ln());
+            by_noise = by_noise.max(TAIL_ALLOWANCE.ln());
         }
         let [better, worse] = self.thresholds.map(|least| least.max(by_noise + self.rounding));
         // One lucky boot must not become the baseline for all later ones.

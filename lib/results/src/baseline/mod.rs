@@ -20,6 +20,8 @@ use crate::stats::{Variance, median};
 
 /// ln 1.15. At 2% noise, a healthy night stays below it and a slowdown of 25% stays above it.
 pub(crate) const LARGE_CHANGE: f64 = 0.139_761_942_375_158_6;
+/// Enough nights to show the tail of the noise.
+pub(crate) const MANY_NIGHTS: usize = 20;
 /// Noise is estimated from at most this many of the latest good nights.
 const MOST_NOISE_NIGHTS: usize = 90;
 /// While a baseline has fewer good nights than this, earlier baselines add theirs.
@@ -39,6 +41,8 @@ pub(crate) struct Baseline {
     pub deviations: Vec<(u32, f32)>,
     /// The noise of one night, from an estimate that bad nights cannot raise.
     pub robust_noise: f64,
+    /// The same for similar figures.
+    pub usual_noise: f64,
     /// How far the level lies above the first good nights, if noise does not explain it.
     pub drift: f64,
     /// How far each of the last three nights lies above the first good nights, at least.
@@ -102,6 +106,7 @@ impl Baseline {
             nights: good.len(),
             from_night: points[good[0]].night,
             robust_noise: scale.noise,
+            usual_noise: scale.usual_noise(),
             drift: (level - start - scale.noise / 2.0).max(0.0),
             sustained: match points[good[0] + 1..].last_chunk::<NIGHTS_TO_HOLD>() {
                 Some(recent) => recent.iter().map(|at| at.cost - start).fold(f64::MAX, f64::min),

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Figure;
 use super::noise::{Margins, Observed};
-use crate::baseline::{Baseline, LARGE_CHANGE};
+use crate::baseline::{Baseline, LARGE_CHANGE, MANY_NIGHTS};
 use crate::history::Metric;
 
 /// Where noise is unknown, a figure must be this many times worse or better for a verdict.
@@ -113,13 +113,15 @@ impl Judge {
         let rounding = (figure.id.resolution(metric, base) / base.min(new)).ln_1p();
         let by_reboot = figure.baseline.map_or(0.0, |baseline| baseline.reboot_allowance);
         let [better, worse] = [0, 1].map(|way| {
-            (self.by_chance(metric, &margins, way) + rounding).max(least[way]).max(by_reboot)
+            (self.by_chance(figure, &margins, way) + rounding).max(least[way]).max(by_reboot)
         });
         let interval = Some(margins.interval)
             .filter(|width| self.noise != Noise::Unknown && width.is_finite());
         let is_small = |width: f64| change - width > -least[0] && change + width < least[1];
-        let lasts =
-            !self.repaired && change > rounding && self.lasts(figure, &margins) == Some(true);
+        let lasts = !self.repaired
+            && change > rounding
+            && self.lasts(figure, &margins) == Some(true)
+            && self.adds_up(figure, &margins);
         let suspect =
             metric != Metric::P99 && !secondary && self.is_suspect(figure, interval, rounding);
         let drifted = figure.baseline.filter(|baseline| has_drifted(baseline, least[1] + rounding));
@@ -157,13 +159,17 @@ impl Judge {
     }
 
     /// The change that noise stays below. A generous allowance stands in where little is known.
-    fn by_chance(&self, metric: Metric, margins: &Margins, way: usize) -> f64 {
-        let allowance = match (metric, self.noise) {
+    fn by_chance(&self, figure: &Figure, margins: &Margins, way: usize) -> f64 {
+        let allowance = match (figure.metric, self.noise) {
             (Metric::P99, _) => TAIL_ALLOWANCE,
             (_, Noise::BetweenNights) if margins.interval.is_finite() => SERIOUS,
             _ => ALLOWANCE,
         };
-        let generous = allowance.ln() + self.errors_for_alarm * margins.error;
+        let mut generous = allowance.ln() + self.errors_for_alarm * margins.error;
+        if figure.baseline.is_some_and(|baseline| baseline.deviations.len() >= MANY_NIGHTS) {
+            // So many nights show how skewed the noise is, which the allowance does not know.
+            generous = generous.max(std::f64::consts::LN_2);
+        }
         if self.noise == Noise::Unknown { generous } else { margins.alarm[way].min(generous) }
     }
 
@@ -180,14 +186,27 @@ impl Judge {
         Some(figure.observed.change() >= enough)
     }
 
+    /// Whether the latest bad nights, taken together, are about as unlikely as one alarm.
+    fn adds_up(&self, figure: &Figure, margins: &Margins) -> bool {
+        const SHARE_OF_ALARM: f64 = 0.9;
+        let Some(baseline) = figure.baseline.filter(|of| knows_noise(of)) else { return true };
+        let (before, nights) =
+            (baseline.open_regression.unwrap_or(0.0), baseline.nights_since.max(2) as f64);
+        let sum = before * (nights - 1.0) + figure.observed.change();
+        sum / nights.sqrt() >= SHARE_OF_ALARM * self.by_chance(figure, margins, 1)
+    }
+
     fn is_suspect(&self, figure: &Figure, interval: Option<f64>, rounding: f64) -> bool {
         const DEVIATIONS: f64 = 4.5;
+        const DEVIATIONS_AFTER_BAD_NIGHT: f64 = 3.0;
         let change = figure.observed.change() - rounding;
         let least = figure.metric.least_changes(self.threshold_pct, false)[1];
         match figure.baseline {
             Some(baseline) => {
                 let noise = if knows_noise(baseline) { baseline.robust_noise } else { 0.0 };
-                change + baseline.drift >= LARGE_CHANGE.max(least).max(DEVIATIONS * noise)
+                let deviations =
+                    baseline.open_regression.map_or(DEVIATIONS, |_| DEVIATIONS_AFTER_BAD_NIGHT);
+                change + baseline.drift >= LARGE_CHANGE.max(least).max(deviations * noise)
             }
             None => change >= SERIOUS.ln() && interval.is_some_and(|width| change - width >= least),
         }
@@ -212,6 +231,9 @@ pub(super) fn knows_noise(baseline: &Baseline) -> bool {
 fn has_drifted(baseline: &Baseline, threshold: f64) -> bool {
     const LEAST_DRIFT: f64 = 0.1;
     const DEVIATIONS: f64 = 4.0;
-    let least = LEAST_DRIFT.max(threshold).max(DEVIATIONS * baseline.robust_noise);
+    const USUAL_DEVIATIONS: f64 = 4.5;
+    let by_noise =
+        (DEVIATIONS * baseline.robust_noise).max(USUAL_DEVIATIONS * baseline.usual_noise);
+    let least = LEAST_DRIFT.max(threshold).max(by_noise);
     knows_noise(baseline) && baseline.sustained >= least
 }

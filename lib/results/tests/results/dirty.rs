@@ -141,6 +141,13 @@ fn a_few_dirty_histories_are_judged_rightly() {
 }
 
 #[test]
+fn a_drift_does_not_hide_behind_a_lucky_night_and_a_bad_one() {
+    let mut tally = Tally::default();
+    judge_history(192, 24, &mut tally);
+    assert!(tally.slow > 0 && tally.missed.is_empty(), "{tally:?}");
+}
+
+#[test]
 #[ignore = "long: thousands of simulated nights"]
 fn simulation_of_dirty_histories() {
     simulate(200, 24);
