@@ -56,7 +56,8 @@ pub(super) fn discover(
     let peers = Vec::from_iter(BTreeSet::from_iter(peers.iter().copied()));
     let offer = classify(Port::candidates(&ports()?, config)?);
     let offers = allgather(mailbox, &peers, &offer)?;
-    let in_doubt = peers.iter().zip(&offers).filter(|(_, theirs)| needs_trial(&offer, theirs));
+    let in_doubt =
+        peers.iter().zip(&offers).filter(|(_, theirs)| needs_trial(config, &offer, theirs));
     let partners = partners(mailbox, &Vec::from_iter(in_doubt.map(|(&peer, _)| peer)))?;
     let mine = compatible(offer, &offers)?;
 
@@ -94,11 +95,11 @@ fn is_same(one: &Port, other: &Port) -> bool {
     (&one.device, one.number) == (&other.device, other.number)
 }
 
-/// There is nothing to find out within a host, or between two lone ports that are not RoCE.
-fn needs_trial(mine: &[Offered], theirs: &[Offered]) -> bool {
+/// There is nothing to find out within a host, or between two lone ports, unless RoCE addresses must
+/// be chosen. rdma_cm takes those from the route.
+fn needs_trial(config: &Config, mine: &[Offered], theirs: &[Offered]) -> bool {
     let is_same_host = mine.iter().any(|one| theirs.iter().any(|other| one.port == other.port));
-    let is_certain =
-        |offer: &[Offered]| matches!(offer, [only] if only.port.network != Network::Roce);
+    let is_certain = |offer: &[Offered]| matches!(offer, [only] if config.rdma_cm || only.port.network != Network::Roce);
     !(is_same_host || is_certain(mine) && is_certain(theirs))
 }
 
