@@ -5,7 +5,7 @@ use super::plan::{Message, Plan, Planned};
 use super::roles::Roles;
 use crate::benchmarks::figures;
 use crate::benchmarks::layout::Layout;
-use crate::catalog::Shape;
+use crate::catalog::{Effort, Shape};
 use crate::cli::name_of;
 use crate::control::{Phase, Requests, each};
 use crate::driver::{Adjustment, Benchmark, Case, Counts, FILL_RATE, Measured, SLACK, StepKind};
@@ -311,11 +311,19 @@ impl Benchmark for PairBenchmark<'_> {
             let counts = Counts::new(case, samples.max(in_flight::LEAST_WINDOWS));
             Some(Adjustment::Probe(Counts { warm_up: 1, time_limit, ..counts }))
         };
+        // A round cannot have more windows in flight than it has.
+        let in_a_round = match self.sizes[case].effort {
+            Effort::Samples { count, .. } => count.div_ceil(self.plan.rounds),
+            Effort::Time(_) => u64::MAX,
+        };
+        if in_a_round <= self.depths[case] {
+            return None;
+        }
         if in_flight::are_too_few(&latest.samples, self.side(true).len() as u64) {
             return probe(0);
         }
         let wanted = Depth::of(round_trip, &latest.samples);
-        let needed = wanted.needed.saturating_mul(window);
+        let needed = wanted.needed.min(in_a_round).saturating_mul(window);
         let (most, room) = (self.most_in_flight(job), job.max_in_flight(&self.ranks()));
         // Queues that hold less than was asked have met the device's limit, or the user's.
         if room.is_some_and(|room| needed > room && room >= self.queues) && self.queues < most {
@@ -323,9 +331,9 @@ impl Benchmark for PairBenchmark<'_> {
             return Some(Adjustment::Reconnect);
         }
         let room = room.unwrap_or(in_flight::MOST).min(most) / window;
-        let (depth, before) = (wanted.ample.min(room), self.depths[case]);
+        let (depth, before) = (wanted.ample.min(room).min(in_a_round), self.depths[case]);
         if depth <= before + before / 4 {
-            if wanted.needed / 2 > before {
+            if wanted.needed / 2 > before && room < in_a_round {
                 self.limited_by_queues.push(self.sizes[case].bytes);
             }
             return None;

@@ -56,7 +56,10 @@ impl Adapter {
         let entries = (device.attributes().max_cqe.max(0) as usize).saturating_sub(for_credits);
         // On RC, a two-way stream's receives must run as far again ahead of its sends.
         let receives_per_send = if K::TYPE == ibv_qp_type::IBV_QPT_RC { 2 } else { 1 };
-        let (deepest, entries) = (deepest_queue(&device), entries / queue_pairs.max(1));
+        let (mut deepest, entries) = (deepest_queue(&device), entries / queue_pairs.max(1));
+        if config.shared_receive_queue && device.attributes().max_srq_wr > 0 {
+            deepest = deepest.min(device.attributes().max_srq_wr as usize);
+        }
         let (options, receive_depth) = size_queues(&config, receives_per_send, deepest, entries);
         let capacity = queue_pairs * (options.send_depth + options.receive_depth) + for_credits;
         let create =
