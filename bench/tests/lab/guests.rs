@@ -150,14 +150,15 @@ fn late_acknowledgements_do_not_break_soft_roce() {
 }
 
 #[test]
-fn twenty_milliseconds_one_way_read_as_ten_or_a_little_more() {
+fn sixty_milliseconds_one_way_read_as_thirty_or_a_little_more() {
     require!(Guests::available(), Guests::NEEDS);
     let lab = Lab::take();
-    lab.on("a", "tc qdisc add dev eth0 root netem delay 20ms");
+    // Long enough to outweigh the emulated network, which adds up to 3 ms on a busy machine.
+    lab.on("a", "tc qdisc add dev eth0 root netem delay 60ms");
     let rows = lab.rows("--test ib_send_lat,ib_write_lat,ib_read_lat --iters 15");
     for (row, trips) in rows.iter().zip([1.0, 1.0, 2.0]) {
         println!("{}: {:?} us", row.test, row.p50_us);
-        assert!((10_000.0..13_000.0).contains(&(row.p50_us.unwrap() / trips)), "{row:?}");
+        assert!((30_000.0..36_000.0).contains(&(row.p50_us.unwrap() / trips)), "{row:?}");
     }
 }
 

@@ -183,9 +183,11 @@ fn a_link_that_only_keeps_time_runs_only_unverified() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a").timed(400, Duration::from_micros(3)).without_data());
     let writes = |verify| {
-        run(fabbench("p2p --test bw --op write --sizes 8 --batch 1 --iters 100 --verify")
-            .arg(verify)
-            .envs(node.env()))
+        run(fabbench(
+            "p2p --test bw --op write --sizes 16 --window 64 --batch 1 --iters 100 --verify",
+        )
+        .arg(verify)
+        .envs(node.env()))
     };
     assert_eq!(writes("off").rows().len(), 1);
     writes("ends").assert_failed(3, &["no data arrived"]);
