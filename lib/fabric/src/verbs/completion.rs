@@ -1,9 +1,9 @@
 //! Completion queues.
 
 use super::domain::refused;
-use super::handle::{Handle, Keeper, readable, unsupported};
+use super::handle::{AnyHandle, Handle, readable, unsupported};
 use super::names::explain;
-use super::slots::{Role, Slots, Tally};
+use super::slots::{QueueState, Role, Slots};
 use super::{Device, Event, QueueOptions};
 use crate::{Error, ErrorKind, Result};
 use fabbench_sys::verbs::*;
@@ -20,7 +20,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 /// A request that has succeeded.
 #[derive(Clone, Copy)]
 pub struct Completion<'a> {
-    queue: &'a Tally,
+    queue: &'a QueueState,
     entry: &'a ibv_wc,
 }
 
@@ -71,7 +71,7 @@ fn fills_its_receive(entry: &ibv_wc) -> bool {
 }
 
 /// What a sleeping poll needs.
-struct Alarm {
+struct EventChannel {
     channel: Rc<Handle<ibv_comp_channel>>,
     arm: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
     armed: bool,
@@ -83,9 +83,9 @@ pub struct CompletionQueue {
     pub(super) handle: Rc<Handle<ibv_cq>>,
     poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     entries: Box<[ibv_wc; POLL_BATCH]>,
-    tallies: Vec<Rc<Tally>>,
+    queues: Vec<Rc<QueueState>>,
     room: usize,
-    alarm: Option<Alarm>,
+    events: Option<EventChannel>,
     quiet_polls: u32,
     port: Option<u8>,
     failure: Option<(String, String)>,
@@ -109,10 +109,14 @@ impl CompletionQueue {
         let channel = channel.map_err(|error| {
             refused(device, "ibv_create_comp_channel for completion events", error)
         })?;
-        Self::create(device, capacity, Some(Alarm { channel: Rc::new(channel), arm, armed: false }))
+        Self::create(
+            device,
+            capacity,
+            Some(EventChannel { channel: Rc::new(channel), arm, armed: false }),
+        )
     }
 
-    fn create(device: &Device, capacity: usize, alarm: Option<Alarm>) -> Result<Self> {
+    fn create(device: &Device, capacity: usize, events: Option<EventChannel>) -> Result<Self> {
         let (verbs, most) = (device.verbs(), device.attributes().max_cqe);
         let entries = c_int::try_from(capacity.max(1)).ok().filter(|entries| *entries <= most);
         let entries = entries.ok_or_else(|| {
@@ -122,7 +126,7 @@ impl CompletionQueue {
             ))
             .advise("Use fewer queue pairs, or smaller send and receive depths")
         })?;
-        let channel = alarm.as_ref().map(|alarm| Rc::clone(&alarm.channel));
+        let channel = events.as_ref().map(|events| Rc::clone(&events.channel));
         let raw_channel = channel.as_ref().map_or(null_mut(), |channel| channel.raw());
         // SAFETY: the context and the channel are live, and the queue keeps them so.
         let handle = unsafe {
@@ -136,9 +140,9 @@ impl CompletionQueue {
             handle: Rc::new(handle),
             poll_cq: device.operation("ibv_poll_cq", |ops| ops.poll_cq)?,
             entries: Box::new([ibv_wc::default(); POLL_BATCH]),
-            tallies: Vec::new(),
+            queues: Vec::new(),
             room: capacity,
-            alarm,
+            events,
             quiet_polls: 0,
             port: None,
             failure: None,
@@ -153,11 +157,11 @@ impl CompletionQueue {
     /// Makes room for a work queue of `owner`.
     pub(super) fn attach(
         &mut self,
-        owner: Rc<dyn Keeper>,
+        owner: Rc<dyn AnyHandle>,
         role: Role,
         options: &QueueOptions,
     ) -> Result<Slots> {
-        let index = u16::try_from(self.tallies.len()).ok();
+        let index = u16::try_from(self.queues.len()).ok();
         let (index, room) =
             index.zip(self.room.checked_sub(options.depth(role))).ok_or_else(|| {
                 Error::new(
@@ -167,7 +171,7 @@ impl CompletionQueue {
             })?;
         let slots = Slots::new(owner, role, index, options);
         self.room = room;
-        self.tallies.push(Rc::clone(&slots.tally));
+        self.queues.push(Rc::clone(&slots.state));
         Ok(slots)
     }
 
@@ -183,7 +187,7 @@ impl CompletionQueue {
         let mut count = self.fetch();
         if count <= 0 {
             self.quiet_polls += 1;
-            if count == 0 && self.alarm.is_none() && self.quiet_polls < QUIET_POLLS {
+            if count == 0 && self.events.is_none() && self.quiet_polls < QUIET_POLLS {
                 return Ok(());
             }
             count = self.after_silence(count)?;
@@ -204,12 +208,12 @@ impl CompletionQueue {
     }
 
     #[inline]
-    fn queue_of(&self, entry: &ibv_wc) -> Option<&Tally> {
-        self.tallies.get(usize::from((entry.wr_id >> 16) as u16)).map(|tally| &**tally)
+    fn queue_of(&self, entry: &ibv_wc) -> Option<&QueueState> {
+        self.queues.get(usize::from((entry.wr_id >> 16) as u16)).map(|state| &**state)
     }
 
     #[inline]
-    fn accept(&self, entry: &ibv_wc) -> Option<&Tally> {
+    fn accept(&self, entry: &ibv_wc) -> Option<&QueueState> {
         self.queue_of(entry).filter(|queue| {
             entry.status == ibv_wc_status::IBV_WC_SUCCESS
                 && (!queue.exact || fills_its_receive(entry))
@@ -219,7 +223,7 @@ impl CompletionQueue {
     /// Sleeps if asked to, and looks for a reason why nothing comes.
     #[inline(never)]
     fn after_silence(&mut self, mut count: c_int) -> Result<c_int> {
-        if count == 0 && self.alarm.is_some() {
+        if count == 0 && self.events.is_some() {
             count = self.sleep();
         }
         if count < 0 {
@@ -235,22 +239,22 @@ impl CompletionQueue {
     /// Waits for a completion event, and returns what a poll then finds.
     fn sleep(&mut self) -> c_int {
         let (verbs, queue) = (self.device.verbs(), self.handle.raw());
-        let Some(alarm) = &mut self.alarm else { return 0 };
+        let Some(events) = &mut self.events else { return 0 };
         // SAFETY: the queue and its channel are live, and each event is acknowledged at once.
         unsafe {
-            if !alarm.armed {
-                if (alarm.arm)(queue, 0) != 0 {
+            if !events.armed {
+                if (events.arm)(queue, 0) != 0 {
                     return -1;
                 }
                 // What finished before the arming raises no event, so this round only polls.
-                alarm.armed = true;
-            } else if readable((*alarm.channel.raw()).fd, LONGEST_SLEEP) {
+                events.armed = true;
+            } else if readable((*events.channel.raw()).fd, LONGEST_SLEEP) {
                 let (mut source, mut context) = (null_mut(), null_mut());
-                if (verbs.ibv_get_cq_event)(alarm.channel.raw(), &mut source, &mut context) != 0 {
+                if (verbs.ibv_get_cq_event)(events.channel.raw(), &mut source, &mut context) != 0 {
                     return -1;
                 }
                 (verbs.ibv_ack_cq_events)(queue, 1);
-                alarm.armed = false;
+                events.armed = false;
             }
         }
         self.fetch()

@@ -3,7 +3,7 @@
 use super::device::extended_verb;
 use super::domain::refused;
 use super::handle::{Handle, invalid, unsupported};
-use super::post::{Pace, Poster};
+use super::post::{Batching, Poster};
 use super::slots::{MAX_DEPTH, Role};
 use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue};
 use crate::Result;
@@ -101,7 +101,7 @@ impl Parts<'_> {
         options.check(device)?;
         let Some(inline) = options.inline else { return self.with_most_inline() };
         self.with_inline(inline).or_else(|_| {
-            let works = self.with_most_inline()?.1.pace.inline;
+            let works = self.with_most_inline()?.1.batching.inline;
             let name = device.name();
             Err(unsupported(format_args!("{name} refuses an inline size of {inline}"))
                 .advise(format_args!("It accepts {works}")))
@@ -135,13 +135,13 @@ impl Parts<'_> {
             true => 1,
             false => options.signal_every.min(options.send_depth) as u64,
         };
-        let pace = |granted: ibv_qp_cap| Pace {
+        let batching = |granted: ibv_qp_cap| Batching {
             batch: options.batch.min(options.send_depth) as u64,
             signal_every,
             inline: inline.min(granted.max_inline_data),
         };
         if let Some((handle, extended, granted)) = self.extended(&wanted) {
-            return Ok((handle, Poster::extended(extended, pace(granted))));
+            return Ok((handle, Poster::extended(extended, batching(granted))));
         }
         let post_send = device.operation("ibv_post_send", |ops| ops.post_send)?;
         let asked = wanted.cap;
@@ -151,7 +151,7 @@ impl Parts<'_> {
                 .map_err(|error| {
                     refused(device, format_args!("ibv_create_qp with {asked:?}"), error)
                 })?;
-        let poster = Poster::classic(handle.raw(), post_send, pace(wanted.cap));
+        let poster = Poster::classic(handle.raw(), post_send, batching(wanted.cap));
         Ok((handle, poster))
     }
 

@@ -54,12 +54,12 @@ impl<T> Drop for Handle<T> {
 }
 
 /// A [`Handle`] of any type.
-pub(super) trait Keeper {
+pub(super) trait AnyHandle {
     /// Holds `value` until the object has been destroyed.
     fn keep(&self, value: Box<dyn Any>);
 }
 
-impl<T> Keeper for Handle<T> {
+impl<T> AnyHandle for Handle<T> {
     fn keep(&self, value: Box<dyn Any>) {
         self.kept.borrow_mut().push(value);
     }

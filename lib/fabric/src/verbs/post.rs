@@ -25,14 +25,14 @@ fn posted(code: c_int) -> Posted {
 
 /// How runs are cut up. Neither count is zero.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
+pub(super) struct Batching {
     pub(super) batch: u64,
     pub(super) signal_every: u64,
     pub(super) inline: u32,
 }
 
 /// Hands out the id and flags of each request of a run.
-struct Marks {
+struct Signalling {
     id: u64,
     number: u64,
     end: u64,
@@ -46,13 +46,13 @@ struct Marks {
     signalled: u64,
 }
 
-impl Marks {
+impl Signalling {
     #[inline]
     fn left(&self) -> u64 {
         self.end - self.number
     }
 
-    /// Marks the next requests, up to `most` and short of the next signal.
+    /// Takes the next requests, up to `most` and short of the next signal.
     #[inline]
     fn unsignalled(&mut self, most: u64) -> impl ExactSizeIterator<Item = (u64, u32)> + use<> {
         let Self { id, number: first, flags, .. } = *self;
@@ -75,7 +75,7 @@ impl Marks {
 }
 
 pub(super) struct Poster {
-    pub(super) pace: Pace,
+    pub(super) batching: Batching,
     interface: Interface,
     /// The number after the last request that was signalled.
     signalled: u64,
@@ -87,16 +87,21 @@ enum Interface {
 }
 
 impl Poster {
-    pub(super) fn classic(queue_pair: *mut ibv_qp, post_send: PostSend, pace: Pace) -> Self {
-        let chain = Chain::new(pace.batch as usize, |request: &mut ibv_send_wr, next, scatter| {
-            (request.next, request.sg_list) = (next, scatter);
-        });
+    pub(super) fn classic(
+        queue_pair: *mut ibv_qp,
+        post_send: PostSend,
+        batching: Batching,
+    ) -> Self {
+        let chain =
+            Chain::new(batching.batch as usize, |request: &mut ibv_send_wr, next, scatter| {
+                (request.next, request.sg_list) = (next, scatter);
+            });
         let classic = Classic { queue_pair, post_send, chain };
-        Self { pace, interface: Interface::Classic(classic), signalled: 0 }
+        Self { batching, interface: Interface::Classic(classic), signalled: 0 }
     }
 
-    pub(super) fn extended(queue_pair: *mut ibv_qp_ex, pace: Pace) -> Self {
-        Self { pace, interface: Interface::Extended(Extended(queue_pair)), signalled: 0 }
+    pub(super) fn extended(queue_pair: *mut ibv_qp_ex, batching: Batching) -> Self {
+        Self { batching, interface: Interface::Extended(Extended(queue_pair)), signalled: 0 }
     }
 
     pub(super) fn is_extended(&self) -> bool {
@@ -116,14 +121,14 @@ impl Poster {
         first: u64,
         count: u64,
     ) -> Posted {
-        let Pace { batch, signal_every, inline } = self.pace;
+        let Batching { batch, signal_every, inline } = self.batching;
         let fits = (1..=inline).contains(&request.span.len) && request.pushes();
         let flags = if fits { INLINE } else { 0 };
         let end = first + count;
         let last_signal_at = if request.unsignalled { u64::MAX } else { end };
         let signalled = self.signalled;
         let signal_at = (signalled + signal_every).clamp(first + 1, last_signal_at);
-        let mut marks = Marks {
+        let mut signalling = Signalling {
             id,
             number: first,
             end,
@@ -136,15 +141,17 @@ impl Poster {
         // SAFETY: the caller's promises.
         let outcome = unsafe {
             match &mut self.interface {
-                Interface::Classic(classic) if count == 1 => classic.single(request, marks.next()),
-                Interface::Classic(classic) => classic.lists(*request, &mut marks, batch),
-                Interface::Extended(extended) if count == 1 => {
-                    extended.single(request, marks.next())
+                Interface::Classic(classic) if count == 1 => {
+                    classic.single(request, signalling.next())
                 }
-                Interface::Extended(extended) => extended.lists(*request, &mut marks, batch),
+                Interface::Classic(classic) => classic.lists(*request, &mut signalling, batch),
+                Interface::Extended(extended) if count == 1 => {
+                    extended.single(request, signalling.next())
+                }
+                Interface::Extended(extended) => extended.lists(*request, &mut signalling, batch),
             }
         };
-        self.signalled = marks.signalled;
+        self.signalled = signalling.signalled;
         outcome
     }
 }
@@ -158,24 +165,29 @@ struct Classic {
 
 impl Classic {
     #[inline(always)]
-    unsafe fn single(&mut self, request: &Request, mark: (u64, u32)) -> Posted {
+    unsafe fn single(&mut self, request: &Request, id_and_flags: (u64, u32)) -> Posted {
         let entry = self.chain.last(1);
         // SAFETY: the chain is never empty, and the caller vouches for the request.
         unsafe {
-            fill(&mut *entry, request, mark);
+            fill(&mut *entry, request, id_and_flags);
             posted((self.post_send)(self.queue_pair, entry.cast(), &mut null_mut()))
         }
     }
 
     #[inline(never)]
-    unsafe fn lists(&mut self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
-        while marks.left() > 0 {
-            let count = marks.left().min(batch);
+    unsafe fn lists(
+        &mut self,
+        mut request: Request,
+        signalling: &mut Signalling,
+        batch: u64,
+    ) -> Posted {
+        while signalling.left() > 0 {
+            let count = signalling.left().min(batch);
             let list = self.chain.last(count);
             // SAFETY: the chain has `batch` entries, and the caller vouches for the requests.
             unsafe {
                 for place in 0..count as usize {
-                    fill(&mut *list.add(place), &request, marks.next());
+                    fill(&mut *list.add(place), &request, signalling.next());
                     request.advance();
                 }
                 posted((self.post_send)(self.queue_pair, list.cast(), &mut null_mut()))?;
@@ -186,11 +198,11 @@ impl Classic {
 }
 
 #[inline(always)]
-fn fill(entry: &mut Entry<ibv_send_wr>, request: &Request, mark: (u64, u32)) {
+fn fill(entry: &mut Entry<ibv_send_wr>, request: &Request, id_and_flags: (u64, u32)) {
     let out = &mut entry.request;
     entry.scatter = request.span.entry();
     out.num_sge = request.span.entries();
-    (out.wr_id, out.send_flags) = mark;
+    (out.wr_id, out.send_flags) = id_and_flags;
     out.opcode = match request.verb {
         Verb::Send => Opcode::IBV_WR_SEND,
         Verb::Datagram { to, number } => {
@@ -239,49 +251,58 @@ macro_rules! call {
 
 impl Extended {
     #[inline(always)]
-    unsafe fn single(&self, request: &Request, mark: (u64, u32)) -> Posted {
+    unsafe fn single(&self, request: &Request, id_and_flags: (u64, u32)) -> Posted {
         // SAFETY: the caller vouches for the request.
         unsafe {
             self.start()?;
-            self.add(request, mark).map_err(|code| self.abort(code))?;
+            self.add(request, id_and_flags).map_err(|code| self.abort(code))?;
             self.complete()
         }
     }
 
     #[inline(never)]
-    unsafe fn lists(&self, request: Request, marks: &mut Marks, batch: u64) -> Posted {
+    unsafe fn lists(&self, request: Request, signalling: &mut Signalling, batch: u64) -> Posted {
         // The usual verbs are spelled out, so that each gets a loop with no test of the verb in it.
         let of = |verb| Request { verb, ..request };
         // SAFETY: the caller vouches for the requests.
         unsafe {
             match request.verb {
-                Verb::Send => self.lists_of(of(Verb::Send), marks, batch),
-                Verb::Access { access: Access::Write, target } => {
-                    self.lists_of(of(Verb::Access { access: Access::Write, target }), marks, batch)
-                }
-                Verb::Access { access: Access::Read, target } => {
-                    self.lists_of(of(Verb::Access { access: Access::Read, target }), marks, batch)
-                }
-                _ => self.lists_of(request, marks, batch),
+                Verb::Send => self.lists_of(of(Verb::Send), signalling, batch),
+                Verb::Access { access: Access::Write, target } => self.lists_of(
+                    of(Verb::Access { access: Access::Write, target }),
+                    signalling,
+                    batch,
+                ),
+                Verb::Access { access: Access::Read, target } => self.lists_of(
+                    of(Verb::Access { access: Access::Read, target }),
+                    signalling,
+                    batch,
+                ),
+                _ => self.lists_of(request, signalling, batch),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn lists_of(&self, mut request: Request, marks: &mut Marks, batch: u64) -> Posted {
-        while marks.left() > 0 {
-            let mut left = marks.left().min(batch);
+    unsafe fn lists_of(
+        &self,
+        mut request: Request,
+        signalling: &mut Signalling,
+        batch: u64,
+    ) -> Posted {
+        while signalling.left() > 0 {
+            let mut left = signalling.left().min(batch);
             // SAFETY: the caller vouches for the requests.
             unsafe {
                 self.start()?;
                 while left > 0 {
-                    let unsignalled = marks.unsignalled(left - 1);
+                    let unsignalled = signalling.unsignalled(left - 1);
                     left -= unsignalled.len() as u64 + 1;
-                    for mark in unsignalled {
-                        self.add(&request, mark).map_err(|code| self.abort(code))?;
+                    for id_and_flags in unsignalled {
+                        self.add(&request, id_and_flags).map_err(|code| self.abort(code))?;
                         request.advance();
                     }
-                    self.add(&request, marks.next()).map_err(|code| self.abort(code))?;
+                    self.add(&request, signalling.next()).map_err(|code| self.abort(code))?;
                     request.advance();
                 }
                 self.complete()?;

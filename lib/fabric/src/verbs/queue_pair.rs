@@ -1,7 +1,7 @@
 //! Queue pairs, with their kind and state as types.
 
 use super::create::Parts;
-use super::handle::{Handle, Keeper, invalid, status};
+use super::handle::{AnyHandle, Handle, invalid, status};
 use super::post::Poster;
 use super::request::{Destination, Limits, Request, Verb};
 use super::slots::{Role, Slots};
@@ -223,11 +223,11 @@ impl<K, S> QueuePair<K, S> {
 
     /// The size up to which messages are copied into their requests.
     pub fn inline(&self) -> u32 {
-        self.core.poster.pace.inline
+        self.core.poster.batching.inline
     }
 
     pub(super) fn signal_every(&self) -> u64 {
-        self.core.poster.pace.signal_every
+        self.core.poster.batching.signal_every
     }
 
     /// Whether it posts through `ibv_wr_*`.

@@ -1,7 +1,7 @@
-//! The account of a work queue: what is posted, what is complete, and which buffers are in use.
+//! The state of a work queue: what is posted, what is complete, and which buffers are in use.
 
 use super::QueueOptions;
-use super::handle::{Keeper, status};
+use super::handle::{AnyHandle, status};
 use crate::{Error, ErrorKind, Lent, Result};
 use libc::c_int;
 use std::cell::Cell;
@@ -20,7 +20,7 @@ pub(super) enum Role {
 }
 
 /// What the completion queue knows of one work queue.
-pub(super) struct Tally {
+pub(super) struct QueueState {
     /// The requests before this one are all complete.
     done: Cell<u64>,
     /// Receives that finished ahead of an earlier one, as those of a shared queue can.
@@ -32,7 +32,7 @@ pub(super) struct Tally {
     pub(super) label: String,
 }
 
-impl Tally {
+impl QueueState {
     /// Counts the request whose number ends in these bits.
     #[inline]
     pub(super) fn record(&self, low_bits: u16) {
@@ -54,27 +54,27 @@ impl Tally {
 ///
 /// Adapters free a slot only when a completion at or after it is polled, so that is what counts.
 pub(super) struct Slots {
-    pub(super) tally: Rc<Tally>,
+    pub(super) state: Rc<QueueState>,
     /// Bits 16 to 31 of each request's id. Below is its number, and above a receive's length.
     pub(super) id: u64,
     depth: u64,
     posted: u64,
     /// Each buffer, with the count of requests at which it is free.
     holds: VecDeque<(u64, Lent)>,
-    owner: Rc<dyn Keeper>,
+    owner: Rc<dyn AnyHandle>,
 }
 
 impl Slots {
     /// The slots of `owner`'s queue, which is number `index` on its completion queue.
     pub(super) fn new(
-        owner: Rc<dyn Keeper>,
+        owner: Rc<dyn AnyHandle>,
         role: Role,
         index: u16,
         options: &QueueOptions,
     ) -> Self {
         let depth = options.depth(role);
         let flags = if role == Role::SharedReceive { depth.next_power_of_two() } else { 0 };
-        let tally = Rc::new(Tally {
+        let state = Rc::new(QueueState {
             done: Cell::new(0),
             early: vec![Cell::new(false); flags].into(),
             role,
@@ -83,12 +83,12 @@ impl Slots {
             label: options.label.clone(),
         });
         let holds = VecDeque::with_capacity(depth + 1);
-        Self { tally, id: u64::from(index) << 16, depth: depth as u64, posted: 0, holds, owner }
+        Self { state, id: u64::from(index) << 16, depth: depth as u64, posted: 0, holds, owner }
     }
 
     #[inline]
     pub(super) fn room(&self) -> u64 {
-        self.depth - (self.posted - self.tally.done.get())
+        self.depth - (self.posted - self.state.done.get())
     }
 
     #[inline]
@@ -99,7 +99,7 @@ impl Slots {
     /// How many requests are complete. It lets go of their buffers.
     #[inline]
     pub(super) fn done(&mut self) -> u64 {
-        let done = self.tally.done.get();
+        let done = self.state.done.get();
         while self.holds.front().is_some_and(|(until, _)| *until <= done) {
             self.holds.pop_front();
         }
@@ -133,7 +133,7 @@ impl Slots {
     #[cold]
     pub(super) fn refusal(&self, verb: &str, code: c_int) -> Error {
         let error = status(code).err().unwrap_or_else(|| std::io::ErrorKind::Other.into());
-        Error::os(ErrorKind::Transfer, format_args!("{verb} on {}", self.tally.label), error)
+        Error::os(ErrorKind::Transfer, format_args!("{verb} on {}", self.state.label), error)
             .advise("The queue may have failed: look for the driver's messages in `dmesg`")
     }
 }
@@ -148,9 +148,9 @@ impl Drop for Slots {
 mod tests {
     use super::*;
 
-    fn tally(done: u64, early: usize) -> Tally {
+    fn state(done: u64, early: usize) -> QueueState {
         let early = vec![Cell::new(false); early].into();
-        Tally {
+        QueueState {
             done: Cell::new(done),
             early,
             role: Role::Send,
@@ -162,14 +162,14 @@ mod tests {
 
     #[test]
     fn a_completion_covers_earlier_sends_across_the_wrap_of_its_number() {
-        let sends = tally(0x2_fff0, 0);
+        let sends = state(0x2_fff0, 0);
         sends.record(0x000f);
         assert_eq!(sends.done.get(), 0x3_0010);
     }
 
     #[test]
     fn a_shared_queue_counts_only_an_unbroken_run() {
-        let receives = tally(0xffff, 4);
+        let receives = state(0xffff, 4);
         let seen = [1, 0, 0xffff, 2].map(|number| {
             receives.record(number);
             receives.done.get()
