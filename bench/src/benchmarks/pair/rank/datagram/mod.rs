@@ -66,6 +66,8 @@ impl Unreliable {
         let Finished { elapsed, lost, next_window } =
             meter.time(|| run(&mut end, rank, role, timer))?;
         end.flush(timer)?;
+        // Where the adapter is software, a last send may complete only while its target still polls.
+        barrier_before(rank, role, || end.receive(next_window, |_, _, _| ()))?;
         self.next_window = next_window;
         let timing =
             role.leads.then(|| Timing { samples: timer.samples(), elapsed, until_all: elapsed });
