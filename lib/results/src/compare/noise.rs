@@ -81,6 +81,13 @@ impl Observed {
     fn skewness(&self, of_unit: f64) -> f64 {
         of_unit * (self.counts[1].powi(-2) - self.counts[0].powi(-2)) / self.error(1.0).powi(3)
     }
+
+    /// A variance of skewed values rests on their few large ones, so it is less sure than their
+    /// number says. This takes the kurtosis of a gamma distribution.
+    fn discounted(&self, variance: Variance, skewness_of_unit: f64) -> Variance {
+        let half_kurtosis = 0.75 * self.skewness(skewness_of_unit).max(0.0).powi(2);
+        Variance { freedom: (variance.freedom / (1.0 + half_kurtosis)).ceil(), ..variance }
+    }
 }
 
 /// The variance between units, once each unit's `offset` is taken out.
@@ -133,13 +140,14 @@ impl Budget {
         let totals: Vec<Variance> = family.iter().map(|figure| figure.variance).collect();
         let typical = Variance::typical(&totals);
         let skewness = skewness(family, typical);
-        let pooled = self.pooled_alarms(family);
+        let pooled = self.pooled_alarms(family, skewness);
         let margins = |(figure, pooled): (&&Observed, f64)| {
             let Variance { value, freedom } = figure.variance;
             let widen = |error: f64| error.hypot(figure.unevenness.sqrt());
             let moderated = figure.variance.pooled_with(typical);
             let error = widen(figure.error(moderated.value));
-            let alone = self.bounds.get(freedom, self.per_figure) * widen(figure.error(value));
+            let worth = figure.discounted(figure.variance, skewness).freedom;
+            let alone = self.bounds.get(worth, self.per_figure) * widen(figure.error(value));
             // Series share noise, so pooling is worth less than its degrees of freedom say.
             let interval =
                 self.bounds.get(moderated.freedom.min(2.0 * freedom), INTERVAL_TAIL) * error;
@@ -156,7 +164,7 @@ impl Budget {
         family.iter().zip(pooled).map(margins).collect()
     }
 
-    fn pooled_alarms(&mut self, family: &[&Observed]) -> Vec<f64> {
+    fn pooled_alarms(&mut self, family: &[&Observed], skewness: f64) -> Vec<f64> {
         if family.len() < LEAST_POOLED {
             return vec![f64::INFINITY; family.len()];
         }
@@ -168,7 +176,9 @@ impl Budget {
         let shared_bound = self.bounds.get(shared.freedom, self.per_family);
         let own: Vec<Variance> = family
             .iter()
-            .map(|f| variance(&f.deviations, |side, unit| offsets[side][unit]))
+            .map(|f| {
+                f.discounted(variance(&f.deviations, |side, unit| offsets[side][unit]), skewness)
+            })
             .collect();
         let typical = Variance::typical(&own);
         let alarm = |(figure, own): (&&Observed, Variance)| {

@@ -15,6 +15,9 @@ pub const ALLOWANCE: f64 = 1.5;
 pub const TAIL_ALLOWANCE: f64 = 3.0;
 /// A slowdown by this factor must not pass, even if noise keeps it from being a regression.
 pub const SERIOUS: f64 = 1.25;
+/// A history's nights often show less noise than there is. This adds to the limit for one night
+/// where that is small. Set by the simulations in the tests.
+const MARGIN_IN_THRESHOLDS: f64 = 2.0 / 3.0;
 /// Units a side from which noise can be estimated well enough.
 const UNITS_TO_ESTIMATE: u64 = 5;
 
@@ -113,7 +116,10 @@ impl Judge {
         let rounding = (figure.id.resolution(metric, base) / base.min(new)).ln_1p();
         let by_reboot = figure.baseline.map_or(0.0, |baseline| baseline.reboot_allowance);
         let [better, worse] = [0, 1].map(|way| {
-            (self.by_chance(figure, &margins, way) + rounding).max(least[way]).max(by_reboot)
+            let by_chance = self.by_chance(figure, &margins, way) + rounding;
+            let is_one_night = figure.baseline.is_some_and(knows_noise) && !secondary;
+            let margin = if is_one_night { MARGIN_IN_THRESHOLDS * least[way] } else { 0.0 };
+            by_chance.hypot(margin).max(least[way]).max(by_reboot)
         });
         let interval = Some(margins.interval)
             .filter(|width| self.noise != Noise::Unknown && width.is_finite());
