@@ -45,7 +45,7 @@ fn trend_names_the_night_and_its_cause_and_feeds_prometheus() {
     std::os::unix::fs::symlink("11", site.path("nights/latest")).unwrap();
     std::fs::write(site.path("nights/notes.txt"), "not a log").unwrap();
     let table = site.expect(1, "trend nights --prometheus fabric.prom");
-    for phrase in ["8 (2030-01-09)", "kernel.release: 6.1 -> 6.12", "for 4 nights", "notes.txt"] {
+    for phrase in ["8 (2020-01-09)", "kernel.release: 6.1 -> 6.12", "for 4 nights", "notes.txt"] {
         assert!(table.contains(phrase), "no {phrase} in {table}");
     }
     assert!(
@@ -67,14 +67,14 @@ fn bad_input_is_status_2_and_destroys_nothing() {
 fn a_regression_stays_until_it_is_accepted() {
     let site = Site::with_nights(12);
     let verdict = site.expect(1, "compare nights nights/11");
-    assert!(verdict.contains("for 4 nights since 8 (2030-01-09)"), "{verdict}");
+    assert!(verdict.contains("for 4 nights since 8 (2020-01-09)"), "{verdict}");
     assert!(verdict.lines().count() <= 24 && !verdict.contains("Other series"), "{verdict}");
     assert!(site.expect(1, "compare nights nights/11 --all").contains("Other series"));
     site.expect(0, "compare nights nights/7");
     let shown = site.expect(0, "baseline nights");
-    assert!(shown.starts_with("The baseline of all 3 series starts at 0 (2030-01-01)"), "{shown}");
+    assert!(shown.starts_with("The baseline of all 3 series starts at 0 (2020-01-01)"), "{shown}");
 
-    assert!(site.expect(0, "baseline nights --from nights/9").contains("starts at 9 (2030-01-10)"));
+    assert!(site.expect(0, "baseline nights --from nights/9").contains("starts at 9 (2020-01-10)"));
     assert!(site.read("nights/baseline.txt").ends_with("\nfrom 9\n"));
     for command in ["compare nights nights/11", "compare nights nights/9", "trend nights"] {
         assert!(site.expect(0, command).starts_with("No regression in 3 series"), "{command}");

@@ -20,7 +20,7 @@ impl Site {
 
     fn save(&self, night: u64) {
         let mut info = RunInfo::new(().into());
-        info.started = format!("2030-01-{:02}T02:00:00Z", night + 1);
+        info.started = format!("2020-01-{:02}T02:00:00Z", night + 1);
         let kernel = if night < 8 { "6.1" } else { "6.12" }.into();
         let boot_id = night.to_string();
         info.hosts.push(Host { name: HOST.into(), boot_id, kernel, ..Host::default() });

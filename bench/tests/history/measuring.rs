@@ -26,12 +26,12 @@ fn metric(history: &Path, name: &str) -> Option<f64> {
     value.map(|value| value.parse().unwrap())
 }
 
-/// Rewrites a saved run, as if its link had been a million times faster.
-fn speed_up(run: &Path) {
+/// Rewrites a saved run, as if its link had been faster.
+fn speed_up(run: &Path, factor: f64) {
     let file = run.join("results.csv");
     let rate = fabbench_results::Run::open(run).unwrap().rows[0].bandwidth_mb_s.unwrap();
     let table = fs::read_to_string(&file).unwrap();
-    fs::write(file, table.replace(&format!(",{rate},"), &format!(",{},", rate * 1e6))).unwrap();
+    fs::write(file, table.replace(&format!(",{rate},"), &format!(",{},", rate * factor))).unwrap();
 }
 
 #[test]
@@ -45,14 +45,16 @@ fn one_command_measures_saves_judges_and_reports() {
     assert_eq!(metric(history, "last_run_complete{command=\"p2p\"}"), Some(1.0));
     assert!(metric(history, "last_run_timestamp_seconds{command=\"p2p\"}").unwrap() > 1.7e9);
 
-    speed_up(&runs(history)[0]);
+    speed_up(&runs(history)[0], 1e6);
     night(history, P2P).assert_printed(1, &["bandwidth fell from", "for 2 nights"]);
     // Another command has its own verdict, and does not hide this one in the report.
-    let coll = "coll --ranks 2 --transport shm --test barrier --iters 200";
+    let coll = "coll --ranks 2 --transport shm --test barrier --iters 200 --threshold=99.9%";
     night(history, coll).assert_printed(3, &["Undecided"]);
     assert_eq!(metric(history, "status"), Some(1.0));
     assert!(fs::read_to_string(history.join("report.html")).unwrap().contains("<h1>Regression"));
 
+    // This is a regression at the default threshold, and none at the history's own.
+    speed_up(&runs(history)[1], 10.0);
     let accept = run(fabbench("baseline").arg(history).arg("--from").arg(&runs(history)[1]));
     accept.assert_printed(0, &["accepted from"]);
     assert_ne!(metric(history, "status"), Some(1.0));

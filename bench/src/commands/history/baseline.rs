@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         Decisions::append(&history.root, &decisions)?;
         history.decisions = Decisions::read(&history.root)?;
     }
-    let trend = trend(&history, args.threshold.percent, None);
+    let trend = trend(&history, args.threshold.of(&history), None);
     let lines = if args.all { usize::MAX } else { fabbench_report::SCREEN_LINES };
     print(fabbench_report::baseline(&trend).verdict_first(lines, fabbench_report::FOR_MORE))?;
     if !decisions.is_empty() && history.root.join(METRICS_FILE).exists() {

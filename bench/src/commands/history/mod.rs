@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use fabbench_report::{Findings, Format, html, prometheus};
 use fabbench_results::compare::{Outcome, compare};
-use fabbench_results::history::History;
+use fabbench_results::history::{History, parse_threshold};
 use fabbench_results::replace_file;
 use fabbench_results::trend::{LEAST_NIGHTS, trend};
 
@@ -96,20 +96,14 @@ impl Printing {
 
 #[derive(Debug, clap::Args)]
 struct Threshold {
-    /// The smallest change that matters, in percent
-    #[arg(long = "threshold", value_name = "PERCENT", default_value = "5%", value_parser = percent)]
-    percent: f64,
+    /// The smallest change that matters, in percent [default: as the history's own commands, or 5%]
+    #[arg(long = "threshold", value_name = "PERCENT", value_parser = parse_threshold)]
+    percent: Option<f64>,
 }
 
-fn percent(text: &str) -> Result<f64, String> {
-    let (number, has_sign) = text.strip_suffix('%').map_or((text, false), |rest| (rest, true));
-    match number.trim().parse::<f64>() {
-        Ok(value) if value > 0.0 && value < 1.0 && !has_sign => Err(format!(
-            "that could be a fraction or a percentage; write {value}% or {}%",
-            (value * 1e8).round() / 1e6
-        )),
-        Ok(value) if value > 0.0 && value < 100.0 => Ok(value),
-        _ => Err("write a percentage above 0 and below 100, such as 5%".into()),
+impl Threshold {
+    fn of(&self, history: &History) -> f64 {
+        self.percent.unwrap_or_else(|| history.threshold_pct())
     }
 }
 
@@ -125,14 +119,14 @@ pub fn run(command: Command) -> Result<Status, Failure> {
 
 fn run_compare(args: &CompareArgs) -> Result<Status, Failure> {
     let (base, new) = (History::open(&args.base)?, History::open(&args.new)?);
-    let comparison = compare(&base, &new, args.threshold.percent).map_err(Failure::bad_input)?;
+    let comparison = compare(&base, &new, args.threshold.of(&new)).map_err(Failure::bad_input)?;
     args.printing.conclude(&comparison)
 }
 
 fn run_trend(args: &TrendArgs) -> Result<Status, Failure> {
     let history = History::open(&args.folder)?;
     let mut trend =
-        trend(&history, args.threshold.percent, args.last.map(|nights| nights as usize));
+        trend(&history, args.threshold.of(&history), args.last.map(|nights| nights as usize));
     trend.require_least_nights();
     if let Some(path) = &args.prometheus {
         save(path, &prometheus(&trend), METRICS_START)?;
@@ -142,7 +136,8 @@ fn run_trend(args: &TrendArgs) -> Result<Status, Failure> {
 
 fn run_report(args: &ReportArgs) -> Result<Status, Failure> {
     let inputs = args.inputs.iter().map(|path| History::open(path));
-    let page = html::report(&inputs.collect::<Result<Vec<_>, _>>()?, args.threshold.percent);
+    let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+    let page = html::report(&inputs, args.threshold.of(&inputs[inputs.len() - 1]));
     save(&args.out, &page, PAGE_START)?;
     tell(format_args!("Report saved in {}", args.out.display()));
     Ok(Status::Fine)

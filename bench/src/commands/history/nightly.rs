@@ -5,13 +5,13 @@ use std::time::SystemTime;
 
 use fabbench_launch::{DefaultRanks, Where};
 use fabbench_results::compare::compare;
-use fabbench_results::history::{History, REPORT_FILE};
+use fabbench_results::history::{DEFAULT_THRESHOLD_PCT, History, REPORT_FILE, parse_threshold};
 use fabbench_results::text::printable;
 use fabbench_results::trend::trend;
 use fabbench_results::{Run, RunInfo, RunWriter};
 
 use super::baseline::refresh;
-use super::{percent, status_of};
+use super::status_of;
 use crate::cli::OutputArgs;
 use crate::exit::{Failure, FailureKind, Status, print, tell};
 use crate::output::first_of;
@@ -24,7 +24,7 @@ pub struct HistoryArgs {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["out", "no_save"])]
     history: Option<PathBuf>,
     /// With --history, the smallest change that matters, in percent
-    #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = percent, requires = "history", hide_short_help = true)]
+    #[arg(long, value_name = "PERCENT", default_value_t = DEFAULT_THRESHOLD_PCT, value_parser = parse_threshold, requires = "history", hide_short_help = true)]
     threshold: f64,
 }
 
@@ -72,10 +72,11 @@ impl HistoryArgs {
     /// The report covers every command of the history, and the verdict only this one.
     fn judge(&self, root: &Path, folder: &Path, to_stdout: bool) -> Result<Status, Failure> {
         let history = History::open_and_cache(root)?;
-        let trend = trend(&history, self.threshold, None);
+        let trend = trend(&history, history.threshold_pct(), None);
         let refreshed = refresh(&trend);
         let own;
-        let comparison = if trend.latest_runs().next().is_some()
+        let comparison = if trend.threshold_pct == self.threshold
+            && trend.latest_runs().next().is_some()
             && trend.latest_runs().all(|run| run.path.starts_with(folder))
         {
             &trend.latest

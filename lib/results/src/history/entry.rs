@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use statrs::statistics::Statistics;
 
 use super::setup::Setup;
-use super::{Metric, SeriesId};
+use super::{Metric, SeriesId, threshold};
 use crate::text::some_of;
 use crate::{Host, Run};
 
@@ -43,6 +43,8 @@ pub struct Entry {
     pub(crate) command: Option<u64>,
     /// The command line's first word, such as `p2p`.
     pub subcommand: String,
+    /// What the command line gave as `--threshold`.
+    pub(super) threshold_pct: Option<f64>,
     pub(crate) setup: Setup,
     /// Changes when the run's files do. Absent if the run must not be cached.
     pub(super) stamp: Option<u64>,
@@ -118,6 +120,7 @@ impl Draft {
             batch: 0,
             command: command_of(&run.info.command),
             subcommand: run.info.command.get(1).cloned().unwrap_or_default(),
+            threshold_pct: threshold::given_in(&run.info.command),
             setup: Setup::of(run),
             stamp: None,
             invocation: run.info.invocation.clone(),

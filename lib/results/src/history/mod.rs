@@ -7,6 +7,7 @@ mod folder;
 mod nights;
 mod series;
 mod setup;
+mod threshold;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ pub(crate) use self::nights::{NIGHTS_TO_RETIRE, accepted_runs, latest_runs, nigh
 pub use self::series::{Metric, SeriesId};
 pub(crate) use self::setup::changed_defaults;
 pub use self::setup::{Difference, differences, differences_on};
+pub use self::threshold::{DEFAULT_THRESHOLD_PCT, parse_threshold};
 use crate::{Error, Run};
 
 /// The file of a history that says which runs are accepted, and which are left out.

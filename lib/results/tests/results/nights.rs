@@ -135,7 +135,7 @@ fn two_commands_of_one_night_are_one_night_and_both_are_judged() {
         for (hour, command) in [(2, "p2p"), (3, "coll")] {
             let mut part = whole.clone();
             part.path = format!("{night}-{command}").into();
-            part.info.started = format!("2030-01-0{}T0{hour}:00:00Z", night + 1);
+            part.info.started = format!("2020-01-0{}T0{hour}:00:00Z", night + 1);
             part.info.command = vec!["fabbench".into(), command.into()];
             (part.info.invocation, part.info.plan) = (part.info.started.clone(), command.into());
             if command == "coll" {
