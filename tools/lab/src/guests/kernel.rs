@@ -16,7 +16,8 @@ use crate::process::{STEP, check, poll};
 const INIT: &str = include_str!("../../scripts/initrd.sh");
 const BUILD_SIW: &str = include_str!("../../scripts/build-siw.sh");
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p crc32_generic \
-                       crc32c_generic libcrc32c rdma_rxe rdma_ucm ib_uverbs dummy sch_netem sch_tbf";
+                       crc32c_generic libcrc32c rdma_rxe rdma_ucm ib_uverbs dummy sch_netem sch_tbf \
+                       macvlan 8021q";
 const SECURITY_SOURCE: &str = "deb http://deb.debian.org/debian-security bookworm-security main\n";
 const DOWNLOAD: Duration = Duration::from_secs(900);
 
