@@ -21,6 +21,9 @@ pub struct Verbs {
     /// Traffic class; on RoCE v2, the IP header's DSCP and ECN byte
     #[arg(long, value_name = "N", hide_short_help = true)]
     traffic_class: Option<u8>,
+    /// Flow label; on RoCE v2 it chooses among equal paths [default: another for each queue pair]
+    #[arg(long, value_name = "N", hide_short_help = true)]
+    flow_label: Option<u32>,
     /// Queue pairs between two ranks, which take messages in turn [default: 1]
     #[arg(long, value_name = "N", hide_short_help = true)]
     pub qps: Option<usize>,
@@ -77,6 +80,7 @@ impl Verbs {
             pkey: self.pkey,
             service_level: self.service_level,
             traffic_class: self.traffic_class,
+            flow_label: self.flow_label,
             inline: self.inline,
             signal_every: self.signal_every,
             send_depth: self.tx_depth,

@@ -3,6 +3,7 @@
 mod affinity;
 mod memory;
 mod preflight;
+mod rails;
 mod record;
 mod supervisor;
 
@@ -36,6 +37,8 @@ struct RankState {
     affinity: Affinity,
     /// Replaces `--device` for this rank.
     device: Option<Device>,
+    /// Which of its host's best ports it prefers, if the host's ranks spread over them.
+    rail: Option<usize>,
     /// What it said when it last connected.
     connected: Option<Connected>,
     /// In the current test.
@@ -122,6 +125,7 @@ impl Job {
         job.check_named_cpus()?;
         job.check_contexts()?;
         job.set_environments()?;
+        job.spread_over_rails();
         Ok(job)
     }
 
@@ -165,7 +169,10 @@ impl Job {
     /// The transport's settings for one rank.
     pub fn config(&self, rank: usize, needs: Needs) -> Config {
         let gid_index = PerHost::get(&self.args.verbs.gid_index, self.label(rank)).copied();
-        self.config.for_rank(self.label(rank), self.named_device(rank), gid_index, needs)
+        let mut config =
+            self.config.for_rank(self.label(rank), self.named_device(rank), gid_index, needs);
+        config.verbs_mut().into_iter().for_each(|verbs| verbs.rail = self.ranks[rank].rail);
+        config
     }
 
     fn named_device(&self, rank: usize) -> Option<&Device> {
@@ -175,7 +182,7 @@ impl Job {
 
     /// Gives a rank a port of its own, whatever `--device` says.
     pub fn set_device(&mut self, rank: usize, device: Device) {
-        self.ranks[rank].device = Some(device);
+        (self.ranks[rank].device, self.ranks[rank].rail) = (Some(device), None);
     }
 
     /// A number that no earlier step has had.
@@ -228,9 +235,9 @@ impl Job {
         self.capabilities().interface?;
         match self.named_device(rank) {
             Some(device) if !device.is_list() => Some(device.name.clone()),
-            list => {
-                let ports = self.transport.requirements(list).ports(inventory);
-                ports.into_iter().next().map(|port| port.device)
+            _ => {
+                let ports = self.compute_ports(rank).into_iter();
+                ports.cycle().nth(self.ranks[rank].rail.unwrap_or(0)).map(|port| port.device)
             }
         }
     }

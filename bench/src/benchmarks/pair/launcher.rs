@@ -75,7 +75,8 @@ impl<'a> PairBenchmark<'a> {
         let directions = test.pattern.directions(*op) as usize;
         let (sources, targets) = (job.hosts_of(&leaders), job.hosts_of(&followers));
         // Ranks that share a host reach each other faster than its port's rate.
-        let links = sources.len().min(targets.len()) * usize::from(sources.is_disjoint(&targets));
+        let cables = job.count_cables(&leaders).min(job.count_cables(&followers));
+        let links = cables * usize::from(sources.is_disjoint(&targets));
         let line_rate =
             job.line_rate(&self.ranks()).filter(|_| links > 0 && test.pattern.is_stream());
         let mut conditions = handling.conditions(job.capabilities().shared_memory);
@@ -263,7 +264,11 @@ impl Benchmark for PairBenchmark<'_> {
             let in_flight = self.queues.max(window * self.depth(role, self.planned.depth));
             let mut transport =
                 job.config(*rank, Needs { buffer_bytes: self.memory(role), in_flight });
-            transport.verbs_mut().map(self.tune);
+            if let Some(config) = transport.verbs_mut() {
+                // Incast and a load are meant to share one port.
+                config.rail.take_if(|_| self.planned.test.shape != Shape::AllPairs);
+                (self.tune)(config);
+            }
             let setup = Setup {
                 transport,
                 posts_receives_early: job.capabilities().needs_posted_receives,

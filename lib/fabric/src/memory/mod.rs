@@ -28,13 +28,17 @@ pub(crate) trait Registration {
     fn release(self: Box<Self>) -> Result<()>;
 }
 
+/// The most verbs ports that one rank uses at a time.
+pub(crate) const MAX_PORTS: usize = 16;
+
 /// What transports need to name a region in a post.
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
-    /// The verbs local key. The adapter itself refuses a key from another protection domain.
-    pub(crate) verbs: Option<u32>,
+    /// The verbs local key for each port of a rank. The adapter itself refuses a key from another
+    /// protection domain.
+    pub(crate) verbs: [Option<u32>; MAX_PORTS],
     /// On iWARP, the key for reads into the region, once there has been one.
-    pub(crate) verbs_read_target: Cell<Option<u32>>,
+    pub(crate) verbs_read_target: [Cell<Option<u32>>; MAX_PORTS],
     /// The libfabric descriptor, after the domain that it belongs to.
     pub(crate) ofi: Option<(NonNull<c_void>, *mut c_void)>,
 }

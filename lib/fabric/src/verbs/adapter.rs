@@ -1,14 +1,14 @@
-//! What both transports do before they make queue pairs: agree on paths, and size the queues.
+//! What both transports do before they make queue pairs: open a port, and size its queues.
 
 use super::create::deepest_queue;
-use super::discovery::{Routes, discover};
+use super::discovery::Route;
 use super::handle::unsupported;
 use super::state::{Kind, Reset};
 use super::{
     CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
     QueueOptions, QueuePair, SharedReceiveQueue,
 };
-use crate::{Buffer, Description, Mailbox, MemoryKind, Result};
+use crate::{Buffer, Description, MemoryKind, Result};
 use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ const SPARE_RECEIVES: usize = 16;
 /// ConnectX reports twice this, but grants that only to requests with almost no inline data.
 const DEEPEST_DEFAULT: usize = 1 << 14;
 
-/// An open port, with a path to each peer.
+/// An open port, with a path to each peer that it serves.
 pub(super) struct Adapter {
     pub(super) completions: CompletionQueue,
     pub(super) domain: ProtectionDomain,
@@ -32,12 +32,14 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
+    /// `place` is its place among the rank's ports, and `peers` has the peer of each link.
     pub(super) fn open<K: Kind>(
         config: &Config,
-        mailbox: &mut dyn Mailbox,
+        Route { port, paths }: Route,
+        place: usize,
         peers: &[usize],
     ) -> Result<Self> {
-        let Routes { port, paths, note } = discover(config, mailbox, peers)?;
+        let links = peers.iter().filter(|peer| paths.contains_key(peer)).count();
         let device = Device::open(&port.device)?;
         if config.on_demand_paging {
             check_paging(&device, K::TYPE, config)?;
@@ -50,9 +52,9 @@ impl Adapter {
                 || !config.strict_ordering && device.suits_relaxed_ordering(),
             ..config.clone()
         };
-        let queue_pairs = peers.len() * config.queue_pairs.unwrap_or(1);
+        let queue_pairs = links * config.queue_pairs.unwrap_or(1);
         // A link's credits travel on a queue pair of their own, with one slot each way.
-        let for_credits = if config.credits { 2 * peers.len() } else { 0 };
+        let for_credits = if config.credits { 2 * links } else { 0 };
         let entries = (device.attributes().max_cqe.max(0) as usize).saturating_sub(for_credits);
         // On RC, a two-way stream's receives must run as far again ahead of its sends.
         let receives_per_send = if K::TYPE == ibv_qp_type::IBV_QPT_RC { 2 } else { 1 };
@@ -81,12 +83,11 @@ impl Adapter {
                 .min()
                 .unwrap_or(port.max_message),
             max_in_flight: Some(max_in_flight as u64),
-            notes: Vec::from_iter(note),
             ..Description::default()
         };
         let Config { on_demand_paging, relaxed_ordering, .. } = config;
         let memory = MemoryOptions { on_demand_paging, relaxed_ordering };
-        let domain = ProtectionDomain::new(&device)?;
+        let domain = ProtectionDomain::for_port(&device, place)?;
         let mut adapter = Self {
             completions,
             domain,
@@ -180,6 +181,9 @@ impl Adapter {
         let loops_back = |path: &&Path| path.gids.is_some_and(|(own, far)| own.ip() == far.ip());
         let Some(path) = self.paths.values().min_by_key(loops_back).cloned() else { return };
         self.record("traffic_class", path.traffic_class);
+        if path.flow_label != 0 {
+            self.record("flow_label", path.flow_label);
+        }
         if self.config.mtu.is_none() && path.mtu < self.port.mtu {
             let note =
                 format!("The MTU is the peer's {}, below this port's {}.", path.mtu, self.port.mtu);

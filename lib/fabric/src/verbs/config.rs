@@ -10,10 +10,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The adapter's name. By default the best that reaches every peer.
+    /// The adapter's name. By default, for each peer the best that reaches it.
     pub device: Option<String>,
     /// The port's number, from 1.
     pub port: Option<u8>,
+    /// Prefers the nth of the best ports that work, counting round. Give the ranks of a host
+    /// different numbers to spread them over its rails.
+    pub rail: Option<usize>,
+    /// Gives ports 0.3 s to answer, and not half of the mailbox's patience. Both ends must set it.
+    pub brief_discovery: bool,
     /// The path MTU in bytes. By default the smaller of the two ports'.
     pub mtu: Option<usize>,
     /// The local GID's index. By default the best that matches one of the peer's.
@@ -24,6 +29,9 @@ pub struct Config {
     pub service_level: Option<u8>,
     /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte.
     pub traffic_class: Option<u8>,
+    /// The flow label. On RoCE v2 it sets the UDP source port, by which switches choose among equal
+    /// paths. By default each queue pair has another.
+    pub flow_label: Option<u32>,
     /// The most requests in one call of the provider. By default 64.
     pub batch: Option<usize>,
     /// Messages up to this size are copied into the request. By default 220, or less
@@ -75,6 +83,7 @@ impl Config {
         let depth = self.send_depth.unwrap_or(super::slots::MAX_DEPTH);
         for (name, value, range) in [
             ("service level", self.service_level.map(usize::from), 0..=15),
+            ("flow label", self.flow_label.map(|label| label as usize), 1..=0xf_ffff),
             ("number of outstanding reads", self.outstanding_reads.map(usize::from), 1..=255),
             ("number of queue pairs", self.queue_pairs, 1..=16384),
             ("send depth", self.send_depth, 1..=super::slots::MAX_DEPTH),
@@ -121,6 +130,7 @@ impl Config {
                 ("a GID index", self.gid_index.is_some()),
                 ("a partition key", self.pkey.is_some()),
                 ("a service level", self.service_level.is_some()),
+                ("a flow label", self.flow_label.is_some()),
             ],
         )
     }

@@ -31,6 +31,8 @@ pub struct ProtectionDomain {
     handle: Rc<Handle<ibv_pd>>,
     /// Memory for the requests of empty messages to name, and its key.
     spare: Rc<(Lent, u32)>,
+    /// Which of a buffer's keys is this domain's: the place of its port among the rank's.
+    pub(super) place: usize,
 }
 
 /// Two cache lines: one that is sent from, and one that is received into.
@@ -39,6 +41,10 @@ const SPARE_BYTES: usize = 128;
 impl ProtectionDomain {
     /// Allocates a domain.
     pub fn new(device: &Device) -> Result<Self> {
+        Self::for_port(device, 0)
+    }
+
+    pub(super) fn for_port(device: &Device, place: usize) -> Result<Self> {
         let verbs = device.verbs();
         // SAFETY: the context is open, and the domain keeps it so.
         let handle = unsafe {
@@ -46,8 +52,8 @@ impl ProtectionDomain {
         };
         let handle = Rc::new(handle.map_err(|error| refused(device, "ibv_alloc_pd", error))?);
         let mut spare = Buffer::new(SPARE_BYTES)?;
-        let key = Region::attach(device, &handle, &mut spare, MemoryOptions::default())?;
-        Ok(Self { device: device.clone(), handle, spare: Rc::new((spare.lend(), key)) })
+        let key = Region::attach(device, &handle, place, &mut spare, MemoryOptions::default())?;
+        Ok(Self { device: device.clone(), handle, spare: Rc::new((spare.lend(), key)), place })
     }
 
     /// Makes `buffer` fit for posting on this domain's queue pairs, for as long as it lives.
@@ -55,17 +61,34 @@ impl ProtectionDomain {
     /// A buffer has one key, so the adapter refuses it on any domain that registered it earlier.
     /// On iWARP, the first read into it opens it to remote writes: read only from trusted peers.
     pub fn register(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<()> {
-        Region::attach(&self.device, &self.handle, buffer, options).map(drop)
+        Region::attach(&self.device, &self.handle, self.place, buffer, options).map(drop)
     }
 
     /// Opens `buffer` to the peers of this domain's queue pairs.
     pub fn expose(&self, mut buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
-        let (memory, access) = ((buffer.as_mut_ptr(), buffer.len()), self.remote_access());
-        // SAFETY: `Exposed` releases the region before it gives up the buffer.
-        let region = unsafe { Region::new(&self.device, &self.handle, memory, access, options) }?;
-        // SAFETY: the region is live.
-        let key = unsafe { (*region.handle.raw()).rkey };
+        let region = self.remote_region(&mut buffer, options)?;
+        let key = region.remote_key();
         Ok(Exposed::new(buffer, Box::new(region), key.into()))
+    }
+
+    /// The same on two domains. The low half of the remote key is this one's.
+    pub(super) fn expose_with(
+        &self,
+        other: &Self,
+        mut buffer: Buffer,
+        options: MemoryOptions,
+    ) -> Result<Exposed> {
+        let low = self.remote_region(&mut buffer, options)?;
+        let high = other.remote_region(&mut buffer, options)?;
+        let key = u64::from(high.remote_key()) << u32::BITS | u64::from(low.remote_key());
+        Ok(Exposed::new(buffer, Box::new([low, high]), key))
+    }
+
+    /// The region must be released before the buffer is given up, as `Exposed` does.
+    fn remote_region(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<Region> {
+        let (memory, access) = ((buffer.as_mut_ptr(), buffer.len()), self.remote_access());
+        // SAFETY: both callers own the buffer, and release the region first.
+        unsafe { Region::new(&self.device, &self.handle, memory, access, options) }
     }
 
     /// All that the device lets a peer do.
@@ -79,7 +102,7 @@ impl ProtectionDomain {
     /// The first call for a buffer registers it a second time. The key goes only to the peer's adapter.
     #[inline(never)]
     pub(super) fn read_target_key(&self, buffer: &Lent) -> Result<u32> {
-        if let Some(key) = buffer.keys().verbs_read_target.get() {
+        if let Some(key) = buffer.keys().verbs_read_target[self.place].get() {
             return Ok(key);
         }
         let (memory, access) = ((buffer.address(), buffer.len()), Flags::IBV_ACCESS_REMOTE_WRITE);
@@ -89,7 +112,7 @@ impl ProtectionDomain {
         }?;
         let key = region.local_key();
         buffer.attach(Box::new(region));
-        buffer.keys().verbs_read_target.set(Some(key));
+        buffer.keys().verbs_read_target[self.place].set(Some(key));
         Ok(key)
     }
 
@@ -166,6 +189,7 @@ impl Region {
     fn attach(
         device: &Device,
         domain: &Rc<Handle<ibv_pd>>,
+        place: usize,
         buffer: &mut Buffer,
         options: MemoryOptions,
     ) -> Result<u32> {
@@ -174,7 +198,7 @@ impl Region {
         let region = unsafe { Self::new(device, domain, memory, Flags(0), options) }?;
         let key = region.local_key();
         buffer.attach(Box::new(region), |keys| {
-            (keys.verbs, keys.verbs_read_target) = (Some(key), None.into());
+            (keys.verbs[place], keys.verbs_read_target[place]) = (Some(key), None.into());
         });
         Ok(key)
     }
@@ -182,6 +206,18 @@ impl Region {
     fn local_key(&self) -> u32 {
         // SAFETY: the region is live.
         unsafe { (*self.handle.raw()).lkey }
+    }
+
+    fn remote_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.handle.raw()).rkey }
+    }
+}
+
+impl Registration for [Region; 2] {
+    fn release(self: Box<Self>) -> Result<()> {
+        let [first, second] = (*self).map(|region| Box::new(region).release());
+        first.and(second)
     }
 }
 

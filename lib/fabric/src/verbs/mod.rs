@@ -22,6 +22,7 @@
 pub mod state;
 
 mod adapter;
+mod adapters;
 mod chain;
 mod completion;
 mod config;

@@ -27,6 +27,8 @@ pub struct Path {
     pub service_level: u8,
     /// The traffic class in the global route header.
     pub traffic_class: u8,
+    /// The flow label in that header. With 0, the kernel chooses RoCE v2's UDP source port.
+    pub flow_label: u32,
 }
 
 impl Path {
@@ -53,19 +55,21 @@ impl Path {
             pkey: choose_pkey(mine, theirs, leads)?,
             service_level: 0,
             traffic_class: 0,
+            flow_label: 0,
         })
     }
 
-    /// Takes the service level and the traffic class from `config`.
-    pub(super) fn set_class_of_service(&mut self, config: &Config) {
+    /// Takes the service level, the traffic class and the flow label from `config`.
+    pub(super) fn apply_settings(&mut self, config: &Config) {
         self.service_level = config.service_level.unwrap_or(0);
         self.traffic_class = config.traffic_class.unwrap_or(0);
+        self.flow_label = config.flow_label.unwrap_or(0);
     }
 
     pub(super) fn address_vector(&self) -> ibv_ah_attr {
         let route = |(mine, theirs): (Gid, Gid)| ibv_global_route {
             dgid: ibv_gid { raw: theirs.address.octets() },
-            flow_label: 0,
+            flow_label: self.flow_label,
             sgid_index: mine.index,
             hop_limit: 64,
             traffic_class: self.traffic_class,

@@ -14,7 +14,7 @@ use std::net::{IpAddr, Ipv6Addr};
 pub(super) const PARTITION: u16 = 0x7fff;
 
 /// The kind of network behind a port, from least to most preferred.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Network {
     /// RDMA over TCP.
     Iwarp,
@@ -25,7 +25,7 @@ pub enum Network {
 }
 
 /// How far a port has come up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum PortState {
     /// It carries traffic.
     Active,
@@ -38,7 +38,7 @@ pub enum PortState {
 }
 
 /// An entry of a port's address table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gid {
     /// Its place in the table, which means nothing on another host.
     pub index: u8,
@@ -63,7 +63,7 @@ impl Gid {
 }
 
 /// A port, as it was when queried.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Port {
     /// The adapter's name.
     pub device: String,
@@ -137,7 +137,9 @@ impl Port {
     fn narrowed(&self, config: &Config) -> Result<Self> {
         self.check_active()?;
         let mut port = self.clone();
-        port.needs_grh |= config.gid_index.is_some() || config.traffic_class.is_some();
+        port.needs_grh |= config.gid_index.is_some()
+            || config.traffic_class.is_some()
+            || config.flow_label.is_some();
         if let Some(mtu) = config.mtu {
             if mtu > self.mtu {
                 let cause = format!("an MTU of {mtu} is above port {self}'s MTU of {}", self.mtu);

@@ -30,6 +30,8 @@ pub struct ReceiveQueue {
     /// The scatter entry of an empty receive. siw and bnxt_re's shared queues need one, and mlx4
     /// reads a length of 0 as 2 GiB.
     spare: Span,
+    /// Which of a buffer's keys its domain has.
+    place: usize,
 }
 
 impl ReceiveQueue {
@@ -48,13 +50,13 @@ impl ReceiveQueue {
         let chain = Chain::new(BATCH as usize, |request: &mut ibv_recv_wr, next, scatter| {
             (request.next, request.sg_list, request.num_sge) = (next, scatter, 1);
         });
-        Self { slots, target, chain, spare: domain.spare_sink() }
+        Self { slots, target, chain, spare: domain.spare_sink(), place: domain.place }
     }
 
     /// Posts receives, if there is [`room`](Self::room), and returns how many were ever posted.
     #[inline]
     pub fn post(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
-        let span = Span::new(buffer, burst, u32::MAX as usize)?;
+        let span = Span::new(buffer, burst, u32::MAX as usize, self.place)?;
         // SAFETY: the span was made from this buffer for this count.
         unsafe { self.post_span(buffer, span, burst.count) }?;
         Ok(self.slots.posted())

@@ -1,6 +1,7 @@
 //! A burst, checked and resolved to the addresses and keys that an adapter takes.
 
 use super::handle::{invalid, unsupported};
+use crate::memory::MAX_PORTS;
 use crate::{Access, Burst, Error, Lent, Remote, Result};
 use fabbench_sys::verbs::{ibv_ah, ibv_sge};
 
@@ -18,13 +19,19 @@ pub(super) struct Span {
 }
 
 impl Span {
+    /// `place` says which of the buffer's keys to take.
     #[inline]
-    pub(super) fn new(buffer: &Lent, burst: Burst, max_message: usize) -> Result<Self> {
+    pub(super) fn new(
+        buffer: &Lent,
+        burst: Burst,
+        max_message: usize,
+        place: usize,
+    ) -> Result<Self> {
         let places = burst.places();
         places.check(buffer.len())?;
         let stride = if places.count > 1 { burst.stride as u64 } else { 0 };
         let cycles = places.count < burst.count && stride > 0;
-        match buffer.keys().verbs {
+        match buffer.keys().verbs[place % MAX_PORTS] {
             Some(key) if burst.len <= max_message => Ok(Self {
                 start: buffer.address() as u64 + burst.offset as u64,
                 offset: 0,
@@ -140,6 +147,8 @@ pub(super) struct Request {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Limits {
     pub(super) max_message: usize,
+    /// Which of a buffer's keys its domain has.
+    pub(super) place: usize,
     pub(super) reads: bool,
     pub(super) atomics: bool,
     /// As on iWARP, where a read's target needs a key for remote writes.
@@ -151,7 +160,7 @@ pub(super) struct Limits {
 impl Limits {
     #[inline]
     pub(super) fn request(&self, verb: Verb, buffer: &Lent, burst: Burst) -> Result<Request> {
-        let mut span = Span::new(buffer, burst, self.max_message)?;
+        let mut span = Span::new(buffer, burst, self.max_message, self.place)?;
         if span.len == 0 && matches!(verb, Verb::Send) {
             span = self.empty_send.unwrap_or(span);
         }

@@ -1,6 +1,7 @@
 //! The transport over unreliable datagrams.
 
 use super::adapter::Adapter;
+use super::adapters::Adapters;
 use super::handle::unsupported;
 use super::send_backlog::{ReadyPair, SendBacklog};
 use super::state::Unreliable;
@@ -22,7 +23,7 @@ pub struct UdTransport {
     links: Vec<Link>,
     /// The links with arrivals to show, slots to repost or sends that wait.
     busy: Vec<usize>,
-    adapter: Adapter,
+    adapters: Adapters,
 }
 
 struct Link {
@@ -128,37 +129,39 @@ impl Transport for UdTransport {
 
     fn connect(config: &Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
         config.check_for_datagrams()?;
-        let mut adapter = Adapter::open::<Unreliable>(config, mailbox, peers)?;
-        if adapter.port.network == Network::Iwarp {
-            return Err(unsupported(format_args!(
-                "port {} is iWARP, which has no UD",
-                adapter.port
-            ))
-            .advise("Use RC"));
+        let mut adapters = Adapters::open::<Unreliable>(config, mailbox, peers)?;
+        for Adapter { port, description, .. } in adapters.iter_mut() {
+            if port.network == Network::Iwarp {
+                let cause = format!("port {port} is iWARP, which has no UD");
+                return Err(unsupported(cause).advise("Use RC"));
+            }
+            description.max_message = description.mtu.unwrap_or(port.mtu);
         }
-        adapter.description.max_message = adapter.description.mtu.unwrap_or(adapter.port.mtu);
-        let links =
-            peers.iter().enumerate().map(|(index, &peer)| Link::new(&mut adapter, index, peer));
+        let links = peers
+            .iter()
+            .enumerate()
+            .map(|(index, &peer)| Link::new(adapters.to(peer), index, peer));
         let mut links = links.collect::<Result<Vec<_>>>()?;
         let endpoints = exchange(mailbox, peers, |index| links[index].pair[0].endpoint())?;
         for ((link, endpoint), peer) in links.iter_mut().zip(endpoints).zip(peers) {
+            let adapter = adapters.to(*peer);
             let address = AddressHandle::new(&adapter.domain, &adapter.paths[peer])?;
             link.pair[0].add_destination(address, endpoint)?;
             link.peer = endpoint.number;
         }
-        Ok(Self { links, busy: Vec::with_capacity(peers.len()), adapter })
+        Ok(Self { links, busy: Vec::with_capacity(peers.len()), adapters })
     }
 
     fn describe(&self) -> Description {
-        self.adapter.description.clone()
+        self.adapters.describe()
     }
 
     fn allocate_unregistered(&mut self, len: usize) -> Result<Buffer> {
-        self.adapter.map(len)
+        self.adapters.first.map(len)
     }
 
     fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
-        self.adapter.domain.register(buffer, self.adapter.memory)
+        self.adapters.register(buffer)
     }
 
     #[inline]
@@ -166,8 +169,8 @@ impl Transport for UdTransport {
         if !self.busy.is_empty() {
             self.repost()?;
         }
-        let Self { links, busy, adapter } = self;
-        adapter.completions.poll(|completion| {
+        let Self { links, busy, adapters } = self;
+        adapters.poll(|completion| {
             let link = &mut links[completion.tag()];
             link.arrivals.extend(completion.receipt());
             if !std::mem::replace(&mut link.is_busy, true) {
@@ -206,13 +209,13 @@ impl Datagram for UdTransport {
     fn poll_datagrams(&mut self, mut sink: impl FnMut(Arrival<'_>)) -> Result<()> {
         // With completion events a poll may sleep, which must not delay what has already arrived.
         let arrived = |&index: &usize| !self.links[index].arrivals.is_empty();
-        if !(self.adapter.config.events && self.busy.iter().any(arrived)) {
+        if !(self.adapters.first.config.events && self.busy.iter().any(arrived)) {
             self.progress()?;
         }
         for &index in &self.busy {
             let link = &mut self.links[index];
             link.deliver(&mut sink);
-            if link.slots - link.unposted < self.adapter.receive_depth {
+            if link.slots - link.unposted < self.adapters.first.receive_depth {
                 link.repost()?;
             }
         }

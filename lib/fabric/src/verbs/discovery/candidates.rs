@@ -1,5 +1,6 @@
 //! Ranks the ways from this host's ports to a peer's. Both ends compute the same list.
 
+use crate::Result;
 use crate::verbs::path::{are_near, gid_pairs};
 use crate::verbs::{Network, Path, Port};
 use fabbench_inventory::{Inventory, PortFilter, default_root};
@@ -43,21 +44,39 @@ pub(super) struct Candidate {
     pub(super) far: usize,
     pub(super) path: Path,
     pub(super) speed: Speed,
+    /// The sum of its ports' classes.
+    pub(super) class: usize,
+}
+
+/// The place of a port in its offer, and the index of one of its GIDs if the path needs one.
+pub(super) type End = (usize, Option<u8>);
+
+impl Candidate {
+    /// This rank's end, and the peer's.
+    pub(super) fn ends(&self) -> (End, End) {
+        let (own, far) = self.path.gids.map(|(own, far)| (own.index, far.index)).unzip();
+        ((self.own, own), (self.far, far))
+    }
 }
 
 /// All ways between two offers: the fastest first, then the compute fabric, then ports that seem to
-/// share a subnet. Exactly one of the two ends `leads`.
-pub(super) fn candidates(mine: &[Offered], theirs: &[Offered], leads: bool) -> Vec<Candidate> {
+/// share a subnet. Never none. Exactly one of the two ends `leads`.
+pub(super) fn candidates(
+    mine: &[Offered],
+    theirs: &[Offered],
+    leads: bool,
+) -> Result<Vec<Candidate>> {
     let mut ranked = Vec::new();
     for (own, one) in mine.iter().enumerate() {
         for (far, other) in theirs.iter().enumerate() {
             let (a, b) = (&one.port, &other.port);
             let Ok(path) = Path::between(a, b, leads) else { continue };
             let speed = (!a.software && !b.software, a.line_rate.min(b.line_rate));
-            let addresses = match a.network {
-                Network::Roce => gid_pairs(a, b, leads).into_iter().map(Some).collect(),
-                _ => vec![path.gids],
+            let addresses = match gid_pairs(a, b, leads) {
+                pairs if a.network == Network::InfiniBand || pairs.is_empty() => vec![path.gids],
+                pairs => pairs.into_iter().map(Some).collect(),
             };
+            let class = one.class + other.class;
             for (choice, gids) in addresses.into_iter().enumerate() {
                 let ends = gids.or_else(|| Some((*a.gids.first()?, *b.gids.first()?)));
                 // Every Ethernet link has the same link-local prefix, so that proves nothing.
@@ -65,14 +84,20 @@ pub(super) fn candidates(mine: &[Offered], theirs: &[Offered], leads: bool) -> V
                     (a.network == Network::InfiniBand || !x.is_link_local()) && are_near(&x, &y)
                 });
                 let (first, second) = if leads { (own, far) } else { (far, own) };
-                let kind = (Reverse(speed), one.class + other.class, Reverse((a.network, near)));
+                let kind = (Reverse(speed), class, Reverse((a.network, near)));
                 let order = (kind, first, first.abs_diff(second), second, choice);
-                ranked.push((order, Candidate { own, far, path: Path { gids, ..path }, speed }));
+                ranked.push((
+                    order,
+                    Candidate { own, far, path: Path { gids, ..path }, speed, class },
+                ));
             }
         }
     }
+    if ranked.is_empty() {
+        Path::between(&mine[0].port, &theirs[0].port, leads)?;
+    }
     ranked.sort_by_key(|(order, _)| *order);
-    ranked.into_iter().map(|(_, candidate)| candidate).take(MAX_CANDIDATES).collect()
+    Ok(ranked.into_iter().map(|(_, candidate)| candidate).take(MAX_CANDIDATES).collect())
 }
 
 #[cfg(test)]
@@ -86,7 +111,8 @@ mod tests {
 
     /// The candidates as `a0>b1`, once both ends are seen to agree on them.
     fn ranking(one: &[Offered], other: &[Offered]) -> Vec<String> {
-        let (here, there) = (candidates(one, other, true), candidates(other, one, false));
+        let (here, there) =
+            (candidates(one, other, true).unwrap(), candidates(other, one, false).unwrap());
         let mirrored = there.iter().map(|c| (c.far, c.own, c.path.gids.map(|(x, y)| (y, x))));
         assert!(here.iter().map(|c| (c.own, c.far, c.path.gids)).eq(mirrored));
         let name =

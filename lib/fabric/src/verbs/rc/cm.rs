@@ -5,7 +5,9 @@
 
 use super::connect::Unconnected;
 use crate::mailbox::{Token, new_token};
+use crate::verbs::Port;
 use crate::verbs::adapter::Adapter;
+use crate::verbs::adapters::Adapters;
 use crate::verbs::device::text;
 use crate::verbs::handle::{Handle, invalid, readable, status, unsupported};
 use crate::verbs::path::mtu_bytes;
@@ -111,31 +113,37 @@ impl Channel {
         }
     }
 
+    /// An id that is bound to `ip`, if that is an address of `port`.
+    fn bind(
+        self: &Rc<Self>,
+        ip: IpAddr,
+        port: &Port,
+        traffic_class: Option<u8>,
+    ) -> Result<Option<Id>> {
+        let (id, address) = (self.id(traffic_class)?, SockAddr::from(SocketAddr::new(ip, 0)));
+        // SAFETY: the id is live, and a device that it is bound to stays open.
+        let is_on_port = unsafe {
+            let raw = id.raw();
+            (self.cm.rdma_bind_addr)(raw, address.as_ptr().cast_mut().cast()) == 0
+                && !(*raw).verbs.is_null()
+                && (*raw).port_num == port.number
+                && text(&(*(*(*raw).verbs).device).name) == port.device
+        };
+        Ok(is_on_port.then_some(id))
+    }
+
     /// Listens on an IP address of the adapter's port, which is found by binding to each in turn.
     fn listen(self: &Rc<Self>, adapter: &Adapter, backlog: usize) -> Result<(Id, SocketAddr)> {
         let (cm, port) = (self.cm, &adapter.port);
-        for ip in addresses(adapter)? {
-            let id = self.id(adapter.config.traffic_class)?;
-            let address = SockAddr::from(SocketAddr::new(ip, 0));
-            // SAFETY: the id is live, and a device that it is bound to stays open.
-            unsafe {
-                let raw = id.raw();
-                let bound = (cm.rdma_bind_addr)(raw, address.as_ptr().cast_mut().cast()) == 0
-                    && !(*raw).verbs.is_null();
-                if bound
-                    && (*raw).port_num == port.number
-                    && text(&(*(*(*raw).verbs).device).name) == port.device
-                {
-                    check(
-                        "rdma_listen",
-                        (cm.rdma_listen)(raw, backlog.try_into().unwrap_or(c_int::MAX)),
-                    )?;
-                    return Ok((
-                        id,
-                        SocketAddr::new(ip, u16::from_be((cm.rdma_get_src_port)(raw))),
-                    ));
-                }
-            }
+        for ip in addresses(adapter.paths.values().find_map(|path| Some(path.gids?.0.ip())))? {
+            let Some(id) = self.bind(ip, port, adapter.config.traffic_class)? else { continue };
+            // SAFETY: the id is live and bound.
+            let number = unsafe {
+                let backlog = backlog.try_into().unwrap_or(c_int::MAX);
+                check("rdma_listen", (cm.rdma_listen)(id.raw(), backlog))?;
+                u16::from_be((cm.rdma_get_src_port)(id.raw()))
+            };
+            return Ok((id, SocketAddr::new(ip, number)));
         }
         Err(Error::new(
             ErrorKind::Unavailable,
@@ -173,9 +181,15 @@ impl Drop for Channel {
     }
 }
 
+/// The routable addresses of a port. None if rdma_cm does not work, which connecting reports.
+pub(in crate::verbs) fn addresses_of(port: &Port) -> Vec<IpAddr> {
+    let (Ok(channel), Ok(mut all)) = (Channel::open(), addresses(None)) else { return Vec::new() };
+    all.retain(|&ip| matches!(channel.bind(ip, port, None), Ok(Some(_))));
+    all
+}
+
 /// This host's routable addresses: that of the negotiated GID, then IPv4 before IPv6.
-fn addresses(adapter: &Adapter) -> Result<Vec<IpAddr>> {
-    let negotiated = adapter.paths.values().find_map(|path| Some(path.gids?.0.ip()));
+fn addresses(negotiated: Option<IpAddr>) -> Result<Vec<IpAddr>> {
     let interfaces = if_addrs::get_if_addrs().map_err(|error| failed("getifaddrs", error))?;
     let usable = interfaces.iter().filter(|one| !one.is_loopback() && !one.is_link_local());
     let mut addresses: Vec<_> = usable.map(if_addrs::Interface::ip).collect();
@@ -184,20 +198,21 @@ fn addresses(adapter: &Adapter) -> Result<Vec<IpAddr>> {
 }
 
 struct Session<'a> {
-    adapter: &'a mut Adapter,
+    adapters: &'a mut Adapters,
     channel: Rc<Channel>,
     token: Token,
     /// For each queue pair: where its peer listens, with which token, and its own id.
     listeners: Vec<(SocketAddr, Token)>,
     pairs: Vec<Unconnected>,
     ids: Vec<Option<Id>>,
-    address: IpAddr,
+    /// Where each of this rank's ports listens.
+    addresses: Vec<SocketAddr>,
     /// For each queue pair, the step that it waits for. A connected one has none.
     waiting_for: Vec<Option<&'static str>>,
 }
 
 pub(super) fn connect(
-    adapter: &mut Adapter,
+    adapters: &mut Adapters,
     mailbox: &mut dyn Mailbox,
     mut pairs: Vec<Unconnected>,
 ) -> Result<(Vec<ReadyPair<Reliable>>, Connections)> {
@@ -206,17 +221,20 @@ pub(super) fn connect(
     if ranks.contains(&rank) {
         return Err(invalid("rdma_cm cannot connect a rank to itself"));
     }
-    let (_listener, address) = channel.listen(adapter, pairs.len())?;
-    adapter.record("address", address.ip());
-    let listeners = allgather(mailbox, &ranks, &(address, token))?;
-    for one in &mut pairs {
-        one.pair.set_peer(&adapter.paths[&one.rank], one.peer);
+    let listening = adapters.iter().map(|adapter| channel.listen(adapter, pairs.len()));
+    let (_listening, addresses): (Vec<_>, Vec<_>) = listening.collect::<Result<_>>()?;
+    adapters.first.record("address", addresses[0].ip());
+    let offers = allgather(mailbox, &ranks, &(addresses.clone(), token))?;
+    let mut listeners = Vec::new();
+    for (one, (addresses, token)) in pairs.iter_mut().zip(offers) {
+        one.pair.set_peer(&adapters.to(one.rank).paths[&one.rank], one.peer);
+        listeners.push((addresses[one.far_port], token));
     }
     let deadline = Instant::now() + mailbox.patience().min(Duration::from_secs(3600));
-    let (address, waiting_for) = (address.ip(), vec![Some("its request to connect"); pairs.len()]);
+    let waiting_for = vec![Some("its request to connect"); pairs.len()];
     let ids = pairs.iter().map(|_| None).collect();
     let mut session =
-        Session { adapter, channel, token, listeners, pairs, ids, address, waiting_for };
+        Session { adapters, channel, token, listeners, pairs, ids, addresses, waiting_for };
     for index in (0..ranks.len()).filter(|&index| ranks[index] < rank) {
         session.resolve_address(index)?;
     }
@@ -231,8 +249,10 @@ pub(super) fn connect(
 
 impl Session<'_> {
     fn resolve_address(&mut self, index: usize) -> Result<()> {
-        let id = self.channel.id(self.adapter.config.traffic_class)?;
-        let ends = [SocketAddr::new(self.address, 0), self.listeners[index].0].map(SockAddr::from);
+        let adapter = self.adapters.to(self.pairs[index].rank);
+        let id = self.channel.id(adapter.config.traffic_class)?;
+        let own = self.addresses[adapter.domain.place].ip();
+        let ends = [SocketAddr::new(own, 0), self.listeners[index].0].map(SockAddr::from);
         let [from, to] = ends.each_ref().map(|end| end.as_ptr().cast_mut().cast());
         // SAFETY: the id and both addresses are live.
         let code = unsafe { (self.channel.cm.rdma_resolve_addr)(id.raw(), from, to, RESOLVE_MS) };
@@ -340,7 +360,7 @@ impl Session<'_> {
             flow_control: 1,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
-            srq: self.adapter.config.shared_receive_queue.into(),
+            srq: self.adapters.first.config.shared_receive_queue.into(),
             qp_num: pair.endpoint().number,
         }
     }
@@ -352,6 +372,7 @@ impl Session<'_> {
     unsafe fn enter(&mut self, index: usize, id: *mut rdma_cm_id, states: &[State]) -> Result<()> {
         let fetch = self.channel.cm.rdma_init_qp_attr.ok_or_else(too_old)?;
         let Unconnected { pair, rank, .. } = &self.pairs[index];
+        let adapter = self.adapters.to(*rank);
         for &qp_state in states {
             let (mut attributes, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
             // SAFETY: the caller's promise, and both results are written through valid pointers.
@@ -359,13 +380,12 @@ impl Session<'_> {
             let mask = Mask(mask as u32);
             let Some(mut attributes) = attributes_for_step(attributes, mask) else { continue };
             attributes.qp_state = qp_state;
-            attributes.qp_access_flags = self.adapter.domain.remote_access().0;
+            attributes.qp_access_flags = adapter.domain.remote_access().0;
             attributes.max_dest_rd_atomic = pair.endpoint().reads;
             attributes.max_rd_atomic = pair.outstanding_reads();
             if mask & Mask::IBV_QP_PATH_MTU != Mask(0) {
-                attributes.path_mtu.0 =
-                    attributes.path_mtu.0.min(self.adapter.paths[rank].mtu_code().0);
-                let recorded = &mut self.adapter.description.mtu;
+                attributes.path_mtu.0 = attributes.path_mtu.0.min(adapter.paths[rank].mtu_code().0);
+                let recorded = &mut adapter.description.mtu;
                 *recorded = (*recorded).min(Some(mtu_bytes(attributes.path_mtu)));
             }
             pair.modify(attributes, mask, format_args!("rdma_cm's route to rank {rank}"))?;

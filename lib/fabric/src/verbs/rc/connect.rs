@@ -1,8 +1,9 @@
 //! Brings RC links up.
 
 use super::credits::{self, Credits};
-use super::{Link, RcTransport, ReceiveBacklog, cm};
+use super::{EXPOSING_PORTS, Link, RcTransport, ReceiveBacklog, cm};
 use crate::verbs::adapter::Adapter;
+use crate::verbs::adapters::Adapters;
 use crate::verbs::config::refuse_any;
 use crate::verbs::handle::unsupported;
 use crate::verbs::send_backlog::{ReadyPair, SendBacklog};
@@ -24,6 +25,8 @@ struct Offer {
     credit_counter: Option<Remote>,
     shared: bool,
     rdma_cm: bool,
+    /// The place of the link's port among its rank's.
+    port: usize,
 }
 
 /// A queue pair, and whom to connect it to.
@@ -31,6 +34,8 @@ pub(super) struct Unconnected {
     pub(super) pair: QueuePair<Reliable, Reset>,
     pub(super) rank: usize,
     pub(super) peer: Endpoint,
+    /// The place of the peer's port among its rank's.
+    pub(super) far_port: usize,
 }
 
 pub(super) fn connect(
@@ -39,34 +44,43 @@ pub(super) fn connect(
     peers: &[usize],
 ) -> Result<RcTransport> {
     config.check()?;
-    let mut adapter = Adapter::open::<Reliable>(config, mailbox, peers)?;
-    check(&adapter)?;
-    adapter.options.exact_lengths = true;
-    let parts = peers.iter().enumerate().map(|(link, &peer)| Parts::new(&mut adapter, link, peer));
+    let mut adapters = Adapters::open::<Reliable>(config, mailbox, peers)?;
+    for adapter in adapters.iter_mut() {
+        check(adapter)?;
+        adapter.options.exact_lengths = true;
+    }
+    if adapters.iter().any(|adapter| adapter.config.rdma_cm != adapters.first.config.rdma_cm) {
+        return Err(unsupported("some peers of this rank need iWARP, and others cannot use it")
+            .advise("Name devices of one kind with --device"));
+    }
+    let parts =
+        peers.iter().enumerate().map(|(link, &peer)| Parts::new(adapters.to(peer), link, peer));
     let mut parts = parts.collect::<Result<Vec<_>>>()?;
-    let offers = exchange(mailbox, peers, |link| parts[link].offer(&adapter.config))?;
+    let offers = exchange(mailbox, peers, |link| parts[link].offer(adapters.to(peers[link])))?;
 
     let mut unconnected = Vec::new();
     for ((parts, offer), &rank) in parts.iter_mut().zip(&offers).zip(peers) {
-        unconnected.extend(parts.pair_with(offer, rank, &adapter.config)?);
+        unconnected.extend(parts.pair_with(offer, rank, adapters.to(rank))?);
     }
-    let (connected, connections) = if adapter.config.rdma_cm {
-        cm::connect(&mut adapter, mailbox, unconnected).map(|(pairs, ids)| (pairs, Some(ids)))?
+    let (connected, connections) = if adapters.first.config.rdma_cm {
+        cm::connect(&mut adapters, mailbox, unconnected).map(|(pairs, ids)| (pairs, Some(ids)))?
     } else {
-        (unconnected.into_iter().map(|one| one.connect(&adapter)).collect::<Result<_>>()?, None)
+        let connected = unconnected.into_iter().map(|one| one.connect(&mut adapters));
+        (connected.collect::<Result<_>>()?, None)
     };
-    record(&mut adapter, &connected);
 
     let mut connected = connected.into_iter();
-    let links = parts.into_iter().zip(offers).map(|(parts, offer)| {
-        parts.into_link(connected.by_ref().take(offer.endpoints.len()).collect(), &offer, &adapter)
+    let links = parts.into_iter().zip(offers).zip(peers).map(|((parts, offer), &peer)| {
+        let pairs = connected.by_ref().take(offer.endpoints.len()).collect();
+        parts.into_link(pairs, &offer, adapters.to(peer))
     });
-    let links = links.collect::<Result<_>>()?;
+    let links = links.collect::<Result<Vec<_>>>()?;
+    record(&mut adapters.first, &links);
     barrier(mailbox, peers)?;
     Ok(RcTransport {
         links,
         busy: Vec::with_capacity(peers.len()),
-        adapter,
+        adapters,
         _connections: connections,
     })
 }
@@ -91,7 +105,7 @@ fn check(adapter: &Adapter) -> Result<()> {
     Ok(())
 }
 
-fn record(adapter: &mut Adapter, pairs: &[ReadyPair<Reliable>]) {
+fn record(adapter: &mut Adapter, links: &[Link]) {
     let Config { queue_pairs, shared_receive_queue, rdma_cm, credits, .. } = adapter.config;
     adapter.record("queue_pairs", queue_pairs.unwrap_or(1));
     adapter.record("shared_receive_queue", shared_receive_queue);
@@ -102,7 +116,12 @@ fn record(adapter: &mut Adapter, pairs: &[ReadyPair<Reliable>]) {
     }
     adapter.record(
         "outstanding_reads",
-        pairs.iter().map(ReadyPair::outstanding_reads).min().unwrap_or(0),
+        links
+            .iter()
+            .flat_map(|link| &link.pairs)
+            .map(ReadyPair::outstanding_reads)
+            .min()
+            .unwrap_or(0),
     );
     if shared_receive_queue && queue_pairs > Some(1) {
         let note = "To keep their order in a shared receive queue, only identical messages use several queue pairs at once.";
@@ -130,12 +149,13 @@ impl Parts {
         Ok(Self { pairs, shared, credit_counter })
     }
 
-    fn offer(&self, config: &Config) -> Offer {
+    fn offer(&self, adapter: &Adapter) -> Offer {
         Offer {
             endpoints: self.pairs.iter().map(QueuePair::endpoint).collect(),
             credit_counter: self.credit_counter.as_ref().map(Exposed::remote),
             shared: self.shared.is_some(),
-            rdma_cm: config.rdma_cm,
+            rdma_cm: adapter.config.rdma_cm,
+            port: adapter.domain.place,
         }
     }
 
@@ -143,11 +163,11 @@ impl Parts {
         &mut self,
         offer: &Offer,
         rank: usize,
-        config: &Config,
+        adapter: &Adapter,
     ) -> Result<Vec<Unconnected>> {
         let shape =
             |offer: &Offer| (offer.endpoints.len(), offer.credit_counter.is_some(), offer.rdma_cm);
-        if shape(offer) != shape(&self.offer(config)) {
+        if shape(offer) != shape(&self.offer(adapter)) {
             let cause =
                 format!("rank {rank} differs in its queue pairs, credits or use of rdma_cm");
             return Err(
@@ -156,14 +176,14 @@ impl Parts {
         }
         let pair_up = |(pair, &peer): (QueuePair<Reliable, Reset>, &Endpoint)| {
             let most = pair.outstanding_reads().min(peer.reads);
-            let reads = config.outstanding_reads.unwrap_or(most);
+            let reads = adapter.config.outstanding_reads.unwrap_or(most);
             if reads > most {
                 let cause = format!(
                     "{reads} outstanding reads are more than this device and rank {rank}'s allow"
                 );
                 return Err(unsupported(cause).advise(format_args!("Use at most {most}")));
             }
-            Ok(Unconnected { pair, rank, peer: Endpoint { reads, ..peer } })
+            Ok(Unconnected { pair, rank, peer: Endpoint { reads, ..peer }, far_port: offer.port })
         };
         self.pairs.drain(..).zip(&offer.endpoints).map(pair_up).collect()
     }
@@ -186,13 +206,14 @@ impl Parts {
             credits.is_some(),
         );
         let receives = ReceiveBacklog::new(self.shared, adapter.receive_depth);
-        Ok(Link { pairs, sends, receives, credits, is_busy: false })
+        let key_shift = u32::BITS * (offer.port % EXPOSING_PORTS) as u32;
+        Ok(Link { pairs, sends, receives, credits, key_shift, is_busy: false })
     }
 }
 
 impl Unconnected {
-    fn connect(self, adapter: &Adapter) -> Result<ReadyPair<Reliable>> {
-        let path = &adapter.paths[&self.rank];
+    fn connect(self, adapters: &mut Adapters) -> Result<ReadyPair<Reliable>> {
+        let path = &adapters.to(self.rank).paths[&self.rank];
         self.pair.init(path)?.ready_to_receive(path, self.peer)?.ready_to_send()
     }
 }

@@ -1,11 +1,11 @@
 //! The transport over reliable connections.
 
-mod cm;
+pub(super) mod cm;
 mod connect;
 mod credits;
 mod receive_backlog;
 
-use super::adapter::Adapter;
+use super::adapters::Adapters;
 use super::handle::unsupported;
 use super::request::{Request, Verb};
 use super::send_backlog::{ReadyPair, SendBacklog};
@@ -18,12 +18,15 @@ use crate::{
 use credits::Credits;
 use receive_backlog::ReceiveBacklog;
 
+/// A remote key has room for the keys of this many ports.
+const EXPOSING_PORTS: usize = 2;
+
 /// Messages and one-sided operations over RC queue pairs. See the [module](super) for an example.
 pub struct RcTransport {
     links: Vec<Link>,
     /// The links that have something to post. Polls look at no others.
     busy: Vec<usize>,
-    adapter: Adapter,
+    adapters: Adapters,
     _connections: Option<cm::Connections>,
 }
 
@@ -32,6 +35,8 @@ struct Link {
     sends: SendBacklog,
     receives: ReceiveBacklog,
     credits: Option<Box<Credits>>,
+    /// Where a remote key has the key of the peer's port.
+    key_shift: u32,
     is_busy: bool,
 }
 
@@ -90,6 +95,19 @@ impl RcTransport {
         Ok(())
     }
 
+    fn expose_as(&self, buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
+        let Adapters { first, further } = &self.adapters;
+        match &further[..] {
+            [] => first.domain.expose(buffer, options),
+            [second] => first.domain.expose_with(&second.domain, buffer, options),
+            _ => Err(unsupported(format_args!(
+                "one-sided operations can use {EXPOSING_PORTS} ports of a rank, and its peers need {}",
+                further.len() + 1
+            ))
+            .advise("Use sends, or fewer hosts")),
+        }
+    }
+
     /// Reads and writes credits after a post, on a link that has them.
     #[inline(never)]
     fn update_credits(&mut self, index: usize) -> Result<()> {
@@ -140,15 +158,15 @@ impl Transport for RcTransport {
     }
 
     fn describe(&self) -> Description {
-        self.adapter.description.clone()
+        self.adapters.describe()
     }
 
     fn allocate_unregistered(&mut self, len: usize) -> Result<Buffer> {
-        self.adapter.map(len)
+        self.adapters.first.map(len)
     }
 
     fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
-        self.adapter.domain.register(buffer, self.adapter.memory)
+        self.adapters.register(buffer)
     }
 
     #[inline]
@@ -156,8 +174,8 @@ impl Transport for RcTransport {
         if !self.busy.is_empty() {
             self.resume(false)?;
         }
-        let Self { links, busy, adapter, .. } = self;
-        adapter.completions.poll(|completion| {
+        let Self { links, busy, adapters, .. } = self;
+        adapters.poll(|completion| {
             let link = &mut links[completion.tag()];
             if link.sends.is_waiting() || link.receives.is_waiting() {
                 link.mark_busy(completion.tag(), busy);
@@ -200,7 +218,7 @@ unsafe impl Messaging for RcTransport {
 
 impl Rma for RcTransport {
     fn expose(&mut self, buffer: Buffer) -> Result<Exposed> {
-        self.adapter.domain.expose(buffer, self.adapter.memory)
+        self.expose_as(buffer, self.adapters.first.memory)
     }
 
     #[inline]
@@ -212,6 +230,7 @@ impl Rma for RcTransport {
         burst: Burst,
         remote: &Remote,
     ) -> Result<Sent> {
+        let remote = &Remote { key: remote.key >> self.link(link)?.key_shift, ..*remote };
         self.submit(link, buffer, burst.count, |pairs| {
             if matches!(access, Access::CompareSwap { .. }) && pairs.len() > 1 {
                 return Err(unsupported(
@@ -223,18 +242,18 @@ impl Rma for RcTransport {
     }
 
     fn complete_writes_have_arrived(&self) -> bool {
-        self.adapter.port.network != Network::Iwarp
+        self.adapters.first.port.network != Network::Iwarp
     }
 
     fn expose_for_polling(&mut self, buffer: Buffer) -> Result<Exposed> {
-        let ordered = MemoryOptions { relaxed_ordering: false, ..self.adapter.memory };
-        self.adapter.domain.expose(buffer, ordered)
+        let ordered = MemoryOptions { relaxed_ordering: false, ..self.adapters.first.memory };
+        self.expose_as(buffer, ordered)
     }
 
     fn longest_polled_write(&self, link: usize) -> usize {
         match self.links.get(link) {
             // A write raises no completion event, so a caller that polled would sleep through it.
-            _ if self.adapter.config.events => 0,
+            _ if self.adapters.first.config.events => 0,
             Some(link) if link.pairs.iter().all(ReadyPair::writes_arrive_in_order) => usize::MAX,
             // One aligned word is written whole, and so needs no order.
             _ => size_of::<u64>(),

@@ -60,7 +60,8 @@ impl ReceiveBacklog {
         buffer: &Lent,
         burst: Burst,
     ) -> Result<u64> {
-        let span = Span::new(buffer, burst, pairs[0].limits().max_message)?;
+        let limits = pairs[0].limits();
+        let span = Span::new(buffer, burst, limits.max_message, limits.place)?;
         self.accepted = self.accepted.saturating_add(burst.count);
         match only_queue(pairs) {
             _ if burst.count == 0 => {}
