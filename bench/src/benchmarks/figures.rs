@@ -1,18 +1,12 @@
 //! Every test's formula: from the ranks' times in one step to a round.
 
+use super::lateness::late_rank;
 use crate::catalog::{Op, Pattern, Style, Test};
-use crate::protocol::all_ranks::{Extremes, Operation, Work};
+use crate::protocol::all_ranks::{self, Method, OverlapFormula, Work};
 use crate::protocol::pair::{PairReply, Step, Timing};
-use fabbench_fabric::collective::{Algorithm, Collective};
-use fabbench_results::{Round, SampleKind, Samples, Traffic};
+use fabbench_fabric::collective::Collective;
+use fabbench_results::{Overlap, Round, SampleKind, Samples, Traffic};
 use std::time::Duration;
-
-/// A late rank stands out in this share of the iterations...
-const LATE_SHARE: f64 = 0.8;
-/// ...and its mean differs from the median rank's by this factor, which is more than the extra hop
-/// that some algorithms give some ranks.
-const LATE_FACTOR: f64 = 2.0;
-const LEAST_SAMPLES_FOR_LATENESS: u64 = 10;
 
 fn traffic(messages: u128, size: usize) -> Option<Traffic> {
     Some(Traffic { bytes: messages * size as u128, messages })
@@ -49,53 +43,68 @@ pub fn pair(test: &Test, op: Op, step: &Step, replies: &[PairReply]) -> Round {
     round
 }
 
-/// `own_nanos` is the sum of each rank's own iterations.
-pub fn all_ranks(work: &Work, extremes: Extremes, own_nanos: &[u64]) -> Round {
+/// `timings` are in the order of the ranks. `links_alike` unless only some of them share a host.
+pub fn all_ranks(work: &Work, mut timings: Vec<all_ranks::Timing>, links_alike: bool) -> Round {
+    let extremes = timings[0].extremes.take().expect("rank 0 is the root of the reduction");
+    let own_nanos = Vec::from_iter(timings.iter().map(|timing| timing.own_nanos));
     let iterations = extremes.slowest.count();
-    let (nanos, traffic, late_rank, divisor) = match work {
-        // Algorithm bandwidth is the call's volume over the slowest ranks' times.
+    let divisor = if let Work::Exchange(exchange) = work { exchange.pattern.divisor() } else { 1 };
+    let mean = |nanos: u64| nanos as f64 * 1e3 / (iterations * divisor) as f64;
+    let mut round = Round::new(extremes.slowest.clone());
+    round.rank_mean_picos = own_nanos.iter().copied().map(mean).collect();
+    match work {
         Work::Collective(operation) => {
-            let moves_data = operation.call.collective != Collective::Barrier;
-            let traffic = traffic(iterations.into(), work.volume()).filter(|_| moves_data);
-            let nanos = (extremes.slowest.sum_picos() / 1000) as u64;
-            (nanos, traffic, late_rank(operation, &extremes, own_nanos), 1)
+            let late = late_rank(operation, &extremes, &own_nanos, links_alike);
+            round.late_rank = late.map(|rank| rank as u32);
+            match operation.method {
+                // Algorithm bandwidth is the call's volume over the iterations' times.
+                Method::CommonStart => {
+                    let moves_data = operation.call.collective != Collective::Barrier;
+                    round.traffic =
+                        traffic(iterations.into(), work.volume()).filter(|_| moves_data);
+                    round.elapsed = Duration::from_nanos((round.samples.sum_picos() / 1000) as u64);
+                    round.late_starts = Some(extremes.times_started_late.iter().sum());
+                    let errors = timings.iter().filter_map(|timing| timing.clock_error_nanos);
+                    round.clock_error_picos = errors.reduce(f64::max).map(|nanos| nanos * 1e3);
+                }
+                Method::AfterBarrier => {}
+                Method::NonBlocking(formula) => add_overlap(&mut round, formula, &timings, mean),
+            }
         }
         // IMB divides by the longest of the ranks' total times. IMB-MPI1 counts what one rank sends
         // and receives, and IMB-P2P what all ranks send.
         Work::Exchange(exchange) => {
-            let (pattern, longest) =
-                (exchange.pattern, own_nanos.iter().copied().max().unwrap_or(0));
-            let counted = if pattern.counts_whole_job() { exchange.ranks } else { 2 };
-            let messages = u128::from(iterations) * (counted * pattern.messages()) as u128;
-            (longest, traffic(messages, exchange.size), None, pattern.divisor())
+            let counted = if exchange.pattern.counts_whole_job() { exchange.ranks } else { 2 };
+            let messages = u128::from(iterations) * (counted * exchange.pattern.messages()) as u128;
+            round.traffic = traffic(messages, exchange.size);
+            round.elapsed = Duration::from_nanos(own_nanos.iter().copied().max().unwrap_or(0));
         }
-    };
-    let mean = |&nanos: &u64| nanos as f64 * 1e3 / (iterations * divisor) as f64;
-    Round {
-        elapsed: Duration::from_nanos(nanos),
-        traffic,
-        late_rank: late_rank.map(|rank| rank as u32),
-        rank_mean_picos: own_nanos.iter().map(mean).collect(),
-        ..Round::new(extremes.slowest)
     }
+    round
 }
 
-/// The rank that keeps delaying the others.
-///
-/// One that finishes late takes longest. One that starts late is the fastest, as it alone never
-/// waits. With two ranks these look alike, and in a tree they follow from a rank's place.
-fn late_rank(operation: &Operation, extremes: &Extremes, own_nanos: &[u64]) -> Option<usize> {
-    let (call, samples) = (operation.call, extremes.slowest.count());
-    let symmetric = !call.collective.has_root() && operation.algorithm != Algorithm::Binomial;
-    let all_talk = call.collective == Collective::Barrier || call.size > 0;
-    if !symmetric || !all_talk || call.ranks < 3 || samples < LEAST_SAMPLES_FOR_LATENESS {
-        return None;
+/// OSU averages each time over the ranks. IMB takes all three from the rank that took longest overall.
+fn add_overlap(
+    round: &mut Round,
+    formula: OverlapFormula,
+    timings: &[all_ranks::Timing],
+    mean: impl Fn(u64) -> f64,
+) {
+    let times = timings.iter().filter_map(|timing| {
+        let with = timing.overlapped?;
+        Some([timing.own_nanos, with.compute_nanos, with.overall_nanos].map(&mean))
+    });
+    let [pure, compute, overall] = match formula {
+        OverlapFormula::Osu => {
+            let sum = |index: usize| times.clone().map(|times| times[index]).sum::<f64>();
+            [0, 1, 2].map(|index| sum(index) / timings.len() as f64)
+        }
+        OverlapFormula::Imb => times.max_by(|a, b| a[2].total_cmp(&b[2])).unwrap_or_default(),
+    };
+    if formula == OverlapFormula::Imb {
+        round.rank_mean_picos = vec![pure];
     }
-    let median = *own_nanos.to_vec().select_nth_unstable(own_nanos.len() / 2).1;
-    let ratio = |rank: usize| own_nanos[rank] as f64 / median as f64;
-    let usual =
-        |times: &[u64]| times.iter().position(|&times| times as f64 >= LATE_SHARE * samples as f64);
-    let finishes_late = usual(&extremes.times_slowest).filter(|&rank| ratio(rank) >= LATE_FACTOR);
-    finishes_late
-        .or(usual(&extremes.times_fastest).filter(|&rank| ratio(rank) <= 1.0 / LATE_FACTOR))
+    let whole = if formula == OverlapFormula::Imb { pure.max(compute) } else { pure };
+    let hidden_share = ((pure + compute - overall) / whole).clamp(0.0, 1.0);
+    round.overlap = Some(Overlap { overall_picos: overall, compute_picos: compute, hidden_share });
 }

@@ -1,11 +1,12 @@
 //! The benchmarks, in two timing engines, and the conformance checks.
 //!
-//! In [`pair`], one rank of each pair times the exchange. In [`all_ranks`], every rank times itself
-//! and the slowest counts. Each has a launcher's side, which the driver runs, and a rank's side.
+//! In [`pair`], one rank of each pair times the exchange. In [`all_ranks`], an iteration lasts until
+//! its last rank ends. Each has a launcher's side, which the driver runs, and a rank's side.
 
 pub mod all_ranks;
 pub mod checks;
 pub mod figures;
+mod lateness;
 pub mod layout;
 pub mod pair;
 

@@ -35,6 +35,8 @@ pub enum Shape {
     Exchange(ExchangePattern),
     /// All ranks in one collective call, which is a test of `coll`.
     Collective(Collective),
+    /// The same, started without waiting for it.
+    NonBlocking(Collective),
 }
 
 /// Whose window, counts and default sizes a test uses.
@@ -122,14 +124,20 @@ pub const P2P_TESTS: &[Test] = {
     ]
 };
 
-/// The tests of `coll`: each collective under our name, OSU's and IMB's.
-pub static COLLECTIVES: LazyLock<Vec<[Test; 3]>> = LazyLock::new(|| {
+/// The tests of `coll`: each collective under our name, OSU's and IMB's, and then its non-blocking
+/// form under OSU's and IMB's.
+pub static COLLECTIVES: LazyLock<Vec<[Test; 5]>> = LazyLock::new(|| {
     let named = |collective: Collective| {
-        let (own, joined) = (collective.name(), collective.name().replace('-', "_"));
-        let (osu, imb) = (format!("osu_{joined}"), joined[..1].to_uppercase() + &joined[1..]);
-        [(own, Style::Own), (osu.leak(), Style::Osu), (imb.leak(), Style::Imb)].map(
-            |(name, style)| test(name, Pattern::PingPing, Shape::Collective(collective), style, ""),
-        )
+        let joined = collective.name().replace('-', "_");
+        let (blocking, started) = (Shape::Collective(collective), Shape::NonBlocking(collective));
+        [
+            (collective.name().to_owned(), blocking, Style::Own),
+            (format!("osu_{joined}"), blocking, Style::Osu),
+            (joined[..1].to_uppercase() + &joined[1..], blocking, Style::Imb),
+            (format!("osu_i{joined}"), started, Style::Osu),
+            (format!("I{joined}"), started, Style::Imb),
+        ]
+        .map(|(name, shape, style)| test(name.leak(), Pattern::PingPing, shape, style, ""))
     };
     Collective::ALL.map(named).into()
 });
@@ -170,7 +178,10 @@ impl Test {
     }
 
     pub fn collective(&self) -> Option<Collective> {
-        if let Shape::Collective(collective) = self.shape { Some(collective) } else { None }
+        match self.shape {
+            Shape::Collective(collective) | Shape::NonBlocking(collective) => Some(collective),
+            _ => None,
+        }
     }
 
     /// OSU and IMB give the vector forms of collectives equal blocks.
@@ -257,6 +268,7 @@ mod tests {
             ("ALLREDUCE", "Allreduce"),
             ("reduce_scatter", "Reduce_scatter"),
             ("OSU-Reduce-Scatter", "osu_reduce_scatter"),
+            ("iallreduce", "Iallreduce"),
         ] {
             assert_eq!(found(word).name, name);
         }

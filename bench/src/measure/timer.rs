@@ -125,6 +125,16 @@ impl Timer {
         (((time.as_nanos() * 1000) << SCALE_SHIFT) / u128::from(self.picos_per_tick)) as u64
     }
 
+    /// Rounded to the nearest.
+    pub fn nanos(&self, ticks: u64) -> u64 {
+        ((((u128::from(ticks) * u128::from(self.picos_per_tick)) >> SCALE_SHIFT) + 500) / 1000)
+            as u64
+    }
+
+    pub fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed
+    }
+
     pub fn samples(&self) -> Samples {
         self.recorder.samples()
     }

@@ -15,7 +15,28 @@ pub struct Operation {
     #[serde(flatten)]
     pub call: Call,
     pub algorithm: Algorithm,
+    pub method: Method,
     pub verify: Verify,
+}
+
+/// How a collective is timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    /// From an instant that the ranks agree on, until the last of them ends.
+    CommonStart,
+    /// Each rank times itself after a barrier, as in OSU and IMB.
+    AfterBarrier,
+    /// The same with a start and a wait, and then again with computation between the two.
+    NonBlocking(OverlapFormula),
+}
+
+/// Whose definition of overlap applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OverlapFormula {
+    Osu,
+    Imb,
 }
 
 /// One exchange pattern at one size.
@@ -97,23 +118,35 @@ pub struct Step {
 }
 
 /// One rank's times in one step.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Timing {
     /// The sum of its own iterations.
     pub own_nanos: u64,
     /// From the first iteration to the last, with all that lies between them.
     pub wall_nanos: u64,
+    /// With a common start: the most by which its clock was found wrong.
+    pub clock_error_nanos: Option<f64>,
+    pub overlapped: Option<Overlapped>,
     /// From rank 0 only.
     pub extremes: Option<Extremes>,
+}
+
+/// The sums over a non-blocking collective's iterations with computation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Overlapped {
+    pub overall_nanos: u64,
+    pub compute_nanos: u64,
 }
 
 /// The slowest and the fastest rank, iteration by iteration.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Extremes {
-    /// The slowest rank's time in each iteration.
+    /// Each iteration's time: the slowest rank's, or from the first start to the last end.
     pub slowest: Samples,
-    /// For each rank, the iterations in which it took longest.
+    /// For each rank, the iterations in which it ended last.
     pub times_slowest: Vec<u64>,
     /// For each rank, the iterations in which it was fastest.
     pub times_fastest: Vec<u64>,
+    /// For each rank, the iterations that started late with it as the last.
+    pub times_started_late: Vec<u64>,
 }

@@ -4,6 +4,7 @@ use crate::support::{Ended, run_on_model};
 use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
 use fabbench_model::{Fabric, Fault, Host};
 use fabbench_results::Row;
+use std::time::Duration;
 
 fn on_three_hosts(arguments: &str, fault: Option<Fault>) -> (Ended, Fabric) {
     let host = |name| fault.into_iter().fold(Host::new(name), Host::fault);
@@ -88,4 +89,30 @@ fn the_launchers_messages_for_an_alltoall_grow_with_the_ranks_and_not_the_pairs(
     let ((few, _), (many, forwarded)) = (count(6), count(18));
     assert!(many <= 3 * few, "{few} messages for 6 ranks, and {many} for 18");
     assert_eq!(forwarded, 0);
+}
+
+/// Each row's minimum and median, in crossings of a link with this delay each way.
+fn crossings(delay: Duration, arguments: &str) -> Vec<(Row, [f64; 2])> {
+    let hosts = ["a", "b"].map(|name| Host::new(name).timed(400, delay));
+    let (ended, fabric) = run_on_model(hosts, &format!("coll --hosts a,b --rounds 1 {arguments}"));
+    fabric.report().assert_clean();
+    let in_delays = |micros: Option<f64>| micros.unwrap() / delay.as_micros() as f64;
+    let with_figures = |row: Row| (row.clone(), [row.min_us, row.p50_us].map(in_delays));
+    ended.rows().into_iter().map(with_figures).collect()
+}
+
+#[test]
+fn a_broadcast_on_a_long_link_takes_at_least_its_delay() {
+    let (row, [least, _]) =
+        &crossings(Duration::from_millis(30), "--test bcast --sizes 8 --iters 3")[0];
+    assert!(*least > 0.75 && row.clock_error_us.is_some(), "{row:?}");
+}
+
+#[test]
+#[ignore = "long: needs an idle machine"]
+fn every_small_collective_of_two_ranks_takes_one_crossing() {
+    for (row, figures) in crossings(Duration::from_millis(3), "--test all --sizes 8,1K --iters 20")
+    {
+        assert!(figures.iter().all(|figure| (figure - 1.0).abs() < 0.05), "{row:?}");
+    }
 }

@@ -1,7 +1,7 @@
 use crate::support::{FABBENCH, fabbench, has_library, has_psm2, placeholder, run};
 use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
 use fabbench_mockhost::MockHost;
-use fabbench_results::Row;
+use fabbench_results::{Row, Run};
 use fabbench_testkit::require;
 use std::process::Command;
 
@@ -84,6 +84,30 @@ fn other_tools_names_bring_their_counts_and_their_layouts() {
         )));
         assert_eq!(Vec::from_iter(ended.rows().iter().flat_map(|row| row.samples)), counts);
         assert_eq!(ended.output.stdout.matches(title).count(), 1, "{}", ended.output);
+        for row in ended.rows() {
+            assert_eq!([row.min_us, row.p50_us, row.p99_us, row.max_us], [None; 4]);
+            assert!(row.mean_us.is_some() && row.mean_us == row.rank_avg_us, "{row:?}");
+        }
+    }
+}
+
+#[test]
+fn non_blocking_collectives_are_verified_and_their_output_reads_back_as_a_log() {
+    for (tests, format) in [("osu_ialltoall,osu_ibarrier", "osu"), ("Ireduce,Ibarrier", "imb")] {
+        let ended = run(&mut fabbench(&format!(
+            "coll --ranks 3 --test {tests} --sizes 5000 --iters 4 --verify all --format {format}"
+        )));
+        let log = Run::open(&ended.folder.path().join("stdout")).unwrap().rows;
+        assert_eq!(log.len(), 2, "{}", ended.output);
+        for (read, row) in log.iter().zip(ended.rows()) {
+            assert_eq!(read.test, row.test);
+            let figures =
+                |row: &Row| [row.mean_us, row.compute_us, row.overall_us, row.overlap_pct];
+            for (read, saved) in figures(read).into_iter().zip(figures(&row)) {
+                assert!((read.unwrap() - saved.unwrap()).abs() < 0.011, "{}", ended.output);
+            }
+            assert!(row.overall_us >= row.compute_us, "{row:?}");
+        }
     }
 }
 

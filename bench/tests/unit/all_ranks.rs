@@ -7,7 +7,9 @@ use crate::benchmarks::figures;
 use crate::catalog::exchange::ExchangePattern;
 use crate::measure::payload::Verify;
 use crate::measure::timer::Timer;
-use crate::protocol::all_ranks::{Exchange, Operation, Plan, Step, Timing, Work};
+use crate::protocol::all_ranks::{
+    Exchange, Method, Operation, OverlapFormula, Overlapped, Plan, Step, Timing, Work,
+};
 use crate::protocol::pair::{Addresses, Handling};
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Executor, InProgress, Schedule};
 use fabbench_fabric::shm::{self, Shm};
@@ -21,21 +23,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-/// The figures of 100 iterations, each of which takes `nanos(rank, iteration)` on each rank.
-fn made_up(work: Work, ranks: usize, divisor: u64, nanos: fn(usize, u64) -> u64) -> Round {
-    let (mut output, mut own_nanos) = ([i64::MIN; 200], Vec::new());
+/// The replies after 100 iterations, each of which takes `nanos(rank, iteration)` on each rank.
+fn timings(ranks: usize, divisor: u64, nanos: fn(usize, u64) -> u64) -> Vec<Timing> {
+    const BYTES: usize = 100 * extremes::ENTRY_BYTES;
+    let (mut output, mut timings) = ([i64::MIN; BYTES / 8], Vec::new());
     for rank in 0..ranks {
         let times: Vec<u64> = (0..100).map(|iteration| nanos(rank, iteration)).collect();
-        own_nanos.push(times.iter().sum());
-        let mut input = [0; 1600];
-        extremes::encode(rank, &times, &mut input);
+        timings.push(Timing { own_nanos: times.iter().sum(), ..Timing::default() });
+        let mut input = [0; BYTES];
+        extremes::encode(rank, &times, &[], &mut input);
         for (most, &entry) in output.iter_mut().zip(input.as_chunks().0) {
             *most = i64::from_ne_bytes(entry).max(*most);
         }
     }
     let mut collector = Collector::new(ranks, divisor);
     collector.add(output.map(i64::to_ne_bytes).as_flattened(), 100);
-    figures::all_ranks(&work, collector.finish(), &own_nanos)
+    timings[0].extremes = Some(collector.finish());
+    timings
+}
+
+fn made_up(work: Work, ranks: usize, divisor: u64, nanos: fn(usize, u64) -> u64) -> Round {
+    figures::all_ranks(&work, timings(ranks, divisor, nanos), true)
 }
 
 type Loop = fn(&mut Runner<Instrumented>, &Step) -> Result<Timing>;
@@ -57,11 +65,8 @@ fn run_step(run: Loop, work: Work, samples: u64, lost_size: Option<usize>) -> Re
     });
     results
         .retain(|result| !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
-    let (mut timings, allocations): (Vec<_>, Vec<u64>) =
-        results.into_iter().collect::<Result<_>>()?;
-    let own_nanos = Vec::from_iter(timings.iter().map(|timing| timing.own_nanos));
-    let round = figures::all_ranks(&work, timings.remove(0).extremes.unwrap(), &own_nanos);
-    Ok((round, allocations.iter().sum()))
+    let (timings, allocations): (Vec<_>, Vec<u64>) = results.into_iter().collect::<Result<_>>()?;
+    Ok((figures::all_ranks(&work, timings, true), allocations.iter().sum()))
 }
 
 fn samples_of(work: Work, samples: u64, lost_size: Option<usize>) -> Result<u64> {
@@ -146,18 +151,23 @@ unsafe impl Messaging for Instrumented {
     }
 }
 
-fn operation(collective: Collective, ranks: usize, verify: Verify) -> Work {
+pub fn operation(collective: Collective, ranks: usize, verify: Verify) -> Operation {
     let call = Call::new(collective, ranks, 1000);
-    Work::Collective(Operation { call, algorithm: Algorithm::auto(&call), verify })
+    Operation { call, algorithm: Algorithm::auto(&call), method: Method::CommonStart, verify }
+}
+
+fn after_barrier(collective: Collective, ranks: usize, verify: Verify) -> Work {
+    let method = Method::AfterBarrier;
+    Work::Collective(Operation { method, ..operation(collective, ranks, verify) })
 }
 
 fn late(collective: Collective, time: fn(usize, u64) -> u64) -> Option<u32> {
-    made_up(operation(collective, 5, Verify::Ends), 5, 1, time).late_rank
+    made_up(after_barrier(collective, 5, Verify::Ends), 5, 1, time).late_rank
 }
 
 #[test]
 fn a_stall_that_moves_between_ranks_is_in_every_sample_though_means_hide_it() {
-    let work = operation(Collective::Allreduce, 4, Verify::Ends);
+    let work = Work::Collective(operation(Collective::Allreduce, 4, Verify::Ends));
     let moving = |rank, iteration| if iteration as usize % 4 == rank { 5000 } else { 1000 };
     let series = Series { test: "allreduce".into(), ranks: 4, ..Series::default() };
     let row = Row::of(&series, &[made_up(work, 4, 1, moving)]);
@@ -165,6 +175,27 @@ fn a_stall_that_moves_between_ranks_is_in_every_sample_though_means_hide_it() {
     assert_eq!([row.rank_min_us, row.rank_avg_us, row.rank_max_us], [Some(2.0); 3]);
     assert_eq!((row.bandwidth_mb_s, row.bus_bandwidth_mb_s), (Some(200.0), Some(300.0)));
     assert_eq!(row.late_rank, None);
+}
+
+#[test]
+fn overlap_is_of_the_ranks_averages_in_osu_and_of_the_longest_rank_in_imb() {
+    for (formula, figures) in
+        [(OverlapFormula::Osu, [3.0, 4.0, 5.5, 50.0]), (OverlapFormula::Imb, [4.0, 5.0, 8.0, 20.0])]
+    {
+        let mut timings = timings(2, 1, |rank, _| [2000, 4000][rank]);
+        for (timing, [compute, overall]) in timings.iter_mut().zip([[3, 3], [5, 8]]) {
+            let [compute_nanos, overall_nanos] = [compute * 100_000, overall * 100_000];
+            timing.overlapped = Some(Overlapped { compute_nanos, overall_nanos });
+        }
+        let method = Method::NonBlocking(formula);
+        let work = Operation { method, ..operation(Collective::Bcast, 2, Verify::Off) };
+        let round = figures::all_ranks(&Work::Collective(work), timings, true);
+        let row = Row::of(&Series { rank_means_only: true, ..Series::default() }, &[round]);
+        assert_eq!(
+            [row.mean_us, row.compute_us, row.overall_us, row.overlap_pct],
+            figures.map(Some)
+        );
+    }
 }
 
 #[test]
@@ -184,7 +215,7 @@ fn a_small_lag_one_long_stall_or_a_roots_work_is_not_lateness() {
 #[test]
 fn a_lost_message_fails_a_collective_unless_checks_are_off() {
     for (verify, passes) in [(Verify::Off, true), (Verify::Ends, false), (Verify::All, false)] {
-        let work = operation(Collective::Alltoall, 3, verify);
+        let work = after_barrier(Collective::Alltoall, 3, verify);
         assert_eq!(samples_of(work, 5, None).unwrap(), 5);
         match samples_of(work, 5, Some(1000)) {
             Ok(_) => assert!(passes),
@@ -251,8 +282,8 @@ fn a_sample_holds_the_slowest_ranks_own_sends_and_no_iteration_allocates() {
     use ExchangePattern::{Corandom, Exchange, Replace, Sendrecv, Unirandom};
     let mut cases = vec![
         // The root sends twice, and the barriers' sends are in no sample.
-        (operation(Collective::Bcast, 3, Verify::Ends), Some(2e6)),
-        (operation(Collective::Alltoall, 3, Verify::Ends), Some(2e6)),
+        (after_barrier(Collective::Bcast, 3, Verify::Ends), Some(2e6)),
+        (after_barrier(Collective::Alltoall, 3, Verify::Ends), Some(2e6)),
     ];
     for verify in [Verify::Ends, Verify::All] {
         for (pattern, picos) in [(Sendrecv, 1e6), (Exchange, 2e6), (Replace, 1e6), (Corandom, 1e6)]
@@ -307,7 +338,7 @@ fn an_outside_librarys_collective_is_timed_until_it_tests_complete_and_is_verifi
         Work::Collective(operation) => collective::run::<_, Library>(runner, operation, step),
         Work::Exchange(_) => unreachable!(),
     };
-    let step = |verify| run_step(run, operation(Collective::Allreduce, 3, verify), 5, None);
+    let step = |verify| run_step(run, after_barrier(Collective::Allreduce, 3, verify), 5, None);
     assert_eq!(step(Verify::Off).unwrap().0.samples.mean_picos(), Some(3e6));
     // It has moved no data.
     assert_eq!(step(Verify::Ends).err().map(|error| error.kind()), Some(ErrorKind::Corrupt));

@@ -1,6 +1,7 @@
 //! Tests that need the binary's own modules. They are compiled as a part of it.
 
 mod all_ranks;
+mod common_start;
 mod datagrams;
 mod imports;
 mod manual;

@@ -56,6 +56,19 @@ pub(crate) const TESTS: &[Test] = &[
     test("reduce-scatter", Operation, "osu_reduce_scatter", "Reduce_scatter Latency", "Reduce_scatter"),
     test("alltoall", Operation, "osu_alltoall", "All-to-All Personalized Exchange Latency", "Alltoall"),
     test("alltoallv", Operation, "osu_alltoallv", "All-to-Allv Personalized Exchange Latency", "Alltoallv"),
+    test("ibarrier", Operation, "osu_ibarrier", "Non-blocking Barrier Latency", "Ibarrier"),
+    test("ibcast", Operation, "osu_ibcast", "Non-blocking Broadcast Latency", "Ibcast"),
+    test("ireduce", Operation, "osu_ireduce", "Non-blocking Reduce Latency", "Ireduce"),
+    test("iallreduce", Operation, "osu_iallreduce", "Non-blocking Allreduce Latency", "Iallreduce"),
+    test("igather", Operation, "osu_igather", "Non-blocking Gather Latency", "Igather"),
+    test("igatherv", Operation, "osu_igatherv", "Non-blocking Gatherv Latency", "Igatherv"),
+    test("iscatter", Operation, "osu_iscatter", "Non-blocking Scatter Latency", "Iscatter"),
+    test("iscatterv", Operation, "osu_iscatterv", "Non-blocking Scatterv Latency", "Iscatterv"),
+    test("iallgather", Operation, "osu_iallgather", "Non-blocking Allgather Latency", "Iallgather"),
+    test("iallgatherv", Operation, "osu_iallgatherv", "Non-blocking Allgatherv Latency", "Iallgatherv"),
+    test("ireduce-scatter", Operation, "osu_ireduce_scatter", "Non-blocking Reduce_scatter Latency", "Ireduce_scatter"),
+    test("ialltoall", Operation, "osu_ialltoall", "Non-blocking All-to-All Latency", "Ialltoall"),
+    test("ialltoallv", Operation, "osu_ialltoallv", "Non-blocking All-to-Allv Personalized Exchange Latency", "Ialltoallv"),
 ];
 
 /// Looks a test up under any tool's name, in any letter case.

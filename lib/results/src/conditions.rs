@@ -78,6 +78,8 @@ conditions! {
         BuffersTouched = "buffers-touched", "buffers touched";
         /// Messages cycle through more memory than the caches hold.
         ColdCache = "cold-cache", "cold cache";
+        /// The ranks start each iteration at an agreed instant, and it lasts until the last one ends.
+        CommonStart = "common-start", "from a common start";
         /// The ranks of a collective have blocks of different sizes.
         UnevenBlocks = "uneven-blocks", "uneven blocks";
         /// Other links were measured at the same time.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{Round, Row, SampleKind, Samples, Series, catalog};
+use crate::{Overlap, Round, Row, SampleKind, Samples, Series, catalog};
 
 const PICOS_PER_MICRO: f64 = 1e6;
 const BYTES_PER_MB: f64 = 1e6;
@@ -15,10 +15,19 @@ impl Row {
     pub fn of(series: &Series, rounds: &[Round]) -> Self {
         let mut row = Self::named(series);
         row.rounds = Some(rounds.len() as u64);
-        row.set_times(rounds);
-        row.set_rates(series, rounds);
         row.set_rank_figures(rounds);
-        row.spread_pct = spread_pct(series.sample, rounds);
+        if series.rank_means_only {
+            row.samples = Some(rounds.iter().map(|round| round.samples.count()).sum());
+            row.mean_us = row.rank_avg_us;
+        } else {
+            row.set_times(rounds);
+        }
+        row.set_rates(series, rounds);
+        row.set_overlap(rounds);
+        row.spread_pct = spread_pct(series, rounds);
+        row.late_starts = rounds.iter().filter_map(|round| round.late_starts).reduce(|a, b| a + b);
+        let clock_errors = rounds.iter().filter_map(|round| round.clock_error_picos);
+        row.clock_error_us = clock_errors.reduce(f64::max).map(|picos| (picos / 1e3).ceil() / 1e3);
         row.lost = rounds.iter().filter_map(|round| round.lost).reduce(u64::saturating_add);
         row.cpu_pct =
             weighted_mean(rounds, |round| round.cpu_share).and_then(|share| tidy(share * 100.0));
@@ -78,6 +87,15 @@ impl Row {
             bus_factor(&series.test, series.ranks).and_then(|factor| tidy(mb_s * factor));
     }
 
+    fn set_overlap(&mut self, rounds: &[Round]) {
+        let mean = |figure: fn(Overlap) -> f64| {
+            weighted_mean(rounds, |round| round.overlap.map(figure)).and_then(tidy)
+        };
+        self.overall_us = mean(|overlap| overlap.overall_picos / PICOS_PER_MICRO);
+        self.compute_us = mean(|overlap| overlap.compute_picos / PICOS_PER_MICRO);
+        self.overlap_pct = mean(|overlap| overlap.hidden_share * 100.0);
+    }
+
     fn set_rank_figures(&mut self, rounds: &[Round]) {
         let ranks = rounds.iter().map(|round| round.rank_mean_picos.len()).max().unwrap_or(0);
         let means: Vec<f64> = (0..ranks)
@@ -100,13 +118,18 @@ pub(crate) struct RoundFigures {
     samples: u64,
     p50_us: Option<f64>,
     bandwidth_mb_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rank_avg_us: Option<f64>,
 }
 
 impl RoundFigures {
-    pub(crate) fn of(round: &Round) -> Self {
+    pub(crate) fn of(series: &Series, round: &Round) -> Self {
+        let (means, only_means) = (&round.rank_mean_picos, series.rank_means_only);
+        let average = means.iter().sum::<f64>() / means.len() as f64 / PICOS_PER_MICRO;
         Self {
             samples: round.samples.count(),
-            p50_us: micros(round.samples.percentile_picos(50.0)),
+            p50_us: micros(round.samples.percentile_picos(50.0)).filter(|_| !only_means),
+            rank_avg_us: tidy(average).filter(|_| only_means),
             bandwidth_mb_s: rates(std::slice::from_ref(round)).and_then(|(mb_s, _)| tidy(mb_s)),
         }
     }
@@ -139,11 +162,12 @@ fn rates(rounds: &[Round]) -> Option<(f64, f64)> {
     (seconds > 0.0).then(|| (bytes / seconds / BYTES_PER_MB, messages / seconds))
 }
 
-fn spread_pct(kind: SampleKind, rounds: &[Round]) -> Option<f64> {
-    let figures: Vec<f64> = (rounds.iter().map(RoundFigures::of))
-        .filter_map(|of| if kind == SampleKind::Window { of.bandwidth_mb_s } else { of.p50_us })
-        .collect();
-    range_pct(&figures)
+fn spread_pct(series: &Series, rounds: &[Round]) -> Option<f64> {
+    let main = |of: RoundFigures| match series.sample {
+        SampleKind::Window => of.bandwidth_mb_s,
+        _ => of.p50_us.or(of.rank_avg_us),
+    };
+    range_pct(&Vec::from_iter(rounds.iter().filter_map(|of| main(RoundFigures::of(series, of)))))
 }
 
 /// The range of several figures, over their mean.

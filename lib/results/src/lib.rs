@@ -50,7 +50,7 @@ pub use read::{Curve, Run, curves};
 pub use replace::replace_file;
 pub use row::Row;
 pub use samples::{Recorder, Samples};
-pub use series::{Round, SampleKind, Series, Traffic};
+pub use series::{Overlap, Round, SampleKind, Series, Traffic};
 pub use writer::RunWriter;
 
 /// The file of a run that holds one row per series.

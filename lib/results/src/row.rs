@@ -121,6 +121,14 @@ columns! {
     in_flight: Option<u64>,
     /// How much of a non-blocking collective was hidden behind computation.
     overlap_pct: Option<f64>,
+    /// From such a collective's start to its end, with the computation.
+    overall_us: Option<f64>,
+    /// That computation.
+    compute_us: Option<f64>,
+    /// Iterations in which a rank missed the common start.
+    late_starts: Option<u64>,
+    /// The most by which a rank's clock was found to differ from the common one.
+    clock_error_us: Option<f64>,
 }
 
 impl Row {

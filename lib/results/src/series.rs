@@ -33,7 +33,7 @@ pub enum SampleKind {
     RoundTrip,
     /// One window of a stream. Bandwidth is then the series' figure.
     Window,
-    /// One collective or ring step, on its slowest rank.
+    /// One collective or ring step, until its last rank ends.
     Operation,
 }
 
@@ -90,6 +90,19 @@ pub struct Series {
     pub verify: String,
     /// The most that the links can carry for this test (both ways, if it sends both ways).
     pub line_rate_gbit_s: Option<f64>,
+    /// Whether the ranks' means are the only true times, so that the samples are merely counted.
+    pub rank_means_only: bool,
+}
+
+/// A non-blocking collective's mean times with computation between its start and the wait for it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Overlap {
+    /// From the start to the end of the wait.
+    pub overall_picos: f64,
+    /// The computation.
+    pub compute_picos: f64,
+    /// How much of the collective the computation hid, from 0 to 1.
+    pub hidden_share: f64,
 }
 
 /// What arrived during a round.
@@ -126,6 +139,12 @@ pub struct Round {
     pub rank_mean_picos: Vec<f64>,
     /// A rank that was consistently late in this round.
     pub late_rank: Option<u32>,
+    /// With a common start: the iterations in which a rank missed it.
+    pub late_starts: Option<u64>,
+    /// With a common start: the most by which a rank's clock was found wrong.
+    pub clock_error_picos: Option<f64>,
+    /// For a non-blocking collective.
+    pub overlap: Option<Overlap>,
 }
 
 impl Round {
@@ -142,6 +161,9 @@ impl Round {
             idle: None,
             rank_mean_picos: Vec::new(),
             late_rank: None,
+            late_starts: None,
+            clock_error_picos: None,
+            overlap: None,
         }
     }
 }

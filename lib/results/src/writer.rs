@@ -88,11 +88,12 @@ impl RunWriter {
         let mut row = Row::of(series, rounds);
         let test = series.test.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         row.hlog_tag = format!("r{}-{test}-{}", self.rows, series.size_bytes);
-        let figures: Vec<_> = rounds.iter().map(RoundFigures::of).collect();
+        let figures: Vec<_> = rounds.iter().map(|round| RoundFigures::of(series, round)).collect();
         let entry = json!({ "hlog_tag": row.hlog_tag, "rounds": figures });
 
         // The row goes last: whenever the process dies, each row has its histograms.
-        self.histograms.append(|out| histogram_lines(out, &row.hlog_tag, rounds, self.started))?;
+        let sampled = if series.rank_means_only { &[] } else { rounds };
+        self.histograms.append(|out| histogram_lines(out, &row.hlog_tag, sampled, self.started))?;
         self.journal.append(|out| writeln!(out, "{entry}"))?;
         self.results.append(|out| csv_line(out, row.cells()))?;
         if self.synced.elapsed() >= SYNC_INTERVAL {

@@ -9,7 +9,9 @@ use crate::exit::{Failure, refuse_if};
 use crate::job::Job;
 use crate::measure::payload::Verify;
 use crate::output::Output;
-use crate::protocol::all_ranks::{Demand, Exchange, Operation, Plan, Setup, Step, Timing, Work};
+use crate::protocol::all_ranks::{
+    Demand, Exchange, Method, Operation, Plan, Setup, Step, Timing, Work,
+};
 use crate::transport::Needs;
 use fabbench_fabric::collective::{Call, Collective, Spread, credited};
 use fabbench_results::{Condition, SampleKind, Series, text};
@@ -71,14 +73,16 @@ impl<'a> AllRanksBenchmark<'a> {
 fn describe(work: &Work, by_shm: bool, mut series: Series) -> Series {
     series.size_bytes = work.size() as u64;
     match *work {
-        Work::Collective(Operation { call, algorithm, verify }) => {
+        Work::Collective(Operation { call, algorithm, method, verify }) => {
             let (Call { collective, root, reduction, spread, .. }, conditions) =
                 (call, &mut series.conditions);
             let cached = by_shm && verify != Verify::All && collective != Collective::Barrier;
+            conditions.insert_if(method == Method::CommonStart, Condition::CommonStart);
             conditions.insert_if(cached, Condition::CacheResident);
             conditions.insert_if(spread == Spread::Uneven, Condition::UnevenBlocks);
             conditions.insert_if(root != 0 && collective.has_root(), Condition::Root(root as u64));
             (series.algorithm, series.verify) = (algorithm.to_string(), name_of(&verify));
+            series.rank_means_only = method != Method::CommonStart;
             if collective.reduces() {
                 series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());
             }
@@ -187,13 +191,11 @@ impl Benchmark for AllRanksBenchmark<'_> {
         (phase, vec![(self.ranks(), Step { work, warm_up, samples, seed })])
     }
 
-    fn figures(&self, job: &Job, counts: Counts, mut timings: Vec<Timing>) -> Measured {
-        let own_nanos = Vec::from_iter(timings.iter().map(|timing| timing.own_nanos));
-        let extremes = timings[0].extremes.take().expect("rank 0 is the root of the reduction");
-        let mut round = figures::all_ranks(&self.work(counts), extremes, &own_nanos);
+    fn figures(&self, job: &Job, counts: Counts, timings: Vec<Timing>) -> Measured {
+        let wall_time = Duration::from_nanos(timings[0].wall_nanos);
+        let mut round = figures::all_ranks(&self.work(counts), timings, !self.has_neighbours(job));
         // A rank that waits for a CPU is late through no fault of its own.
         round.late_rank.take_if(|_| job.is_oversubscribed());
-        let wall_time = Duration::from_nanos(timings[0].wall_nanos);
         Measured { round, wall_time, condition: None, in_flight: None }
     }
 }

@@ -6,5 +6,6 @@ pub mod extremes;
 mod launcher;
 pub mod rank;
 pub mod runner;
+mod starts;
 
 pub use launcher::AllRanksBenchmark;

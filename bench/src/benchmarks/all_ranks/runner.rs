@@ -1,13 +1,15 @@
 //! A connected rank: it runs iterations in batches, and takes their times to rank 0.
 
 use super::extremes::{self, BATCH, Collector};
+use super::starts::Starts;
 use crate::benchmarks::layout::Layout;
 use crate::measure::timer::Timer;
 use crate::protocol::all_ranks::{Demand, Plan, Step, Timing, Work};
-use fabbench_fabric::collective::{self, Algorithm, Call, Collective, Program, Schedule, Wait};
+use fabbench_fabric::collective::{
+    self, Algorithm, Call, Collective, CommonClock, Program, Schedule, Wait,
+};
 use fabbench_fabric::{Lent, Messaging, Result};
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 impl Wait for Timer {
     #[inline]
@@ -81,6 +83,7 @@ pub struct Context<T> {
     pub timer: Timer,
     /// Those of the plan.
     pub buffers: Vec<Lent>,
+    pub starts: Starts,
     own_buffer: Lent,
     barrier: Program,
 }
@@ -103,7 +106,12 @@ impl<T: Messaging> Runner<T> {
         let own_buffer = allocate(&plan.reduction_bytes)?;
         let buffers = plan.buffers.iter().map(allocate).collect::<Result<_>>()?;
         let barrier = Program::new(&plan.barrier, &plan.peers)?;
-        Ok(Self { context: Context { transport, timer, buffers, own_buffer, barrier }, plan })
+        let clock = CommonClock::new(&mut transport, (plan.rank, plan.ranks), &plan.peers, &timer)?;
+        let starts = Starts::new(clock);
+        Ok(Self {
+            context: Context { transport, timer, buffers, starts, own_buffer, barrier },
+            plan,
+        })
     }
 
     /// Warms up and takes the samples, each an iteration over `divisor`.
@@ -119,26 +127,35 @@ impl<T: Messaging> Runner<T> {
         let layout = extremes::schedule(*rank, *ranks, step.samples.min(BATCH as u64) as usize)?;
         let mut reduce = Program::new(&layout, peers)?;
         let mut collector = (*rank == 0).then(|| Collector::new(*ranks, divisor));
-        let nanos_per_tick = 1e9 / context.timer.ticks(Duration::from_secs(1)) as f64;
-        let nanos = |ticks: u64| (ticks as f64 * nanos_per_tick).round() as u64;
         let (mut times, mut own_nanos) = ([0; BATCH], 0);
 
-        batches(step.warm_up).try_for_each(|count| iterate(context, &mut times[..count]))?;
+        for count in batches(step.warm_up) {
+            iterate(context, &mut times[..count])?;
+            context.starts.delays.clear();
+        }
+        context.starts.clock_error = None;
         let started = context.timer.now();
         for count in batches(step.samples) {
             let times = &mut times[..count];
             iterate(context, times)?;
-            times.iter_mut().for_each(|time| *time = nanos(*time));
+            let Context { transport, own_buffer, timer, starts, .. } = context;
+            times.iter_mut().for_each(|time| *time = timer.nanos(*time));
             own_nanos += times.iter().sum::<u64>();
-            let Context { transport, own_buffer, timer, .. } = context;
-            extremes::encode(*rank, times, &mut own_buffer.borrow_back()?[layout.input()]);
+            let input = &mut own_buffer.borrow_back()?[layout.input()];
+            extremes::encode(*rank, times, &starts.delays, input);
+            starts.delays.clear();
             reduce.run(transport, own_buffer, timer)?;
             if let Some(collector) = &mut collector {
                 collector.add(&own_buffer.borrow_back()?[layout.output()], count);
             }
         }
-        let wall_nanos = nanos(context.timer.now().saturating_sub(started));
-        Ok(Timing { own_nanos, wall_nanos, extremes: collector.map(Collector::finish) })
+        Ok(Timing {
+            own_nanos,
+            wall_nanos: context.timer.nanos(context.timer.now().saturating_sub(started)),
+            clock_error_nanos: context.starts.clock_error,
+            overlapped: None,
+            extremes: collector.map(Collector::finish),
+        })
     }
 }
 

@@ -13,7 +13,7 @@ pub fn of_job(test: &Test, ranks: usize) -> Roles {
         Shape::AllPairs => pairs(test.pattern, &halves(ranks)),
         Shape::Incast => incast(ranks),
         Shape::Loaded => loaded(&halves(ranks)),
-        Shape::Exchange(_) | Shape::Collective(_) => Vec::new(),
+        Shape::Exchange(_) | Shape::Collective(_) | Shape::NonBlocking(_) => Vec::new(),
     }
 }
 

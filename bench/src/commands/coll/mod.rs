@@ -1,4 +1,4 @@
-//! `fabbench coll`: collective operations, each timed on its slowest rank.
+//! `fabbench coll`: collective operations, each timed until its last rank ends.
 
 mod plan;
 
@@ -57,10 +57,12 @@ pub struct Args {
 type Selection = Vec<Test>;
 
 fn listing() -> String {
-    let line =
-        |[own, osu, imb]: [&str; 3], last: &str| format!("{own:<16}{osu:<20}{imb:<16}{last}\n");
+    let line = |[own, osu, imb, started_osu, started_imb]: [&str; 5], last: &str| {
+        format!("{own:<16}{osu:<20}{imb:<16}{started_osu:<21}{started_imb:<17}{last}\n")
+    };
     let rows = COLLECTIVES.iter().map(|row| line(row.map(|test| test.name), &algorithms(&row[0])));
-    line(["test", "as in OSU", "as in IMB"], "algorithms") + &rows.collect::<String>()
+    let heading = ["test", "as in OSU", "as in IMB", "non-blocking, OSU", "and IMB"];
+    line(heading, "algorithms") + &rows.collect::<String>()
 }
 
 fn choices() -> Vec<Choice> {

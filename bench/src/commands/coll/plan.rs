@@ -1,11 +1,11 @@
 //! What a `coll` run will measure, checked before anything starts.
 
 use super::Args;
-use crate::catalog::{Effort, Op, Test};
+use crate::catalog::{Effort, Op, Shape, Style, Test};
 use crate::cli::Sizes;
 use crate::exit::{Failure, refuse_if};
 use crate::measure::payload::Verify;
-use crate::protocol::all_ranks::Operation;
+use crate::protocol::all_ranks::{Method, Operation, OverlapFormula};
 use fabbench_fabric::collective::{Algorithm, Call, Collective, Reduction};
 use fabbench_results::text;
 use serde::Serialize;
@@ -89,6 +89,12 @@ impl Plan {
             ..Call::new(test.collective().expect("coll finds only collectives"), ranks, 0)
         };
         let (mut cases, verify) = (Vec::new(), args.measure.verify);
+        let method = match (test.shape, test.style) {
+            (_, Style::Own) => Method::CommonStart,
+            (Shape::NonBlocking(_), Style::Imb) => Method::NonBlocking(OverlapFormula::Imb),
+            (Shape::NonBlocking(_), _) => Method::NonBlocking(OverlapFormula::Osu),
+            _ => Method::AfterBarrier,
+        };
         for size in self.sizes(test, &call, args.measure.sizes.as_ref()) {
             let call = Call { size, ..call };
             call.validate().map_err(Failure::bad_input)?;
@@ -97,7 +103,7 @@ impl Plan {
                 args.algorithm
                     .algorithms(&call)
                     .into_iter()
-                    .map(|algorithm| (Operation { call, algorithm, verify }, effort)),
+                    .map(|algorithm| (Operation { call, algorithm, method, verify }, effort)),
             );
         }
         if cases.is_empty() {

@@ -2,7 +2,7 @@
 //!
 //! A [`Call`] says what the ranks do together. An [`Algorithm`] turns it into one [`Schedule`] per
 //! rank, without touching a transport, and a [`Program`] runs a schedule. [`Check`] makes inputs
-//! and knows what must come out.
+//! and knows what must come out, and [`CommonClock`] lets all ranks start at one instant.
 //!
 //! ```
 //! use fabbench_fabric::collective::{Algorithm, Call, Check, Collective, Program, Schedule};
@@ -33,6 +33,7 @@ mod algorithms;
 mod builder;
 mod call;
 mod check;
+mod clock;
 pub mod credited;
 mod program;
 mod reduction;
@@ -42,6 +43,7 @@ mod schedule;
 pub use algorithms::Algorithm;
 pub use call::{Call, Collective, MAX_RANKS, Spread};
 pub use check::Check;
+pub use clock::{Agreement, CommonClock, Conversion, LocalClock, Synchronisation};
 pub use credited::Credited;
 pub use program::{Executor, InProgress, Program, Wait};
 pub use reduction::{Datatype, Operator, Reduction, vector_instructions};

@@ -37,6 +37,18 @@ pub trait Executor<T>: Sized {
         transport: &'a mut T,
         buffer: &'a mut Lent,
     ) -> Result<impl InProgress + 'a>;
+
+    /// Carries it out from start to end. A library may have a blocking call for that.
+    #[inline]
+    fn execute(&mut self, transport: &mut T, buffer: &mut Lent, wait: &impl Wait) -> Result<()> {
+        self.start(transport, buffer)?.wait(wait)
+    }
+
+    /// Runs the library's own barrier on all ranks, if it has one.
+    #[inline]
+    fn barrier(_transport: &mut T) -> Option<Result<()>> {
+        None
+    }
 }
 
 /// A collective that has started.

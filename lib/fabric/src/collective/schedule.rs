@@ -104,6 +104,16 @@ impl Schedule {
         Ok(builder.finish())
     }
 
+    /// What all ranks do together.
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    /// The rank whose part this is.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
     /// The steps, in order.
     pub fn steps(&self) -> &[Step] {
         &self.steps

@@ -61,7 +61,7 @@ pub(crate) fn match_series(
         }
         for [old, now] in candidates.values() {
             if let (&[old], &[now]) = (&old[..], &now[..])
-                && !conflict(base[old].ranks, new[now].ranks)
+                && !conflict(&base[old], &new[now])
             {
                 found.pairs.push((old, now));
                 found.only_base.remove(&old);
@@ -73,8 +73,10 @@ pub(crate) fn match_series(
     found
 }
 
-fn conflict(a: Option<u64>, b: Option<u64>) -> bool {
-    a.zip(b).is_some_and(|(a, b)| a != b)
+/// Times from a common start and times after a barrier differ by more than any regression.
+fn conflict(a: &SeriesId, b: &SeriesId) -> bool {
+    let starts_together = |id: &SeriesId| id.conditions.contains(&Condition::CommonStart);
+    a.ranks.zip(b.ranks).is_some_and(|(a, b)| a != b) || starts_together(a) != starts_together(b)
 }
 
 /// How the definitions of two matched series differ. Empty if they do not.

@@ -46,6 +46,12 @@ fn fields(row: &Row, test: &str) -> Vec<Field> {
     ];
     let mut fields = vec![("#repetitions", Some(row.samples.unwrap_or(0) as f64), 0)];
     fields.extend(match (test, row.sample) {
+        _ if row.overlap_pct.is_some() => vec![
+            ("t_ovrl[usec]", row.overall_us, 2),
+            ("t_pure[usec]", row.mean_us, 2),
+            ("t_CPU[usec]", row.compute_us, 2),
+            ("overlap[%]", row.overlap_pct, 2),
+        ],
         (_, Some(SampleKind::Window)) => vec![bandwidth, rate],
         ("sendrecv" | "exchange", _) => [over_ranks, vec![bandwidth]].concat(),
         ("unirandom" | "birandom" | "corandom", _)
@@ -58,7 +64,7 @@ fn fields(row: &Row, test: &str) -> Vec<Field> {
             vec![time, ("Mbytes/sec", row.bandwidth_mb_s.or(size_over_time), 2)]
         }
     });
-    if test != "barrier" {
+    if !test.ends_with("barrier") {
         fields.insert(0, ("#bytes", Some(row.size_bytes as f64), 0));
     }
     fields

@@ -24,6 +24,7 @@ impl Layout for Osu {
         let test = catalog::find(&row.test);
         let name = test.map_or("", |test| test.name);
         let figures = figures(row, name);
+        let is_barrier = name.ends_with("barrier");
         if new_block {
             let title = test.map(|test| test.osu_title).filter(|title| !title.is_empty());
             let title = printable(title.unwrap_or(&row.test));
@@ -31,14 +32,15 @@ impl Layout for Osu {
             if let ("multi-bw", Some(ranks), Some(window)) = (name, row.ranks, row.window) {
                 writeln!(out, "# [ pairs: {} ] [ window size: {window} ]", ranks / 2)?;
             }
-            if name == "barrier" {
-                writeln!(out, "# Avg Latency(us)")?;
+            if is_barrier {
+                let names = figures.iter().map(|(name, _)| *name);
+                writeln!(out, "# {}", crate::text::join(names, "    "))?;
             } else {
                 let names = figures.iter().map(|(name, _)| format!("{name:>FIELD_WIDTH$}"));
                 writeln!(out, "{:SIZE_WIDTH$}{}", "# Size", names.collect::<String>())?;
             }
         }
-        if name != "barrier" {
+        if !is_barrier {
             write!(out, "{:<SIZE_WIDTH$}", row.size_bytes)?;
         }
         let values = figures.iter().map(|(_, value)| fixed(*value, FIELD_WIDTH, 2));
@@ -51,6 +53,12 @@ fn figures(row: &Row, test: &str) -> Vec<(&'static str, Option<f64>)> {
         _ if test == "multi-bw" => {
             vec![("MB/s", row.bandwidth_mb_s), ("Messages/s", row.messages_per_s)]
         }
+        _ if row.overlap_pct.is_some() => vec![
+            ("Overall(us)", row.overall_us),
+            ("Compute(us)", row.compute_us),
+            ("Pure Comm.(us)", row.mean_us),
+            ("Overlap(%)", row.overlap_pct),
+        ],
         Some(SampleKind::Window) => vec![("Bandwidth (MB/s)", row.bandwidth_mb_s)],
         Some(SampleKind::Operation) => vec![("Avg Latency(us)", row.rank_avg_us.or(row.mean_us))],
         _ => vec![("Latency (us)", row.mean_us)],

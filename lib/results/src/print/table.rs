@@ -78,7 +78,7 @@ fn cells(row: &Row) -> Vec<Cell> {
     // Our own rows keep a column for a tail that other sizes may have enough samples for.
     let tail = |heading, value| {
         let mut tail = time(heading, value);
-        if row.rounds.is_some() && !row.is_stream() {
+        if row.rounds.is_some() && row.p50_us.is_some() && !row.is_stream() {
             tail.text.get_or_insert_with(|| "-".into());
         }
         tail
@@ -106,7 +106,11 @@ fn cells(row: &Row) -> Vec<Cell> {
         cell("messages/s", 11, rate.map(figure)),
         percent("of line", row.line_rate_pct),
         cell("lost", 7, row.lost.map(|lost| lost.to_string())),
+        number("overall", row.overall_us),
+        number("compute", row.compute_us),
         percent("overlap", row.overlap_pct),
+        cell("late", 7, row.late_starts.map(|count| count.to_string())),
+        number("clock us", row.clock_error_us),
         percent("CPU", row.cpu_pct),
         percent("spread", row.spread_pct),
     ]

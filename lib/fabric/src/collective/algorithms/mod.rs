@@ -34,6 +34,8 @@ pub enum Algorithm {
     Pairwise,
     /// Direct messages, many at a time.
     Linear,
+    /// Whatever an outside library does. Its schedule has an input and an output, but no steps.
+    Library,
 }
 
 use Algorithm::*;
@@ -41,7 +43,7 @@ use Algorithm::*;
 const KIB: usize = 1024;
 
 impl Algorithm {
-    /// Every algorithm.
+    /// Every algorithm of our own.
     pub const ALL: [Self; 9] = [
         Dissemination,
         Binomial,
@@ -66,6 +68,7 @@ impl Algorithm {
             Bruck => "bruck",
             Pairwise => "pairwise",
             Linear => "linear",
+            Library => "library",
         }
     }
 
@@ -107,6 +110,7 @@ impl Algorithm {
     pub(super) fn writer(self, collective: Collective) -> Option<fn(&mut Builder)> {
         use Collective::*;
         Some(match (collective, self) {
+            (_, Library) => |_| (),
             (Barrier, Dissemination) => dissemination::barrier,
             (Barrier, Binomial) => tree::barrier,
             (Bcast, Binomial) => tree::bcast,
@@ -142,7 +146,9 @@ impl fmt::Display for Algorithm {
 }
 
 /// 1, 2, 4 and so on, below `limit`.
-fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> + ExactSizeIterator {
+pub(super) fn doublings(
+    limit: usize,
+) -> impl DoubleEndedIterator<Item = usize> + ExactSizeIterator {
     (0..limit.next_power_of_two().ilog2()).map(|power| 1 << power)
 }
 

@@ -21,6 +21,8 @@ pub(super) enum Column {
     /// With the factor that gives 10^6 bytes per second.
     BusBandwidth(f64),
     Overlap,
+    Overall,
+    Compute,
     /// With the factor that gives messages per second.
     Rate(f64),
     Validation,
@@ -75,6 +77,8 @@ fn column(name: &str, megabyte: f64) -> Column {
         "p50taillat(us)" | "t_typical[usec]" => Column::Median,
         "latency(us)" | "avglatency(us)" | "t[usec]" | "t_avg[usec]" => Column::Mean,
         "purecomm.(us)" | "t_pure[usec]" => Column::Mean,
+        "overall(us)" | "t_ovrl[usec]" => Column::Overall,
+        "compute(us)" | "t_cpu[usec]" => Column::Compute,
         "overlap(%)" | "overlap[%]" => Column::Overlap,
         "p99taillat(us)" | "99%percentile[usec]" => Column::P99,
         "99.9%percentile[usec]" => Column::P999,
@@ -163,6 +167,8 @@ fn set(row: &mut Row, column: Column, cell: &str, notation: Notation) -> Result<
         Column::P999 => row.p999_us = Some(figure()?),
         Column::Bandwidth(factor) => row.bandwidth_mb_s = Some(scaled(figure()?, factor)),
         Column::BusBandwidth(factor) => row.bus_bandwidth_mb_s = Some(scaled(figure()?, factor)),
+        Column::Overall => row.overall_us = Some(figure()?),
+        Column::Compute => row.compute_us = Some(figure()?),
         Column::Overlap => row.overlap_pct = Some(figure()?),
         Column::Rate(factor) => row.messages_per_s = Some(scaled(figure()?, factor)),
         Column::Validation | Column::Other => {}

@@ -74,16 +74,11 @@ fn template(title: &str) -> Row {
     if let Some((_, program, op)) = ONE_SIDED.iter().find(|(words, ..)| *words == title) {
         return Row { test: (*program).into(), op: (*op).into(), ranks: Some(2), ..row };
     }
-    let (start, blocking_title) = match title.strip_prefix("non-blocking ") {
-        Some("all-to-all latency") => ("osu_i", "all-to-all personalized exchange latency"),
-        Some(rest) => ("osu_i", rest),
-        None => ("osu_", title),
-    };
-    match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(blocking_title)) {
+    match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(title)) {
         Some(test) => {
             let is_pair = test.sample != SampleKind::Operation && !test.name.starts_with("multi");
-            let program = test.osu.replacen("osu_", start, 1);
-            Row { test: program, sample: Some(test.sample), ranks: is_pair.then_some(2), ..row }
+            let ranks = is_pair.then_some(2);
+            Row { test: test.osu.into(), sample: Some(test.sample), ranks, ..row }
         }
         None => {
             let words = title.split(|c: char| !c.is_ascii_alphanumeric());
