@@ -3,11 +3,16 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+#[path = "../support/wiring.rs"]
+pub mod cabling;
+
 mod cluster;
 mod guests;
+mod machines;
 mod model;
 mod one_host;
 mod startup;
+mod wiring;
 
 use fabbench_lab::Output;
 use fabbench_results::text::join;
@@ -18,6 +23,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn alone() -> MutexGuard<'static, ()> {
     static MACHINE: Mutex<()> = Mutex::new(());
     MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `accept` on hosts of the model, with no limit on speed: the model copies data at the pace of
+/// this machine, far below what its ports claim.
+fn accept_any_speed(hosts: &[String]) -> support::Ended {
+    let spec = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&spec, "min_percent_of_expected = 0\nmax_percent_below_peers = 100").unwrap();
+    let mut accept = support::fabbench("accept --format json --duration 1ms --timeout 60s --spec");
+    support::run(accept.arg(spec.path()).args(hosts))
 }
 
 /// Checks the status of a run with `--format json`, and each finding's subject and direction.

@@ -83,8 +83,8 @@ fn a_growing_error_counter_fails_its_port() {
 #[test]
 fn a_port_that_loses_large_messages_is_named_and_its_partners_go_on() {
     let (ended, _) = accept(LENIENT, "", |port| port.faults.push(Fault::FailAbove { bytes: 4096 }));
-    assert!(ended.output.stdout.contains("no data got through"), "{}", ended.output);
-    assert_blames(&ended.output, 1, &["b model1:1, sending"]);
+    ended.assert_printed(1, &["sending, no data got through", "first size that fails is 4097 B"]);
+    assert_blames(&ended.output, 1, &["b model1:1"]);
 }
 
 #[test]

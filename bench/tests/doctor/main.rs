@@ -1,5 +1,7 @@
 //! `fabbench doctor` as users run it. The checks themselves are tested in `fabbench-doctor`.
 
+#[path = "../support/wiring.rs"]
+pub mod cabling;
 mod command;
 mod lab;
 mod libraries;

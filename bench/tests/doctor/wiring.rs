@@ -1,32 +1,17 @@
 //! Networks in which names and addresses mislead, and only a test message finds the way.
 
+use crate::cabling::{hosts, join, wired};
 use crate::support::{fabbench, run};
 use crate::{FABBENCH, Report, doctor};
 use fabbench_doctor::Status::Pass;
 use fabbench_lab::Cluster;
-use fabbench_model::{Fabric, Host, Speed};
+use fabbench_model::{Gid, GidType, Host, Link, LinkLayer, UNROUTED};
 use fabbench_testkit::require;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 const DEADLINE: Duration = Duration::from_secs(300);
 const BRIEF: &str = "--test latency --sizes 8 --iters 4 --rounds 1 --timeout 120s";
-
-/// Hosts `a`, `b` and so on, each given by the networks of its ports. Those in capitals are slow.
-fn wired(hosts: &[&str]) -> (Fabric, [String; 4]) {
-    let (mut fabric, mut names) = (Fabric::new(), Vec::new());
-    for (name, networks) in ('a'..).map(String::from).zip(hosts) {
-        let mut host = Host::new(&name).rails(networks.split(' ').count());
-        for (port, network) in host.ports_mut().zip(networks.split(' ')) {
-            port.network = network.into();
-            port.speed =
-                if network.starts_with(char::is_uppercase) { Speed::Edr } else { Speed::Hdr };
-        }
-        fabric.add(host);
-        names.push(name);
-    }
-    let arguments = ["--hosts".into(), names.join(","), "--ssh".into(), fabric.ssh()];
-    (fabric, arguments)
-}
 
 fn examine(hosts: &[&str]) -> Report {
     let (_fabric, arguments) = wired(hosts);
@@ -44,6 +29,69 @@ fn a_ring_without_a_switch_and_crossed_rails_pass() {
 fn a_miscabled_second_rail_is_named_alone() {
     let report = examine(&["x y", "x elsewhere", "x y"]);
     report.fails_only("reach", &["b: model1 port 1 reaches no port of a or c"]);
+}
+
+#[test]
+fn without_a_switch_the_order_of_the_hosts_does_not_matter() {
+    examine(&["ac da", "bd cb", "cb ac", "da bd"]).passes().has(Pass, "reach", &["no switch"]);
+}
+
+#[test]
+fn a_port_between_two_miscabled_neighbours_is_not_blamed() {
+    let report = examine(&["x y", "x lost", "x y", "x gone"]);
+    let failed = report.checks.iter().filter(|check| check.is_finding());
+    assert_eq!(Vec::from_iter(failed.map(|check| &check.host)), ["b", "d"], "{report:#?}");
+}
+
+#[test]
+fn a_port_is_not_blamed_because_the_only_other_on_its_rail_is_down() {
+    let mut hosts = hosts(&["w x y z"; 2]);
+    hosts[1].devices[3].ports[0].link = Link::Down;
+    let (_fabric, arguments) = join(hosts);
+    Report::of(doctor().arg("--live").args(arguments)).fails_only("port-state", &["b: model3"]);
+}
+
+#[test]
+fn collectives_run_on_a_ring_without_a_switch() {
+    let (fabric, arguments) = wired(&["ab ca", "bc ab", "ca bc"]);
+    let coll = "coll --test allreduce,alltoall --sizes 8,4K --iters 4 --rounds 1 --timeout 120s";
+    run(fabbench(coll).args(arguments)).assert_printed(0, &["need different ports"]);
+    fabric.report().assert_clean();
+}
+
+#[test]
+fn the_ranks_of_a_host_spread_over_its_rails_except_for_an_incast() {
+    let (_fabric, arguments) = wired(&["x x Storage"; 2]);
+    let p2p = "p2p --test multi-bw,incast --ppn 2 --sizes 64K --iters 4 --rounds 1 --timeout 120s";
+    let ended = run(fabbench(p2p).args(arguments));
+    let [pairs, incast] = &ended.rows()[..] else { panic!("{}", ended.output) };
+    assert_eq!([&pairs.device, &incast.device], ["model0:1 / model1:1", "model0:1"]);
+    let line_rate = pairs.bandwidth_mb_s.unwrap() * 0.8 / pairs.line_rate_pct.unwrap();
+    assert!((300.0..500.0).contains(&line_rate), "two ports of 200 Gb/s, not {line_rate}");
+}
+
+/// Only the slow port shares a subnet with its peer. Of the fast port's addresses, the first leads
+/// nowhere, and the second is routed.
+#[test]
+fn routed_roce_with_a_vlan_beats_a_management_port_and_a_dead_address() {
+    let address = |mut host: Host, number: u8| {
+        let [a, b, c] = UNROUTED;
+        let lists = [&[[192, 168, 0, number]][..], &[[a, b, c, number], [10, 100, number, 1]]];
+        for (port, list) in host.ports_mut().zip(lists) {
+            let gid =
+                |&ip| Gid { address: Ipv4Addr::from(ip).to_ipv6_mapped(), kind: GidType::RoceV2 };
+            // The indexes differ by host.
+            port.gids = vec![None; number.into()];
+            port.gids.extend(list.iter().map(gid).map(Some));
+            port.link_layer = LinkLayer::Ethernet;
+        }
+        host
+    };
+    let hosts = hosts(&["Management x"; 2]).into_iter().zip(1..);
+    let (_fabric, arguments) = join(hosts.map(|(host, number)| address(host, number)).collect());
+    let p2p = run(fabbench(&format!("p2p {BRIEF}")).args(&arguments));
+    p2p.assert_printed(0, &["link 200 Gb/s", "GID 2 (10.100.1.1", "GID 3 (10.100.2.1"]);
+    Report::of(doctor().arg("--live").args(arguments)).passes();
 }
 
 #[test]

@@ -156,6 +156,16 @@ impl SavedRun {
         if !verdict.is_finished_except(&repaired) {
             return Err("that run is not finished; use --resume first".into());
         }
+        // A host that is left out would make the cables to it look dead.
+        if self.plan.layout.is_switchless() {
+            let others = |&host: &usize| (host, (0..names.len()).filter(|&h| h != host).collect());
+            return match names.iter().find(|name| !available(name)) {
+                Some(name) => {
+                    Err(format!("without a switch it needs all hosts; add {name} to this job"))
+                }
+                None => Ok(repaired.iter().map(others).collect()),
+            };
+        }
         let is_good = |host: &usize| !repaired.contains(host) && !verdict.blames_host(*host);
         let good = (0..names.len()).filter(is_good).filter(|&h| available(&names[h])).collect_vec();
         if good.is_empty() {

@@ -35,8 +35,9 @@ use serde::{Deserialize, Serialize};
 pub use check::{Check, Status};
 pub use explain::explain;
 pub use host::contexts_fault;
+pub use networks::are_direct_cables;
 pub use probe::{Probe, ProbeError, ProbeOutput, ProbePort, ProbeResult, ProbeStatus};
-pub use reach::{PairProbe, check_reach, plan_reach};
+pub use reach::{PairProbe, REACH_ROUNDS, check_reach, plan_reach};
 pub use recognise::{KnownMessage, Recognised, known_messages, recognise};
 pub use report::{Report, Verdict};
 

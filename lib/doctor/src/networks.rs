@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fabbench_inventory::{Kind, PortClass};
 use itertools::Itertools;
 
 use crate::addresses::{SHARED_SUBNET_REMEDY, shared_subnet};
-use crate::{Check, Host, PairProbe, ProbeResult, ProbeStatus, Status};
+use crate::{Check, Host, PairProbe, ProbeError, ProbeResult, ProbeStatus, Status};
 
 type PortName = (String, u8);
 
@@ -16,6 +17,9 @@ fn surveyed(
     results.iter().filter_map(|(pair, result)| match &result.status {
         ProbeStatus::Succeeded(output) if pair.ports[0].all_ports.is_some() => {
             Some((pair, &output.reached[..]))
+        }
+        ProbeStatus::Failed(ProbeError { reached: Some(reached), .. }) => {
+            Some((pair, &reached[..]))
         }
         _ => None,
     })
@@ -48,41 +52,145 @@ pub(crate) fn find(hosts: &mut [Host], results: &[(PairProbe, ProbeResult)]) {
     }
 }
 
-/// A port that reaches no other host is at fault if ports like it do.
-pub(crate) fn check(hosts: &[Host], results: &[(PairProbe, ProbeResult)]) -> Vec<Check> {
+/// Whether ports, each given as its host and its network, join three or more hosts without a switch:
+/// every network is a cable between two of them.
+pub fn are_direct_cables(ports: impl IntoIterator<Item = (usize, usize)>) -> bool {
+    let cables = ports.into_iter().map(|(host, network)| (network, host)).into_group_map();
+    let cables = cables.into_values().map(<[usize; 2]>::try_from);
+    let Ok(mut cables) = cables.collect::<Result<Vec<_>, _>>() else { return false };
+    let mut joined = BTreeSet::from_iter(cables.pop().into_iter().flatten());
+    while let Some(next) =
+        cables.iter().position(|ends| ends.iter().any(|end| joined.contains(end)))
+    {
+        joined.extend(cables.swap_remove(next));
+    }
+    cables.is_empty() && joined.len() > 2
+}
+
+/// The hosts' ports that were tried, class by class, each with its network.
+pub(crate) struct Survey(Vec<Vec<Class>>);
+
+/// A family, a board and a rate.
+type PortType = (Kind, String, Option<u64>);
+
+struct Class {
+    port_type: PortType,
+    ports: Vec<(PortName, Option<usize>)>,
+    /// Whether a port of its type, on any host, reaches another host.
+    is_fabric: bool,
+}
+
+impl Survey {
+    pub(crate) fn new(hosts: &[Host]) -> Self {
+        let of_type = |class: &PortClass| -> PortType {
+            (class.kind, class.board.clone(), class.gbps.map(f64::to_bits))
+        };
+        let classes = |host: &Host| {
+            let classes = host.inventory.port_classes(&host.requirements.devices);
+            Vec::from_iter(classes.iter().map(|class| {
+                let names = class.ports.iter().map(|port| (port.device.clone(), port.port));
+                let tried = names.filter_map(|name| host.networks.get_key_value(&name));
+                (
+                    of_type(class),
+                    tried.map(|(name, network)| (name.clone(), *network)).collect_vec(),
+                )
+            }))
+        };
+        let hosts = hosts.iter().map(classes).collect_vec();
+        let linked =
+            hosts.iter().flatten().filter(|(_, ports)| ports.iter().any(|p| p.1.is_some()));
+        let linked = BTreeSet::from_iter(linked.map(|(of_type, _)| of_type.clone()));
+        let class =
+            |(port_type, ports)| Class { is_fabric: linked.contains(&port_type), port_type, ports };
+        Self(hosts.into_iter().map(|classes| classes.into_iter().map(class).collect()).collect())
+    }
+
+    fn compute_networks(&self, host: usize) -> impl Iterator<Item = usize> {
+        self.0[host].iter().take(1).flat_map(|class| &class.ports).filter_map(|port| port.1)
+    }
+
+    /// Whether the compute fabric has no switch.
+    pub(crate) fn is_switchless(&self) -> bool {
+        let ports = |host| self.compute_networks(host).map(move |network| (host, network));
+        are_direct_cables((0..self.0.len()).flat_map(ports))
+    }
+
+    /// Whether both hosts are on the compute fabric, but on no network together.
+    pub(crate) fn are_apart(&self, hosts: [usize; 2]) -> bool {
+        let [one, other] = hosts.map(|host| BTreeSet::from_iter(self.compute_networks(host)));
+        !one.is_empty() && !other.is_empty() && one.is_disjoint(&other)
+    }
+
+    /// The hosts with a port that should reach others, but did not reach every host that it tried.
+    /// The fault may be that host's, or there may be none, so further partners are worth a try.
+    pub(crate) fn in_doubt(&self, results: &[(PairProbe, ProbeResult)]) -> BTreeSet<usize> {
+        let mut hosts = BTreeSet::new();
+        for (pair, reached) in surveyed(results) {
+            for (side, host) in pair.hosts.into_iter().enumerate() {
+                let classes = self.0[host].iter().enumerate();
+                let classes = classes.filter(|(rank, class)| *rank == 0 || class.is_fabric);
+                let mut ports = classes.flat_map(|(_, class)| &class.ports);
+                if ports.any(|(name, _)| reached.iter().all(|ends| ends[side] != *name)) {
+                    hosts.insert(host);
+                }
+            }
+        }
+        hosts
+    }
+}
+
+/// A port that reaches no other host is at fault if ports like it do. Only the hosts that are
+/// `linked` to another are looked at, since the rest have failed as a whole.
+pub(crate) fn check(
+    hosts: &[Host],
+    survey: &Survey,
+    results: &[(PairProbe, ProbeResult)],
+    linked: &BTreeSet<usize>,
+) -> Vec<Check> {
     let ends =
         surveyed(results).flat_map(|(PairProbe { hosts: [a, b], .. }, _)| [(*a, *b), (*b, *a)]);
     let tried_with = ends.into_group_map();
     let mut checks = Vec::new();
-    for (index, host) in hosts.iter().enumerate() {
-        let Some(peers) = tried_with.get(&index) else { continue };
-        let peers = peers.iter().map(|&peer| &hosts[peer].name).join(" or ");
-        for (rank, class) in
-            host.inventory.port_classes(&host.requirements.devices).iter().enumerate()
-        {
-            let names = class.ports.iter().map(|port| (port.device.clone(), port.port));
-            let tried = names.filter_map(|name| Some((*host.networks.get(&name)?, name)));
-            let (alone, linked): (Vec<_>, Vec<_>) =
-                tried.partition(|(network, _)| network.is_none());
-            for (_, port) in alone {
-                let message = format!("{} port {} reaches no port of {peers}", port.0, port.1);
-                let check = if linked.is_empty() {
+    for &index in linked {
+        let (host, Some(peers)) = (&hosts[index], tried_with.get(&index)) else { continue };
+        let names = peers.iter().map(|&peer| &hosts[peer].name).join(" or ");
+        for (rank, class) in survey.0[index].iter().enumerate() {
+            let alone = class.ports.iter().filter(|(_, network)| network.is_none());
+            let reaching = class.ports.len() - alone.clone().count();
+            let theirs = peers.iter().flat_map(|&peer| &survey.0[peer]);
+            let mut theirs = theirs.filter(|other| other.port_type == class.port_type);
+            let has_no_partner = reaching > 0 && theirs.all(|other| other.ports.len() <= reaching);
+            for (port, _) in alone {
+                let message = format!("{} port {} reaches no port of {names}", port.0, port.1);
+                let check = if has_no_partner {
+                    let message = format!("{message}, where fewer such ports work");
+                    Check::new("reach", &host.name, Status::Warn, message)
+                        .remedy("Check the ports there, or add a host that has them all")
+                } else if class.is_fabric {
+                    let status = if rank == 0 { Status::Fail } else { Status::Warn };
+                    unreachable_port(host, port, status, &message)
+                } else if rank == 0 {
+                    let message = format!(
+                        "{message}. No port like it does, though they seem to be the compute fabric"
+                    );
+                    Check::new("reach", &host.name, Status::Warn, message)
+                        .remedy("Check their switches, or leave them out with --device")
+                } else {
                     let message = format!(
                         "{message}. No port like it does, so it is taken to have another use"
                     );
                     Check::new("reach", &host.name, Status::Pass, message)
-                } else {
-                    let status = if rank == 0 { Status::Fail } else { Status::Warn };
-                    unreachable_port(host, &port, status, &message)
                 };
-                checks.push(Check { port: Some(port), ..check });
+                checks.push(Check { port: Some(port.clone()), ..check });
             }
         }
     }
     let networks: BTreeSet<_> =
         hosts.iter().flat_map(|host| host.networks.values().flatten()).collect();
     if networks.len() > 1 {
-        let message = format!("the ports form {} separate networks", networks.len());
+        let how =
+            if survey.is_switchless() { ", with no switch in the compute fabric" } else { "" };
+        let message = format!("the ports form {} separate networks{how}", networks.len());
         checks.push(Check::new("reach", Check::ALL_HOSTS, Status::Pass, message));
     }
     checks

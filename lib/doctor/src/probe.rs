@@ -95,7 +95,7 @@ pub struct ProbeOutput {
     pub names: Vec<String>,
     /// What a transfer moved, and how.
     pub detail: String,
-    /// With [`ProbePort::all_ports`]: each port of this end with each port of the other that it reaches.
+    /// With [`ProbePort::all_ports`]: each port of the first host with each of the second that it reaches.
     pub reached: Vec<[(String, u8); 2]>,
 }
 
@@ -106,6 +106,8 @@ pub struct ProbeError {
     pub message: String,
     /// The first message size that failed, if the connection itself was made.
     pub failed_bytes: Option<usize>,
+    /// As [`ProbeOutput::reached`], if all ports were tried before the failure.
+    pub reached: Option<Vec<[(String, u8); 2]>>,
 }
 
 /// How a probe ended.
@@ -157,8 +159,8 @@ impl ProbeResult {
     pub(crate) fn describe(&self) -> String {
         let what = match &self.status {
             ProbeStatus::Succeeded(_) => "answered".to_owned(),
-            ProbeStatus::Failed(ProbeError { message, failed_bytes: None }) => message.clone(),
-            ProbeStatus::Failed(ProbeError { message, failed_bytes: Some(bytes) }) => {
+            ProbeStatus::Failed(ProbeError { message, failed_bytes: None, .. }) => message.clone(),
+            ProbeStatus::Failed(ProbeError { message, failed_bytes: Some(bytes), .. }) => {
                 format!("the first size that fails is {bytes} B: {message}")
             }
             ProbeStatus::LoadFailed(why) => format!("does not load: {why}"),

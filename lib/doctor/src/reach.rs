@@ -1,4 +1,5 @@
 //! Whether hosts reach each other over the fabric: each exchanges data with the next, in a ring.
+//! Hosts with a port that found no way then try a few of each other.
 
 use std::collections::BTreeSet;
 
@@ -6,12 +7,16 @@ use fabbench_inventory::Interface;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::networks::Survey;
 use crate::{
     Check, Host, Probe, ProbeError, ProbePort, ProbeResult, ProbeStatus, Status, networks,
 };
 
 /// A host with virtual functions may have hundreds of ports. The best of them are tried.
 const MAX_PORTS: usize = 32;
+
+/// The ring, and then four further partners on either side: all pairs of up to nine hosts.
+pub const REACH_ROUNDS: usize = 5;
 
 /// An exchange between two hosts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +25,8 @@ pub struct PairProbe {
     pub hosts: [usize; 2],
     /// The port of each.
     pub ports: [ProbePort; 2],
+    /// Whether they are neighbours in the ring. Only then is a failure held against them.
+    pub are_neighbours: bool,
 }
 
 /// The ports that passed their loopback, best first.
@@ -30,10 +37,20 @@ fn proven(host: &Host) -> impl Iterator<Item = &ProbePort> {
     })
 }
 
-/// A ring of the hosts that passed their loopback.
-pub fn plan_reach(hosts: &[Host]) -> Vec<PairProbe> {
-    let ring: Vec<_> = (0..hosts.len()).filter(|&n| proven(&hosts[n]).next().is_some()).collect();
-    let count = if ring.len() > 2 { ring.len() } else { ring.len().saturating_sub(1) };
+/// The exchanges of a round below [`REACH_ROUNDS`], given the results of those before it. The first
+/// is a ring of the hosts that passed their loopback. Healthy hosts behind switches need no other.
+pub fn plan_reach(
+    hosts: &mut [Host],
+    round: usize,
+    results: &[(PairProbe, ProbeResult)],
+) -> Vec<PairProbe> {
+    networks::find(hosts, results);
+    let ring = match round {
+        0 => Vec::from_iter((0..hosts.len()).filter(|&n| proven(&hosts[n]).next().is_some())),
+        _ => Vec::from_iter(Survey::new(hosts).in_doubt(results)),
+    };
+    let unordered = |[a, b]: [usize; 2]| (a.min(b), a.max(b));
+    let mut tried = BTreeSet::from_iter(results.iter().map(|(pair, _)| unordered(pair.hosts)));
     let kind = |n: usize, port: &ProbePort| {
         (port.interface, hosts[n].inventory.port(&port.device, port.port).map(|port| port.kind))
     };
@@ -48,9 +65,10 @@ pub fn plan_reach(hosts: &[Host]) -> Vec<PairProbe> {
                 end.all_ports = Some(names.join(","));
             }
         }
-        Some(PairProbe { hosts: [a, b], ports })
+        Some(PairProbe { hosts: [a, b], ports, are_neighbours: round == 0 })
     };
-    ring.iter().zip(ring.iter().cycle().skip(1)).take(count).filter_map(pair).collect()
+    let pairs = ring.iter().zip(ring.iter().cycle().skip(round.max(1)));
+    pairs.filter(|&(&a, &b)| a != b && tried.insert(unordered([a, b]))).filter_map(pair).collect()
 }
 
 /// Turns the results into checks, and sets [`Host::networks`]. A host that reaches one neighbour is not blamed for the
@@ -63,10 +81,14 @@ pub fn check_reach(hosts: &mut [Host], pairs: &[(PairProbe, ProbeResult)]) -> Ve
         .flat_map(|(pair, _)| pair.hosts)
         .collect();
     let mut checks = vec![None; hosts.len()];
-    for (PairProbe { hosts: [a, b], .. }, result) in pairs {
+    networks::find(hosts, pairs);
+    let survey = Survey::new(hosts);
+    let is_switchless = survey.is_switchless();
+    for (PairProbe { hosts: [a, b], are_neighbours, .. }, result) in pairs {
+        let needs_way = *are_neighbours && !(is_switchless && survey.are_apart([*a, *b]));
         let (blamed, peer) =
             if linked.contains(a) && !linked.contains(b) { (b, a) } else { (a, b) };
-        if !worked(result) {
+        if !worked(result) && needs_way {
             checks[*blamed] = Some(failure(&hosts[*blamed].name, &hosts[*peer].name, result));
         } else if let ProbeStatus::Succeeded(answer) = &result.status {
             let message = format!("with a neighbouring host: {}", answer.detail);
@@ -91,8 +113,7 @@ pub fn check_reach(hosts: &mut [Host], pairs: &[(PairProbe, ProbeResult)]) -> Ve
             .has_hardware()
             .then(|| Check::new("reach", &host.name, Status::Skip, reason));
     }
-    networks::find(hosts, pairs);
-    checks.into_iter().flatten().chain(networks::check(hosts, pairs)).collect()
+    checks.into_iter().flatten().chain(networks::check(hosts, &survey, pairs, &linked)).collect()
 }
 
 fn failure(host: &str, peer: &str, result: &ProbeResult) -> Check {

@@ -23,6 +23,7 @@ mod tree;
 
 pub use fabbench_model_spec::{
     Device, Event, Fault, Gid, GidType, Host, Kind, Link, LinkLayer, Port, Rule, Speed, Stage,
+    UNROUTED,
 };
 pub use fabric::{Fabric, Node};
 pub use isolate::isolated;

@@ -1,7 +1,7 @@
 //! The job's ranks, as the backend that `fabbench_accept` measures with.
 
 use super::pairs::{self, Capacity, PairResult};
-use super::preflight::{Roster, assign};
+use super::preflight::{PortRanks, assign};
 use super::{Args, in_whole_seconds, unwritable};
 use crate::control::{Fault, FaultKind, Phase};
 use crate::exit::{Failure, tell};
@@ -27,7 +27,7 @@ pub struct Ranks<'a> {
     args: &'a Args,
     plan: &'a Plan,
     job: &'a mut Job,
-    roster: Roster,
+    port_ranks: PortRanks,
     writer: &'a mut RunWriter,
     journal: Journal,
     bar: ProgressBar,
@@ -41,18 +41,28 @@ impl<'a> Ranks<'a> {
         args: &'a Args,
         plan: &'a Plan,
         job: &'a mut Job,
-        roster: Roster,
+        port_ranks: PortRanks,
         writer: &'a mut RunWriter,
         journal: Journal,
     ) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}");
         let bar = ProgressBar::new(0).with_style(style.expect("a valid template"));
         let bar = bar.with_finish(ProgressFinish::AndClear);
-        Self { args, plan, job, roster, writer, journal, bar, logged: Instant::now(), works: false }
+        Self {
+            args,
+            plan,
+            job,
+            port_ranks,
+            writer,
+            journal,
+            bar,
+            logged: Instant::now(),
+            works: false,
+        }
     }
 
     fn rank(&self, host: usize, rail: usize) -> Result<usize, Failure> {
-        self.roster.ranks.get(&(host, rail)).copied().ok_or_else(|| {
+        self.port_ranks.ranks.get(&(host, rail)).copied().ok_or_else(|| {
             let name = &self.plan.layout.hosts[host];
             Failure::incomplete(format_args!(
                 "a port of {name} is no longer active, so its links cannot be retested"
@@ -173,7 +183,7 @@ impl Backend for Ranks<'_> {
         let mut pairs = Vec::new();
         for &(from, to) in rails {
             let loopback =
-                self.roster.spare.zip(self.plan.layout.port(0, to)).filter(|_| from == to);
+                self.port_ranks.spare.zip(self.plan.layout.port(0, to)).filter(|_| from == to);
             if let Some((spare, port)) = loopback {
                 assign(self.job, spare, port);
             }
@@ -189,21 +199,21 @@ impl Backend for Ranks<'_> {
 
     /// Asks ranks without a port too, so that one which has stopped answering is noticed.
     fn counters(&mut self) -> Result<BTreeMap<(usize, usize), Counters>, Failure> {
-        let requests = self.roster.ranks.iter().map(|(&(host, rail), &rank)| {
+        let requests = self.port_ranks.ranks.iter().map(|(&(host, rail), &rank)| {
             let port = self.plan.layout.port(host, rail).cloned().unwrap_or_default();
             (rank, ReadCounters { device: port.device, port: port.number })
         });
         let mut replies =
             self.job.launcher.ask_separately(&Phase::new("reading counters"), requests)?;
-        let ports = self.roster.ranks.iter();
+        let ports = self.port_ranks.ranks.iter();
         Ok(ports.filter_map(|(&port, rank)| Some((port, replies.remove(rank)?.ok()?))).collect())
     }
 
     fn lost_hosts(&self) -> Vec<(usize, String)> {
-        let lost = self.roster.ranks.iter().filter_map(|(&(host, _), rank)| {
+        let lost = self.port_ranks.ranks.iter().filter_map(|(&(host, _), rank)| {
             Some((host, self.job.launcher.lost.get(rank)?.to_string()))
         });
-        self.roster.lost.iter().cloned().chain(lost).collect()
+        self.port_ranks.lost.iter().cloned().chain(lost).collect()
     }
 
     fn save(&mut self, entries: &[Entry]) -> Result<(), Failure> {

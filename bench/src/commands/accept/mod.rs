@@ -76,7 +76,8 @@ impl Args {
 pub fn run(args: Args) -> Result<Status, Failure> {
     args.out.as_deref().map(RunWriter::check).transpose()?;
     let files = TopologyFiles::new(&args);
-    let Prepared { plan, earlier, mut job, roster, mut remarks } = preflight::run(&args, &files)?;
+    let Prepared { plan, earlier, mut job, port_ranks, mut remarks } =
+        preflight::run(&args, &files)?;
     let settings = json!({ "accept": { "quick": plan.quick, "duration": plan.duration, "soak": plan.soak, "spec": plan.spec } });
     let info = job.run_info(&settings);
     let mut writer = RunWriter::create(args.out.as_deref(), info.clone())?;
@@ -89,7 +90,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     };
     announce(&plan, &folder, args.resume.is_some());
 
-    let mut ranks = Ranks::new(&args, &plan, &mut job, roster, &mut writer, journal);
+    let mut ranks = Ranks::new(&args, &plan, &mut job, port_ranks, &mut writer, journal);
     let outcome = fabbench_accept::run(&plan, &mut evidence, &mut ranks);
     drop(ranks);
     let hosts = job.run_info(&settings).hosts;

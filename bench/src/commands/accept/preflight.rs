@@ -14,19 +14,19 @@ use clap::ValueEnum;
 use fabbench_accept::{
     Continuation, Layout, MOST_HOSTS, Plan, Port, Rail, Remarks, SavedRun, Spec, Topology, Wiring,
 };
-use fabbench_doctor::Check;
+use fabbench_doctor::{Check, Host};
 use fabbench_fabric::Description;
 use fabbench_inventory::{Interface, Inventory, PortState};
 use fabbench_launch::{DefaultRanks, HostFailure, LaunchError, Placement, Where, expand_hosts};
 use fabbench_results::text;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 const DEFAULT_DURATION: Duration = Duration::from_millis(200);
 
 /// Which rank tests which port.
 #[derive(Default)]
-pub struct Roster {
+pub struct PortRanks {
     /// By host and rail.
     pub ranks: BTreeMap<(usize, usize), usize>,
     /// On a single host: the rank at the other end of a port's loopback.
@@ -39,7 +39,7 @@ pub struct Prepared {
     pub plan: Plan,
     pub earlier: Option<Continuation>,
     pub job: Job,
-    pub roster: Roster,
+    pub port_ranks: PortRanks,
     pub remarks: Remarks,
 }
 
@@ -76,7 +76,7 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
         }
     }
 
-    let (mut job, checks) = start(&job_args, &placement)?;
+    let (mut job, examined, checks) = start(&job_args, &placement)?;
     let names = match placement.is_joined() {
         true => Vec::from_iter(job.hosts.iter().map(|host| host.name.clone())),
         false => Vec::from_iter(placement.hosts().map(str::to_owned)),
@@ -87,7 +87,7 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
         "--soak and tcp need at least two hosts; name them with --hosts or --hostfile",
     )?;
     let mut remarks = Remarks { notes: job.notes.clone(), problems: Vec::new() };
-    let layout = lay_out(&job_args, &mut job, names, &spec, &mut remarks)?;
+    let layout = lay_out(&job_args, &mut job, examined, names, &spec, &mut remarks)?;
     let (on_verbs, verbs) = (job.transport.uses(Interface::Verbs), &job_args.verbs);
     let plan = Plan {
         layout,
@@ -114,10 +114,10 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
             .push(format!("this run continues {}, which holds the earlier rows", folder.display()));
         remarks.notes.extend(earlier.notes.iter().cloned());
     }
-    let roster = Roster::new(&plan, &mut job)?;
+    let port_ranks = PortRanks::new(&plan, &mut job)?;
     plan.oversubscribed |= job.is_oversubscribed();
     plan.wiring = wire(topology, &plan.layout)?;
-    Ok(Prepared { plan, earlier, job, roster, remarks })
+    Ok(Prepared { plan, earlier, job, port_ranks, remarks })
 }
 
 fn wire(topology: Option<Topology>, layout: &Layout) -> Result<Option<Wiring>, Failure> {
@@ -178,7 +178,7 @@ fn check_count(hosts: usize) -> Result<(), Failure> {
 }
 
 /// Starts the job, examines its hosts, and gives each as many ranks as any host has ports.
-fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Failure> {
+fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Host>, Vec<Check>), Failure> {
     let mut launcher = Launcher::start(placement, "accept", args.timeout, OnFault::Continue)?;
     let ranks = launcher.ranks();
     args.check_joined(placement, ranks)?;
@@ -188,7 +188,7 @@ fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Fai
     }
     let request = |host: &str| Examine {
         root: None,
-        live: false,
+        live: true,
         requirements: args.requirements(args.transport, host),
     };
     let (hosts, checks) = match args.transport.capabilities().sockets {
@@ -205,12 +205,13 @@ fn start(args: &JobArgs, placement: &Placement) -> Result<(Job, Vec<Check>), Fai
              shows the details. To test sockets instead, pass --transport tcp",
         ));
     }
-    Ok((job, checks))
+    Ok((job, hosts, checks))
 }
 
 fn lay_out(
     args: &JobArgs,
     job: &mut Job,
+    mut examined: Vec<Host>,
     names: Vec<String>,
     spec: &Spec,
     Remarks { notes, problems }: &mut Remarks,
@@ -247,14 +248,17 @@ fn lay_out(
         return Ok(Layout::new(names, vec![rail]));
     }
     let living = job.hosts.iter().filter(|host| !job.launcher.lost.contains_key(&host.ranks[0]));
-    let inventories: HashMap<&str, _> = living.map(|host| (&*host.name, &host.inventory)).collect();
-    let known =
-        |name: &str| Some((*inventories.get(name)?, args.requirements(job.transport, name)));
+    let living = HashSet::<_>::from_iter(living.map(|host| &host.name));
+    examined.retain(|host| living.contains(&host.name));
+    for host in &mut examined {
+        host.requirements = args.requirements(job.transport, &host.name);
+    }
+    let known = HashMap::<_, _>::from_iter(examined.iter().map(|host| (&*host.name, host)));
     let mtu = args.verbs.config().mtu.map(|mtu| mtu as u32);
-    let layout = Layout::find(names, known, mtu, spec);
+    let layout = Layout::find(names, |name| known.get(name).copied(), mtu, spec);
     let emulated = layout.hosts.iter().enumerate().filter(|(host, name)| {
         let mut ports = layout.ports_of(*host);
-        ports.any(|(_, port)| inventories[name.as_str()].devices[&port.device].software)
+        ports.any(|(_, port)| known[name.as_str()].inventory.devices[&port.device].software)
     });
     let emulated = text::some_of(emulated.map(|(_, name)| name), 4);
     if !emulated.is_empty() {
@@ -317,16 +321,18 @@ pub fn assign(job: &mut Job, rank: usize, port: &Port) {
     }
 }
 
-impl Roster {
+impl PortRanks {
     /// Gives each port a rank, and pins it near that port.
     fn new(plan: &Plan, job: &mut Job) -> Result<Self, Failure> {
-        let (layout, mut roster) = (&plan.layout, Self::default());
+        let (layout, mut port_ranks) = (&plan.layout, Self::default());
         for (host, name) in
             layout.hosts.iter().enumerate().filter(|(host, _)| !plan.absent.contains(host))
         {
             let unreached = job.launcher.unreached.iter().find(|lost| lost.host == *name);
             if let Some(HostFailure { phase, cause, remedy, .. }) = unreached {
-                roster.lost.push((host, format!("unreachable while {phase}: {cause}. {remedy}")));
+                port_ranks
+                    .lost
+                    .push((host, format!("unreachable while {phase}: {cause}. {remedy}")));
                 continue;
             }
             let ranks =
@@ -337,10 +343,10 @@ impl Roster {
                 ))
             })?;
             if let Some(fault) = job.launcher.lost.get(&ranks[0]) {
-                roster.lost.push((host, fault.to_string()));
+                port_ranks.lost.push((host, fault.to_string()));
                 continue;
             }
-            roster.spare = ranks.last().copied().filter(|_| layout.hosts.len() == 1);
+            port_ranks.spare = ranks.last().copied().filter(|_| layout.hosts.len() == 1);
             for (index, (rail, port)) in layout.ports_of(host).enumerate() {
                 let &rank = ranks.get(index).ok_or_else(|| {
                     Failure::bad_input(format_args!(
@@ -348,10 +354,10 @@ impl Roster {
                     ))
                 })?;
                 assign(job, rank, port);
-                roster.ranks.insert((host, rail), rank);
+                port_ranks.ranks.insert((host, rail), rank);
             }
         }
-        job.pin(&Vec::from_iter(roster.ranks.values().copied()), false)?;
-        Ok(roster)
+        job.pin(&Vec::from_iter(port_ranks.ranks.values().copied()), false)?;
+        Ok(port_ranks)
     }
 }

@@ -5,7 +5,9 @@ use super::probe::job_key;
 use crate::control::{Fault, Launcher, Phase};
 use crate::exit::Failure;
 use crate::protocol::probe::{End, Examine, Reach};
-use fabbench_doctor::{Check, Host, Status, check_reach, diagnose, plan_reach};
+use fabbench_doctor::{
+    Check, Host, PairProbe, ProbeResult, REACH_ROUNDS, Status, check_reach, diagnose, plan_reach,
+};
 use fabbench_launch::HostFailure;
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -48,14 +50,30 @@ pub fn examine(
     Ok((hosts, checks))
 }
 
-/// Runs all transfers between hosts at once. `ranks` has one for each host.
+/// Runs the transfers between hosts, round by round. `ranks` has one for each host.
 fn reach(
     launcher: &mut Launcher,
     ranks: &[usize],
     hosts: &mut [Host],
     failed: &mut Vec<Check>,
 ) -> Result<Vec<Check>, Failure> {
-    let (pairs, key, mut requests) = (plan_reach(hosts), job_key()?, BTreeMap::new());
+    let mut results = Vec::new();
+    for round in 0..REACH_ROUNDS {
+        let mut pairs = plan_reach(hosts, round, &results);
+        pairs.retain(|pair| pair.hosts.iter().all(|&n| !launcher.lost.contains_key(&ranks[n])));
+        results.extend(transfer(launcher, ranks, pairs, failed)?);
+    }
+    Ok(check_reach(hosts, &results))
+}
+
+/// Runs the transfers of one round at once.
+fn transfer(
+    launcher: &mut Launcher,
+    ranks: &[usize],
+    pairs: Vec<PairProbe>,
+    failed: &mut Vec<Check>,
+) -> Result<Vec<(PairProbe, ProbeResult)>, Failure> {
+    let (key, mut requests) = (job_key()?, BTreeMap::new());
     for (index, pair) in pairs.iter().enumerate() {
         for (side, port) in pair.ports.iter().enumerate() {
             let (rank, peer) = (ranks[pair.hosts[side]], ranks[pair.hosts[1 - side]]);
@@ -76,7 +94,7 @@ fn reach(
             first_cause([results.remove(&(2 * index))?, results.remove(&(2 * index + 1))?]),
         ))
     };
-    Ok(check_reach(hosts, &Vec::from_iter(pairs.into_iter().enumerate().filter_map(whole))))
+    Ok(pairs.into_iter().enumerate().filter_map(whole).collect())
 }
 
 /// A host runs two batches of probes, one after the other.

@@ -57,7 +57,7 @@ fn answer(task: &str) -> io::Result<()> {
 }
 
 pub(super) fn refusal(error: &Error) -> ProbeError {
-    ProbeError { message: error.cause().to_owned(), failed_bytes: None }
+    ProbeError { message: error.cause().to_owned(), ..ProbeError::default() }
 }
 
 /// Does what a program that uses the library does as it starts.

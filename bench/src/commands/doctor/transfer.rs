@@ -21,21 +21,29 @@ const LONGEST_FLIGHT: Duration = Duration::from_secs(10);
 
 pub fn run(port: &ProbePort, task: &Task) -> Answer {
     let (config, mut failed_bytes) = (Config::for_probe(port, task.key), None);
+    let mut reached = None;
     let result = set_environment(&config.environment(0, 1, 2)).and_then(|()| {
         let mailbox = &mut SocketMailbox::inherit(task)?;
-        let mut reached = Vec::new();
         if let (Config::Rc(config), Some(_)) = (&config, &port.all_ports) {
             let peer = 1 - mailbox.side;
             let pairs = verbs::reachable_ports(config, mailbox, peer)?.into_iter();
-            reached.extend(pairs.map(|(own, far)| [own, far].map(|end| (end.device, end.number))));
+            // Both ends give the same list, since either's result may be the one that is kept.
+            let pairs = pairs.map(|(own, far)| if peer == 1 { [own, far] } else { [far, own] });
+            let names = pairs.map(|ends| ends.map(|end| (end.device, end.number)));
+            if reached.insert(Vec::from_iter(names)).is_empty() {
+                return Err(Error::new(ErrorKind::Connect, "a test message arrived on no port"));
+            }
         }
-        let output = config.dispatch(Transfer { mailbox, failed_bytes: &mut failed_bytes })?;
-        Ok(ProbeOutput { reached, ..output })
+        config.dispatch(Transfer { mailbox, failed_bytes: &mut failed_bytes })
     });
     match result {
-        Ok(output) => (ProbeStatus::Succeeded(output), false),
+        Ok(output) => (
+            ProbeStatus::Succeeded(ProbeOutput { reached: reached.unwrap_or_default(), ..output }),
+            false,
+        ),
         Err(error) => {
-            let status = ProbeStatus::Failed(ProbeError { failed_bytes, ..refusal(&error) });
+            let status =
+                ProbeStatus::Failed(ProbeError { failed_bytes, reached, ..refusal(&error) });
             (status, error.kind() == ErrorKind::Cancelled)
         }
     }

@@ -1,12 +1,12 @@
 //! Sorts the hosts' ports into rails, and sets aside those that are not part of the fabric.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use fabbench_doctor::Requirements;
-use fabbench_inventory::{Inventory, Kind, PortClass, PortState};
+use fabbench_doctor::Host;
+use fabbench_inventory::{Kind, PortClass, PortState};
 use itertools::Itertools;
 
+use super::align::align;
 use super::port::combined_gbps;
 use super::{Layout, Port, Rail, Unused};
 use crate::Spec;
@@ -15,28 +15,34 @@ use crate::Spec;
 const LEAST_SHARE_TOGETHER: f64 = 0.98;
 
 /// A device, and a port's number on it.
-type Name = (String, u8);
+pub(super) type Name = (String, u8);
 
 /// What the ports of one network have in common on every host.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct PortType {
+pub(super) struct PortType {
     megabits: u64,
     kind: Kind,
-    board: String,
+    pub board: String,
 }
 
 /// The ports of one type.
-struct Network {
-    port_type: PortType,
+pub(super) struct Network {
+    pub port_type: PortType,
     /// How many a usual host has.
     usual: usize,
     /// By host.
-    ports: Vec<Vec<Name>>,
+    pub ports: Vec<Vec<Name>>,
 }
 
-struct Host<'a> {
-    inventory: &'a Inventory,
-    requirements: Requirements,
+impl Network {
+    /// Whether its ports were tried, and none reached another host.
+    fn leads_nowhere(&self, known: &[Option<&Host>]) -> bool {
+        let hosts =
+            known.iter().zip(&self.ports).filter_map(|(host, names)| Some(((*host)?, names)));
+        let tried =
+            hosts.flat_map(|(host, names)| names.iter().filter_map(|name| host.networks.get(name)));
+        tried.max() == Some(&None)
+    }
 }
 
 impl Layout {
@@ -45,16 +51,13 @@ impl Layout {
     /// `mtu` overrides the ports' own.
     pub fn find<'a>(
         hosts: Vec<String>,
-        known: impl Fn(&str) -> Option<(&'a Inventory, Requirements)>,
+        known: impl Fn(&str) -> Option<&'a Host>,
         mtu: Option<u32>,
         spec: &Spec,
     ) -> Self {
-        let host = |name: &String| {
-            known(name).map(|(inventory, requirements)| Host { inventory, requirements })
-        };
-        let known = Vec::from_iter(hosts.iter().map(host));
+        let known = Vec::from_iter(hosts.iter().map(|name| known(name)));
         let types =
-            known.iter().map(|host| host.as_ref().map(|host| host.ports(spec)).unwrap_or_default());
+            known.iter().map(|host| host.map(|host| usable_ports(host, spec)).unwrap_or_default());
         let networks = networks(types.collect());
         let is_named = spec.devices.names_ports()
             || known.iter().flatten().any(|host| host.requirements.devices.names_ports());
@@ -62,50 +65,59 @@ impl Layout {
             networks.first().map_or((0, 0), |first| (first.port_type.megabits, first.usual));
 
         let mut layout = Self { hosts, ..Self::default() };
-        for network in &networks {
-            for names in align(network, &known) {
-                let read = |(host, name): (&Option<Host>, Option<Name>)| {
+        for (index, network) in networks.iter().enumerate() {
+            // If the compute fabric leads nowhere, it is tested and fails.
+            let has_other_use = index > 0 && network.leads_nowhere(&known);
+            let (rails, dead_cables) = align(network, &known);
+            let (is_fast, has_most) =
+                (network.port_type.megabits >= fastest, network.usual >= most_ports);
+            let why = if is_fast { Unused::DeadCable } else { Unused::SlowerNetwork };
+            let dead_cables = dead_cables.into_iter().map(|end| (end.host, end.name));
+            layout
+                .unused
+                .extend(dead_cables.map(|(host, (name, n))| (host, format!("{name}:{n}"), why)));
+            for names in rails {
+                let read = |(host, name): (&Option<&Host>, Option<Name>)| {
                     let (device, number) = name?;
-                    Some(Port::read(host.as_ref()?.inventory, &device, number, mtu))
+                    Some(Port::read(&host.as_ref()?.inventory, &device, number, mtu))
                 };
                 let ports = Vec::from_iter(known.iter().zip(names).map(read));
                 let Some(first) = ports.iter().flatten().next() else { continue };
                 let class = spec.class_of(&first.device, first.number);
-                let is_fast = network.port_type.megabits >= fastest;
-                let is_compute =
-                    is_fast && network.usual >= most_ports || is_named && class.is_none();
+                let is_tested = is_fast && !has_other_use;
+                let is_compute = is_tested && has_most || is_named && class.is_none();
                 let mut rail = Rail { ports, class, is_compute, group: 0 };
-                if is_fast || is_compute || class.is_some() {
+                if is_tested || is_compute || class.is_some() {
                     rail.raise_to_capability(spec.terms(class).rate_gbps);
                     layout.rails.push(rail);
                 } else {
                     let names = rail
                         .members()
                         .flat_map(|host| Some((host, rail.ports[host].as_ref()?.name())));
-                    layout
-                        .unused
-                        .extend(names.map(|(host, name)| (host, name, Unused::SlowerNetwork)));
+                    let why =
+                        if has_other_use { Unused::NoOtherHost } else { Unused::SlowerNetwork };
+                    layout.unused.extend(names.map(|(host, name)| (host, name, why)));
                 }
             }
         }
         for (index, host) in known.iter().enumerate() {
-            layout.unused.extend(host.iter().flat_map(|host| host.inactive_ports(index, spec)));
+            layout.unused.extend(host.iter().flat_map(|host| inactive_ports(host, index, spec)));
         }
         layout.set_expected_rates(&known);
         layout
     }
 
-    fn set_expected_rates(&mut self, known: &[Option<Host>]) {
+    fn set_expected_rates(&mut self, known: &[Option<&Host>]) {
         for rail in &mut self.rails {
             for (port, host) in rail.ports.iter_mut().zip(known) {
                 if let Some((port, host)) = port.as_mut().zip(host.as_ref()) {
-                    port.expected_gbps = combined_gbps(host.inventory, [&*port]);
+                    port.expected_gbps = combined_gbps(&host.inventory, [&*port]);
                 }
             }
         }
         let together = |layout: &Self, host: usize, rails: &[usize]| {
             let ports = rails.iter().filter_map(|&rail| layout.port(host, rail));
-            combined_gbps(known[host].as_ref()?.inventory, ports)
+            combined_gbps(&known[host]?.inventory, ports)
         };
         let main = self.main_rails();
         self.all_rails_gbps = (0..known.len()).map(|host| together(self, host, &main)).collect();
@@ -146,43 +158,41 @@ impl Rail {
     }
 }
 
-impl Host<'_> {
-    fn allows(&self, spec: &Spec, device: &str, port: u8) -> bool {
-        self.requirements.devices.allows(device, port)
-            && (spec.devices.allows(device, port) || spec.class_of(device, port).is_some())
-    }
+fn allows(host: &Host, spec: &Spec, device: &str, port: u8) -> bool {
+    host.requirements.devices.allows(device, port)
+        && (spec.devices.allows(device, port) || spec.class_of(device, port).is_some())
+}
 
-    /// Its usable ports by type, the fastest first. Software devices count only without hardware.
-    fn ports(&self, spec: &Spec) -> Vec<(PortType, Vec<Name>)> {
-        let mut classes = self.inventory.port_classes(&self.requirements.devices);
-        for class in &mut classes {
-            class.ports.retain(|port| {
-                self.allows(spec, &port.device, port.port)
-                    && self.requirements.interface.is_none_or(|way| port.interfaces.contains(&way))
-            });
-        }
-        classes.retain(|class| !class.ports.is_empty());
-        let has_hardware = classes.iter().any(|class| !class.software);
-        classes.retain(|class| class.software != has_hardware);
-        let typed = |PortClass { kind, software, board, gbps, ports, .. }| {
-            let megabits = gbps.filter(|_| !software).map_or(0, |gbps| (gbps * 1000.0) as u64);
-            let names = ports.into_iter().map(|port| (port.device, port.port));
-            (PortType { megabits, kind, board }, names.collect())
-        };
-        classes.into_iter().map(typed).collect()
+/// A host's usable ports by type, the fastest first. Software devices count only without hardware.
+fn usable_ports(host: &Host, spec: &Spec) -> Vec<(PortType, Vec<Name>)> {
+    let mut classes = host.inventory.port_classes(&host.requirements.devices);
+    for class in &mut classes {
+        class.ports.retain(|port| {
+            allows(host, spec, &port.device, port.port)
+                && host.requirements.interface.is_none_or(|way| port.interfaces.contains(&way))
+        });
     }
+    classes.retain(|class| !class.ports.is_empty());
+    let has_hardware = classes.iter().any(|class| !class.software);
+    classes.retain(|class| class.software != has_hardware);
+    let typed = |PortClass { kind, software, board, gbps, ports, .. }| {
+        let megabits = gbps.filter(|_| !software).map_or(0, |gbps| (gbps * 1000.0) as u64);
+        let names = ports.into_iter().map(|port| (port.device, port.port));
+        (PortType { megabits, kind, board }, names.collect())
+    };
+    classes.into_iter().map(typed).collect()
+}
 
-    fn inactive_ports(&self, host: usize, spec: &Spec) -> Vec<(usize, String, Unused)> {
-        let mut inactive = Vec::new();
-        for (name, device) in &self.inventory.devices {
-            for (&number, port) in &device.ports {
-                if port.state != PortState::Active && self.allows(spec, name, number) {
-                    inactive.push((host, format!("{name}:{number}"), Unused::Inactive));
-                }
+fn inactive_ports(host: &Host, index: usize, spec: &Spec) -> Vec<(usize, String, Unused)> {
+    let mut inactive = Vec::new();
+    for (name, device) in &host.inventory.devices {
+        for (&number, port) in &device.ports {
+            if port.state != PortState::Active && allows(host, spec, name, number) {
+                inactive.push((index, format!("{name}:{number}"), Unused::Inactive));
             }
         }
-        inactive
     }
+    inactive
 }
 
 /// The most usual host gives the networks, the fastest first. On another host, a port of another
@@ -219,37 +229,4 @@ fn networks(hosts: Vec<Vec<(PortType, Vec<Name>)>>) -> Vec<Network> {
         }
     }
     networks
-}
-
-/// Each rail's port by host. A host's nth port, by name, is on the nth rail. A port that is down
-/// does not shift the others.
-fn align(network: &Network, known: &[Option<Host>]) -> Vec<Vec<Option<Name>>> {
-    // `mlx5_10` comes after `mlx5_9`.
-    let by_name = |name: &Name| (name.0.len(), name.clone());
-    let sorted = |names: &Vec<Name>| Vec::from_iter(names.iter().cloned().sorted_by_key(by_name));
-    let hosts = Vec::from_iter(network.ports.iter().map(sorted));
-    let lists = hosts.iter().sorted().dedup_with_count();
-    let fullest = lists.max_by_key(|&(count, names)| (names.len(), count, Reverse(names)));
-    let fullest = fullest.map(|(_, names)| names.clone()).unwrap_or_default();
-
-    let mut rails = vec![vec![None; hosts.len()]; fullest.len()];
-    for (host, names) in hosts.into_iter().enumerate() {
-        let Some(Host { inventory, .. }) = known[host] else { continue };
-        let mut with_down = names.clone();
-        for (device, found) in &inventory.devices {
-            let ports = found.ports.iter().filter(|(_, port)| port.state != PortState::Active);
-            let is_alike = inventory.board(device) == network.port_type.board;
-            with_down.extend(ports.filter(|_| is_alike).map(|(&n, _)| (device.clone(), n)));
-        }
-        let with_down = sorted(&with_down);
-        let order = match names.iter().all(|name| fullest.contains(name)) {
-            true => &fullest,
-            false if with_down.len() == fullest.len() => &with_down,
-            false => &names,
-        };
-        for (rail, name) in rails.iter_mut().zip(order) {
-            rail[host] = names.contains(name).then(|| name.clone());
-        }
-    }
-    rails
 }

@@ -1,8 +1,10 @@
 //! Which ports the hosts have, which of them form a rail, and what each should carry.
 
+mod align;
 mod find;
 mod port;
 
+use fabbench_doctor::are_direct_cables;
 use fabbench_results::text;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +42,10 @@ impl Rail {
 pub(crate) enum Unused {
     Inactive,
     SlowerNetwork,
+    /// No port of its type reaches another host.
+    NoOtherHost,
+    /// Among hosts that are cabled to each other, it reaches none.
+    DeadCable,
 }
 
 /// Hosts and rails. One past the last rail's number stands for all rails at once.
@@ -94,6 +100,14 @@ impl Layout {
         let least = hosts.count() / 2 + 1;
         let is_main = |rail: &Rail| rail.is_compute && rail.members().count() >= least;
         (0..self.rails.len()).filter(|&rail| is_main(&self.rails[rail])).collect()
+    }
+
+    /// Whether the hosts are cabled to each other, so that each rail has only two.
+    pub(crate) fn is_switchless(&self) -> bool {
+        let rails = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_compute);
+        are_direct_cables(
+            rails.flat_map(|(index, rail)| rail.members().map(move |host| (host, index))),
+        )
     }
 
     /// The real rails behind a rail's number.

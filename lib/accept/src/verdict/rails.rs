@@ -15,12 +15,26 @@ const SHOWN: usize = 4;
 impl Analysis<'_> {
     pub(super) fn judge_rails(&mut self, remarks: &mut PortRemarks) {
         let layout = &self.plan.layout;
-        let slower = layout.unused.iter().filter(|unused| unused.2 == Unused::SlowerNetwork);
-        let slower = text::some_of(slower.map(|(_, port, _)| port).unique(), 2 * SHOWN);
-        if !slower.is_empty() {
-            self.notes.push(format!(
-                "not tested, as a slower network beside the compute fabric: {slower}. --device or a class in the spec adds them"
-            ));
+        for (why, words) in [
+            (Unused::SlowerNetwork, "a slower network beside the compute fabric"),
+            (Unused::NoOtherHost, "ports that reach no other host"),
+        ] {
+            let ports = layout.unused.iter().filter(|unused| unused.2 == why);
+            let ports = text::some_of(ports.map(|(_, port, _)| port).unique(), 2 * SHOWN);
+            if !ports.is_empty() {
+                self.notes.push(format!(
+                    "not tested, as {words}: {ports}. --device or a class in the spec adds them"
+                ));
+            }
+        }
+        for (host, port, _) in layout.unused.iter().filter(|unused| unused.2 == Unused::DeadCable) {
+            self.blame.add(
+                Subject::Host(*host),
+                format!("the cable of {port} reaches no host of this run"),
+            );
+        }
+        if layout.is_switchless() {
+            self.notes.push("the hosts are cabled without a switch, so each cable was tested between its two hosts".into());
         }
         if layout.hosts.len() == 1 {
             return;
@@ -48,8 +62,13 @@ impl Analysis<'_> {
             layout.rails[rail].class == class && layout.rails[rail].members().nth(1).is_some()
         };
         let rails = (0..layout.rails.len()).filter(is_shared).collect_vec();
-        let ports =
-            |host: usize| rails.iter().filter(|&&rail| layout.port(host, rail).is_some()).count();
+        let dead =
+            layout.unused.iter().filter(|unused| class.is_none() && unused.2 == Unused::DeadCable);
+        let dead = dead.counts_by(|unused| unused.0);
+        let ports = |host: usize| {
+            let on_rails = rails.iter().filter(|&&rail| layout.port(host, rail).is_some());
+            on_rails.count() + dead.get(&host).unwrap_or(&0)
+        };
         let mut unsure = BTreeSet::new();
         for &host in hosts {
             let own = ports(host);

@@ -1,6 +1,6 @@
 use fabbench_accept::line_rate::{LEAST_PERCENT, pcie_gbps, wire_gbps};
 use fabbench_accept::{Layout, Plan, Spec};
-use fabbench_doctor::Requirements;
+use fabbench_doctor::Host;
 use fabbench_inventory::{Inventory, Kind, PcieLink, Rate};
 use fabbench_mockhost::{Card, MockHost};
 
@@ -41,10 +41,12 @@ pub fn plan_for(inventories: &[Inventory], spec: Spec) -> Plan {
 }
 
 pub fn plan_for_some(inventories: &[Inventory], hosts: Vec<String>, spec: Spec) -> Plan {
-    let known = |name: &str| {
-        Some((&inventories[name[1..].parse::<usize>().ok()?], Requirements::default()))
+    let examine = |name: &String| {
+        let inventory = inventories.get(name[1..].parse::<usize>().ok()?)?;
+        Some(Host::new(name, inventory.clone()))
     };
-    let layout = Layout::find(hosts, known, None, &spec);
+    let known = Vec::from_iter(hosts.iter().filter_map(examine));
+    let layout = Layout::find(hosts, |name| known.iter().find(|h| h.name == name), None, &spec);
     Plan { spec, ..plan(layout) }
 }
 

@@ -8,6 +8,8 @@ mod host;
 pub use event::{Event, Kind, Rule};
 pub use host::{Device, Fault, Gid, GidType, Host, Link, LinkLayer, Port, Speed, Stage};
 
+/// An address in this IPv4 /24 reaches only itself, as on a VLAN that leads nowhere.
+pub const UNROUTED: [u8; 3] = [203, 0, 113];
 /// The variable that names the fabric's folder. Only processes that share it meet.
 pub const FABRIC_VARIABLE: &str = "FABBENCH_MODEL_FABRIC";
 /// The variable that holds this process's [`Host`] as JSON.

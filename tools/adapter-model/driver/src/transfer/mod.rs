@@ -2,7 +2,7 @@
 
 mod operations;
 
-use fabbench_model_spec::Gid;
+use fabbench_model_spec::{Gid, UNROUTED};
 use fabbench_sys::verbs::{ibv_wc_status as Status, *};
 
 use crate::dma::Span;
@@ -117,7 +117,11 @@ impl<'a> Transfer<'a> {
             Operation::Datagram(Destination { address, qp_num, .. }) => (address, qp_num),
             _ => (me.attr.ah_attr, me.attr.dest_qp_num),
         };
-        if request.damage.lost || is_up(me.port.id) == Some(false) {
+        let (own, far) = (me.port.source_gid(&address), gid_address(&address.grh.dgid));
+        let ends = own.filter(|own| own.address != far).map(|own| [own.address, far]);
+        let mut ips = ends.into_iter().flatten().filter_map(|end| end.to_ipv4_mapped());
+        let is_unrouted = ips.any(|ip| ip.octets().starts_with(&UNROUTED));
+        if request.damage.lost || is_unrouted || is_up(me.port.id) == Some(false) {
             return Err(Stop::Lost);
         }
         // A peer that has gone, has failed or is on another network is not the requester's mistake.
