@@ -12,6 +12,7 @@ macro_rules! choice {
     };
 }
 
+choice!(Subcommand: P2p, Coll, Accept);
 choice!(Transport: Shm, Tcp, Rc, Ud, Ofi, Psm2);
 choice!(Launcher: Local, Ssh, Srun, Join);
 choice!(Phase: Start, Connect, WarmUp, Timed, Collection, Teardown);
@@ -35,6 +36,20 @@ choice!(Fault:
     FewFiles,
     OtherVersion,
 );
+
+impl Subcommand {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// The three tests of a run. `accept` chooses its own.
+    pub fn tests(self) -> [&'static str; 3] {
+        match self {
+            Self::Coll => ["bcast", "allreduce", "alltoall"],
+            _ => ["latency", "bw", "bibw"],
+        }
+    }
+}
 
 impl Transport {
     pub fn is_verbs(self) -> bool {
@@ -64,15 +79,11 @@ impl Fault {
     pub fn is_standing(self) -> bool {
         self >= Self::ReadOnlyHome
     }
-
-    /// Whether nothing but the timeout reveals it.
-    pub fn is_silent(self) -> bool {
-        matches!(self, Self::RankStopped | Self::LinkDead | Self::HostCutOff)
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Case {
+    pub subcommand: Subcommand,
     pub transport: Transport,
     pub launcher: Launcher,
     pub phase: Phase,
@@ -85,6 +96,15 @@ impl Case {
         self.launcher.hosts(self.transport)[1]
     }
 
+    /// Whether nothing but the timeout reveals the fault. `accept` goes on waiting for the other
+    /// ranks after it has refused one, whose number it does not know.
+    pub fn is_silent(self) -> bool {
+        let waits = self.subcommand == Subcommand::Accept
+            && matches!(self.launcher, Launcher::Srun | Launcher::Join);
+        matches!(self.fault, Fault::RankStopped | Fault::LinkDead | Fault::HostCutOff)
+            || waits && self.fault == Fault::OtherVersion
+    }
+
     fn can_happen(self) -> bool {
         let possible = match self.fault {
             Fault::SshDropped => self.launcher == Launcher::Ssh,
@@ -92,19 +112,37 @@ impl Case {
             Fault::HostCutOff | Fault::OtherVersion => self.victim() != "node01",
             _ => true,
         };
-        possible && (self.phase == Phase::Start || !self.fault.is_standing())
+        let [first, second] = self.launcher.hosts(self.transport);
+        let offered = match self.subcommand {
+            Subcommand::P2p => true,
+            _ if self.transport == Transport::Ud => false,
+            // Within a host, a collective goes through shared memory.
+            Subcommand::Coll => first != second || self.transport.stays_on_one_host(),
+            // It announces nothing between its start and its verdict.
+            Subcommand::Accept => {
+                first != second && matches!(self.phase, Phase::Start | Phase::Timed)
+            }
+        };
+        offered && possible && (self.phase == Phase::Start || !self.fault.is_standing())
     }
 
     /// Each choice as (which kind, which value), two at a time.
     fn pairs(self) -> impl Iterator<Item = [(usize, u8); 2]> {
-        let made = [self.transport as u8, self.launcher as u8, self.phase as u8, self.fault as u8];
+        let made = [
+            self.subcommand as u8,
+            self.transport as u8,
+            self.launcher as u8,
+            self.phase as u8,
+            self.fault as u8,
+        ];
         (0..made.len()).flat_map(move |b| (0..b).map(move |a| [(a, made[a]), (b, made[b])]))
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {:?} {:?} {:?}", self.transport, self.launcher, self.phase, self.fault)
+        let Self { subcommand, transport, launcher, phase, fault } = self;
+        write!(f, "{subcommand:?} {transport:?} {launcher:?} {phase:?} {fault:?}")
     }
 }
 
@@ -113,8 +151,10 @@ pub fn all() -> Vec<Case> {
     for &transport in Transport::ALL {
         for &launcher in Launcher::ALL {
             for &phase in Phase::ALL {
-                let case = |&fault| Case { transport, launcher, phase, fault };
-                cases.extend(Fault::ALL.iter().map(case).filter(|case| case.can_happen()));
+                for &fault in Fault::ALL {
+                    let case = |&subcommand| Case { subcommand, transport, launcher, phase, fault };
+                    cases.extend(Subcommand::ALL.iter().map(case).filter(|case| case.can_happen()));
+                }
             }
         }
     }

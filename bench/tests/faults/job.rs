@@ -3,7 +3,7 @@
 //! Its standard error is a socket that queues one line. While a line of `--verbose` stays unread,
 //! the launcher goes through that phase and then blocks, so even the shortest can be struck.
 
-use crate::cases::Launcher;
+use crate::cases::{Launcher, Subcommand};
 use crate::stage::{LAUNCHER_HOST, Stage, command_line};
 use crate::support::{DEADLINE, Running, children, status};
 use anyhow::{Context, Result, bail, ensure};
@@ -40,7 +40,8 @@ impl<'a> Job<'a> {
         let folder = tempfile::tempdir()?;
         let (log, stderr) = one_line_socket(stage, &folder.path().join("stderr"))?;
         let file = File::create(folder.path().join("stdout"))?;
-        let (mut launcher, mut follower) = stage.commands(&format!("--verbose {arguments}"))?;
+        let verbose = if stage.subcommand == Subcommand::Accept { "" } else { "--verbose" };
+        let (mut launcher, mut follower) = stage.commands(&format!("{verbose} {arguments}"))?;
         launcher.stdin(Stdio::null()).stdout(to.unwrap_or(file.into())).stderr(stderr);
         let (child, follower) = (launcher.spawn()?, follower.as_mut().map(Running::start));
         Ok(Self { stage, child, follower, log, heard: String::new(), folder })
@@ -52,7 +53,9 @@ impl<'a> Job<'a> {
         while start.elapsed() < DEADLINE {
             let ended = self.child.try_wait()?.is_some();
             match self.line(RecvFlags::PEEK) {
-                Some(line) if line.contains(&format!("s] {phase}")) => return Ok(()),
+                Some(line) if line.contains(&format!("s] {phase}")) || line.starts_with(phase) => {
+                    return Ok(());
+                }
                 Some(_) => drop(self.release()),
                 None if ended => break,
                 None => {}
@@ -87,7 +90,9 @@ impl<'a> Job<'a> {
 
     pub fn launcher(&self) -> Result<u32> {
         match self.stage.launcher {
-            Launcher::Srun => children(self.child.id()).pop().context("salloc has no child"),
+            Launcher::Srun => {
+                within(DEADLINE, "salloc's command", || Ok(children(self.child.id()).pop()))
+            }
             _ => Ok(self.child.id()),
         }
     }
@@ -97,9 +102,10 @@ impl<'a> Job<'a> {
         let [first, second] = self.stage.hosts;
         let follower = self.follower.as_ref().map(|follower| follower.child.id());
         let count = if first == second && follower.is_none() { 2 } else { 1 };
+        let ending = format!(" rank {}", self.stage.subcommand.name());
         within(DEADLINE, "rank 1 to start", || {
             let mut ranks = self.stage.processes(second)?;
-            ranks.retain(|&id| command_line(id).ends_with(" rank p2p"));
+            ranks.retain(|&id| command_line(id).ends_with(&ending));
             ranks.retain(|&id| follower.is_none_or(|agent| parent(id).ok() == Some(agent)));
             // An agent's children are listed in the order of their birth.
             let Some(&one) = ranks.first().filter(|_| ranks.len() == count) else {

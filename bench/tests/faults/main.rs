@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod acceptance;
 mod cases;
 mod endurance;
 mod field;

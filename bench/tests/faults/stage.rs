@@ -1,10 +1,10 @@
 //! Fresh hosts for one case, so that whatever is found on them afterwards is the job's.
 
-use crate::cases::{Launcher, Transport};
+use crate::cases::{Launcher, Subcommand, Transport};
 use crate::support::{DEADLINE, FABBENCH, has_library, placeholder, status};
 use anyhow::{Context, Result};
 use fabbench_lab::Cluster;
-use fabbench_model::{Fabric, Fault, Host};
+use fabbench_model::{Fabric, Fault, Host, Speed};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -19,6 +19,7 @@ const ON_HOST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/on-host
 pub struct Stage {
     pub cluster: Cluster,
     pub model: Fabric,
+    pub subcommand: Subcommand,
     pub launcher: Launcher,
     /// Of ranks 0 and 1.
     pub hosts: [&'static str; 2],
@@ -45,6 +46,7 @@ impl Stage {
         let mut stage = Self {
             cluster: start(count)?,
             model: Fabric::new(),
+            subcommand: Subcommand::P2p,
             launcher,
             hosts,
             provider: if hosts[0] == hosts[1] { "shm" } else { "tcp" },
@@ -62,7 +64,9 @@ impl Stage {
     fn equip(&mut self, host: &str) -> Result<()> {
         self.profile(host, &format!("PROGRAM={FABBENCH:?}"))?;
         if self.hosts.contains(&host) && self.transport.is_verbs() {
-            let adapter = Host { honours_memlock: true, ..Host::new(host) };
+            // For a fast port, `accept` needs more than the usual 8 MiB of locked memory.
+            let slow = Host::new(host).port(0, |port| port.speed = Speed::Sdr);
+            let adapter = Host { honours_memlock: true, ..slow };
             for (name, value) in self.model.add(adapter.fault(Fault::LostOnceCut)).env() {
                 self.profile(host, &format!("export {name}={value:?}"))?;
             }
@@ -105,14 +109,15 @@ impl Stage {
         Ok(format!("/proc/{}/root/{from_root}", self.resident(host)?).into())
     }
 
-    /// `fabbench p2p`, as the launcher and as any rank that must be started by hand.
+    /// The subcommand, as the launcher and as any rank that must be started by hand.
     pub fn commands(&self, arguments: &str) -> Result<(Command, Option<Command>)> {
         let ([first, second], cpu) = (self.hosts, next_cpu()?);
-        let p2p = |host, starter: &str, place: &str| {
+        let name = self.subcommand.name();
+        let fabbench = |host, starter: &str, place: &str| {
             let mut command = self.cluster.command(host, "env")?;
             command.args(starter.split_whitespace()).arg(ON_HOST);
             let transport = format!("{:?}", self.transport).to_lowercase();
-            let line = format!("p2p --transport {transport} --cpu {cpu} {place} {arguments}");
+            let line = format!("{name} --transport {transport} --cpu {cpu} {place} {arguments}");
             command.args(line.split_whitespace());
             if self.transport == Transport::Ofi {
                 command.args(["--provider", self.provider]);
@@ -124,14 +129,14 @@ impl Stage {
         };
         let joining = |host, rank| {
             let place = format!("--join {first}:{JOIN_PORT} --ranks 2 --rank {rank}");
-            p2p(host, &format!("FABBENCH_TOKEN={TOKEN}"), &place)
+            fabbench(host, &format!("FABBENCH_TOKEN={TOKEN}"), &place)
         };
         let launcher = match self.launcher {
-            Launcher::Local => p2p(LAUNCHER_HOST, "", ""),
-            Launcher::Ssh => p2p(LAUNCHER_HOST, "", &format!("--hosts {first},{second}")),
+            Launcher::Local => fabbench(LAUNCHER_HOST, "", ""),
+            Launcher::Ssh => fabbench(LAUNCHER_HOST, "", &format!("--hosts {first},{second}")),
             Launcher::Srun => {
                 let nodes = if first == second { 1 } else { 2 };
-                p2p(LAUNCHER_HOST, &format!("salloc -Q -N{nodes} -w {first},{second}"), "")
+                fabbench(LAUNCHER_HOST, &format!("salloc -Q -N{nodes} -w {first},{second}"), "")
             }
             Launcher::Join => joining(LAUNCHER_HOST, 0),
         };

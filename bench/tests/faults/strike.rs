@@ -1,6 +1,6 @@
 //! How each fault is brought about.
 
-use crate::cases::{Case, Fault, Launcher, Phase};
+use crate::cases::{Case, Fault, Launcher, Phase, Subcommand};
 use crate::job::{Job, parent, within};
 use crate::stage::{JOIN_PORT, LAUNCHER_HOST, Stage, command_line};
 use crate::support::{DEADLINE, FABBENCH, children, signal};
@@ -42,15 +42,18 @@ pub fn prepare(case: Case, stage: &mut Stage) -> Result<()> {
     }
 }
 
-/// Holds a run of `latency,bw,bibw` in the phase: for `bw`, so that one row is finished and one is not.
-pub fn reach(phase: Phase, job: &mut Job) -> Result<()> {
-    let announcements: &[&str] = match phase {
-        Phase::Start => &["starting"],
-        Phase::Connect => &["collecting latency", "connecting"],
-        Phase::WarmUp => &["warming up bw"],
-        Phase::Timed => &["timing bw"],
-        Phase::Collection => &["collecting bw"],
-        Phase::Teardown => &["collecting bw", "disconnecting"],
+/// Holds a run in the phase: for its second test, so that one row is finished and one is not.
+pub fn reach(case: Case, job: &mut Job) -> Result<()> {
+    let [first, second, _] = case.subcommand.tests();
+    let announcements = match (case.subcommand, case.phase) {
+        (Subcommand::Accept, Phase::Start) => vec![],
+        (Subcommand::Accept, _) => vec!["Testing".into()],
+        (_, Phase::Start) => vec!["starting".into()],
+        (_, Phase::Connect) => vec![format!("collecting {first}"), "connecting".into()],
+        (_, Phase::WarmUp) => vec![format!("warming up {second}")],
+        (_, Phase::Timed) => vec![format!("timing {second}")],
+        (_, Phase::Collection) => vec![format!("collecting {second}")],
+        (_, Phase::Teardown) => vec![format!("collecting {second}"), "disconnecting".into()],
     };
     announcements.iter().try_for_each(|announcement| job.hold_at(announcement))
 }

@@ -1,6 +1,7 @@
 //! Runs the cases, several at once since they mostly wait.
 
-use crate::cases::{self, Case, Fault, Launcher, Phase};
+use crate::acceptance;
+use crate::cases::{self, Case, Fault, Launcher, Phase, Subcommand, Transport};
 use crate::job::Job;
 use crate::stage::Stage;
 use crate::strike::{RUN_FOLDER, prepare, reach, repair, strike};
@@ -33,7 +34,15 @@ fn every_pair_of_choices() {
 fn every_other_case() {
     require!(Stage::available(), Stage::NEEDS);
     let quick = cases::pairwise();
-    run_all(cases::all().into_iter().filter(|case| !quick.contains(case)).collect());
+    // The other subcommands share p2p's launchers and transports, so one of each meets all the rest.
+    let is_wanted = |case: &Case| {
+        case.subcommand == Subcommand::P2p
+            || case.launcher == Launcher::Ssh
+            || case.transport == Transport::Rc
+    };
+    run_all(
+        cases::all().into_iter().filter(|case| is_wanted(case) && !quick.contains(case)).collect(),
+    );
 }
 
 fn run_all(mut cases: Vec<Case>) {
@@ -63,7 +72,7 @@ fn run_all(mut cases: Vec<Case>) {
 }
 
 fn run(case: Case) -> Result<String> {
-    let timeouts = if case.fault.is_silent() { &SHORT_TIMEOUTS[..] } else { &[LONG_TIMEOUT] };
+    let timeouts = if case.is_silent() { &SHORT_TIMEOUTS[..] } else { &[LONG_TIMEOUT] };
     let mut outcome = attempt(case, timeouts[0]);
     for &timeout in &timeouts[1..] {
         if let Err(error) = &outcome {
@@ -77,17 +86,21 @@ fn run(case: Case) -> Result<String> {
 /// The outer error means that the fault never struck. The inner one is the verdict, and is final.
 fn attempt(case: Case, timeout: u64) -> Result<Result<String>> {
     let mut stage = Stage::new(case.transport, case.launcher)?;
+    stage.subcommand = case.subcommand;
     prepare(case, &mut stage)?;
     let duration = if case.phase == Phase::Timed { "300ms" } else { "5ms" };
-    let arguments = format!(
-        "--sizes 4K --rounds 1 --duration {duration} --timeout {timeout}s --format json \
-         --out /{RUN_FOLDER}"
-    );
+    let tests = case.subcommand.tests().join(",");
+    let work = match case.subcommand {
+        Subcommand::Accept => acceptance::arguments(case, &stage)?,
+        _ => format!("--test {tests} --ranks 2 --sizes 4K --rounds 1 --duration {duration}"),
+    };
+    let work = if case.launcher == Launcher::Join { work.replace("--ranks 2", "") } else { work };
+    let arguments = format!("{work} --timeout {timeout}s --format json --out /{RUN_FOLDER}");
     let (reader, writer) = io::pipe()?;
     let pipe = (case.fault == Fault::ClosedPipe).then(|| writer.into());
     let mut job = Job::start_printing_to(&stage, &arguments, pipe)?;
     if !case.fault.is_standing() {
-        reach(case.phase, &mut job)?;
+        reach(case, &mut job)?;
     }
     strike(case, &stage, &job)?;
     drop(reader);
@@ -97,7 +110,11 @@ fn attempt(case: Case, timeout: u64) -> Result<Result<String>> {
 fn deadline(case: Case, timeout: Duration) -> Duration {
     match (case.fault, case.launcher, case.phase) {
         (Fault::HostCutOff, Launcher::Join, Phase::Start) => 6 * timeout + SLACK,
-        (fault, ..) if fault.is_silent() => timeout + SLACK,
+        // It tries a dead link several times before it blames anything.
+        _ if case.is_silent() && case.subcommand == Subcommand::Accept => {
+            acceptance::MOST_TIMEOUTS * timeout + SLACK
+        }
+        _ if case.is_silent() => timeout + SLACK,
         // These run from start to end.
         (fault, _, phase) if fault.is_standing() || phase == Phase::Start => timeout / 2,
         _ => SLACK,
@@ -109,8 +126,11 @@ fn judge(case: Case, stage: &Stage, job: &mut Job, deadline: Duration) -> Result
     let output = job.finish(deadline)?;
     let time = struck.elapsed();
     repair(case, stage)?;
-    check_ending(case, &output)
-        .and_then(|()| check_rows(case, stage, &output))
+    let ending = match case.subcommand {
+        Subcommand::Accept => acceptance::check(case, stage, &output),
+        _ => check_ending(case, &output).and_then(|()| check_rows(case, stage, &output)),
+    };
+    ending
         .and_then(|()| check_nothing_stays(stage))
         .map(|()| format!("status {} after {time:.1?}. {}", output.code, message(&output)))
         .with_context(|| format!("status {}\n{}", output.code, output.stderr))

@@ -13,14 +13,14 @@ use std::time::Duration;
 /// Less than the silence after which a rank would end by itself, which would hide a leak.
 const CLEARING_UP: Duration = Duration::from_secs(25);
 
-enum Ending {
+pub enum Ending {
     Fine,
     Killed,
     /// Status 3, and a message with one of these names and one of these causes.
     Failed(Vec<&'static str>, &'static [&'static str]),
 }
 
-fn expected(case: Case) -> Ending {
+pub fn expected(case: Case) -> Ending {
     let mut victim = vec![case.victim()];
     if (case.launcher, case.phase) == (Launcher::Join, Phase::Start) {
         // Until a rank has joined, nobody knows its host.
@@ -87,7 +87,7 @@ pub fn check_rows(case: Case, stage: &Stage, output: &Output) -> Result<()> {
     if finished > 0 {
         let run = Run::open(&stage.path(LAUNCHER_HOST, RUN_FOLDER)?)?;
         let tests: Vec<_> = run.rows.iter().map(|row| row.test.as_str()).collect();
-        ensure!(tests.starts_with(&["latency", "bw", "bibw"][..finished]), "it kept {tests:?}");
+        ensure!(tests.starts_with(&case.subcommand.tests()[..finished]), "it kept {tests:?}");
         ensure!(run.rows.iter().all(|row| row.p50_us > Some(0.0)), "a row has no figure");
         ensure!(run.info.complete == fine, "the saved run's `complete` is wrong");
         saved = tests.len();
