@@ -24,12 +24,13 @@ mod tests;
 mod transport;
 
 use clap::{Parser, Subcommand};
+use commands::p2p::perftest;
 use commands::{accept, coll, doctor, history, p2p, selftest};
 use std::process::ExitCode;
 
 /// Measures RDMA fabrics, tracks them over time, and says why one is broken.
 #[derive(Parser)]
-#[command(version, max_term_width = 100, after_help = exit::HELP)]
+#[command(version, max_term_width = 100, after_help = format!("{}\n\n{}", perftest::HELP, exit::HELP))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -68,6 +69,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let words = Vec::from_iter(std::env::args_os());
+    if let Some((test, flags)) = perftest::recognise(&words) {
+        return exit::report(perftest::translate(test, flags).and_then(p2p::run));
+    }
     exit::report(match Cli::parse().command {
         Command::P2p(args) => p2p::run(*args),
         Command::Coll(args) => coll::run(*args),

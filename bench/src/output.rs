@@ -2,7 +2,10 @@
 
 use crate::cli::OutputArgs;
 use crate::exit::{Failure, FailureKind, tell, unprintable};
-use fabbench_results::{Format, Printer, Round, Row, RunInfo, RunWriter, Series};
+use fabbench_accept::{Conclusion, Ports, Spec, Summary};
+use fabbench_results::compare::Outcome;
+use fabbench_results::text::printable;
+use fabbench_results::{Format, Perftest, Printer, Round, Row, RunInfo, RunWriter, Series};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::HashSet;
@@ -50,6 +53,12 @@ pub struct Output {
     remarks: Vec<Remark>,
     /// On any run so far: the user hears each once.
     told: HashSet<Remark>,
+    /// Of this run, if it is to end with one.
+    summary: Option<Summary>,
+    /// That of the worst run so far, which ends the table.
+    conclusion: Option<Conclusion>,
+    /// The file of perftest's `--out_json`.
+    perftest_json: Option<(PathBuf, Perftest)>,
     bar: ProgressBar,
     started: Instant,
 }
@@ -85,6 +94,9 @@ impl Output {
             begun: false,
             remarks: Vec::new(),
             told: HashSet::new(),
+            summary: None,
+            conclusion: None,
+            perftest_json: None,
             bar,
             started: Instant::now(),
         })
@@ -106,12 +118,17 @@ impl Output {
         }
         let mut info = describe();
         self.remarks.iter().for_each(|remark| remark.add_to(&mut info));
+        if let Some((_, layout)) = &mut self.perftest_json {
+            *layout = Perftest::new(&info);
+        }
         if !self.args.no_save {
             self.writer = Some(RunWriter::create(self.folder()?.as_deref(), info.clone())?);
         }
         if self.printer.is_none() && self.args.prints_rows() {
             if matches!(self.args.format, Format::Csv | Format::Json) {
                 info.notes.iter().cloned().map(Remark::Note).for_each(tell);
+            }
+            if matches!(self.args.format, Format::Csv | Format::Json | Format::Perftest) {
                 info.warnings.iter().cloned().map(Remark::Warning).for_each(tell);
             }
             self.printer =
@@ -193,9 +210,52 @@ impl Output {
     pub fn row(&mut self, series: &Series, rounds: &[Round]) -> Result<(), Failure> {
         let saved = self.writer.as_mut().map(|writer| writer.append(series, rounds)).transpose();
         let row = saved.as_ref().ok().cloned().flatten().unwrap_or_else(|| Row::of(series, rounds));
-        let printer = self.printer.as_mut();
-        let printed = printer.map_or(Ok(()), |printer| self.bar.suspend(|| printer.row(&row)));
-        first_of(saved.map(drop).map_err(Failure::from), printed.map_err(unprintable))
+        self.summary.iter_mut().for_each(|summary| summary.add(&row, rounds));
+        first_of(saved.map(drop).map_err(Failure::from), self.print(&row))
+    }
+
+    fn print(&mut self, row: &Row) -> Result<(), Failure> {
+        if let Some(printer) = &mut self.printer {
+            self.bar.suspend(|| printer.row(row)).map_err(unprintable)?;
+        }
+        let Some((path, layout)) = &self.perftest_json else { return Ok(()) };
+        std::fs::write(path, layout.json(row)).map_err(|cause| {
+            Failure::incomplete(format_args!("cannot write {}: {cause}", path.display()))
+        })
+    }
+
+    /// Starts to collect this run's rows for [`conclude`](Self::conclude). Each also replaces
+    /// `perftest_json`.
+    pub fn summarise(&mut self, perftest_json: Option<PathBuf>) {
+        self.summary = Some(Summary::default());
+        self.perftest_json = perftest_json.map(|path| (path, Perftest::default()));
+    }
+
+    /// Ends a run with its summary. Returns the verdict on the worst run so far.
+    pub fn conclude(&mut self, ports: &Ports, spec: Option<&Spec>) -> Result<Outcome, Failure> {
+        let warnings = self.remarks.iter().filter(|one| matches!(one, Remark::Warning(_))).count();
+        let new = self.summary.take().unwrap_or_default().conclude(ports, spec, warnings);
+        self.bar.finish_and_clear();
+        let for_stderr = match self.args.format {
+            Format::Table => Vec::new(),
+            // Scripts read both streams as one, so a healthy run adds nothing to perftest's lines.
+            Format::Perftest if spec.is_none() => new.warning_lines().collect(),
+            _ => new.lines(),
+        };
+        for_stderr.iter().for_each(|line| tell(printable(line)));
+        self.writer
+            .as_mut()
+            .map(|writer| writer.update(|info| info.summary = new.lines()))
+            .transpose()?;
+        let worst = self.conclusion.take().filter(|old| old.is_worse_than(&new)).unwrap_or(new);
+        let mut lines = worst.lines();
+        if self.repeat > 1 {
+            lines.insert(0, format!("Of {} runs, the last with the most to report:", self.repeat));
+        }
+        self.printer
+            .iter_mut()
+            .for_each(|printer| printer.update(|info| info.summary.clone_from(&lines)));
+        Ok(self.conclusion.insert(worst).outcome)
     }
 
     fn end_run(&mut self, outcome: &Result<(), Failure>) -> Result<(), Failure> {

@@ -39,6 +39,7 @@ pub fn pair(test: &Test, op: Op, step: &Step, replies: &[PairReply]) -> Round {
             u128::from(step.samples) * u128::from(step.window) * directions * timings.len() as u128;
         let lost = round.lost.filter(|_| test.pattern.is_stream()).unwrap_or(0);
         round.traffic = traffic(sent.saturating_sub(lost.into()), step.size);
+        round.warm_up_share = step.warm_up as f64 / step.samples as f64;
     }
     round
 }

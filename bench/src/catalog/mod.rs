@@ -243,11 +243,15 @@ impl Test {
             }
             Style::Imb => Some(Effort::imb(size, 1000, 40 << 20)),
             Style::Perftest => {
-                let messages: u64 =
-                    if self.pattern.is_stream() && op == Op::Write { 5000 } else { 1000 };
-                Some(Effort::Samples { count: messages.div_ceil(window), warm_up: None })
+                let count = Self { op: Some(op), ..*self }.perftest_messages().div_ceil(window);
+                Some(Effort::Samples { count, warm_up: None })
             }
         }
+    }
+
+    /// What perftest sends without `-n`.
+    pub fn perftest_messages(&self) -> u64 {
+        if self.pattern.is_stream() && self.op == Some(Op::Write) { 5000 } else { 1000 }
     }
 }
 

@@ -14,6 +14,7 @@ use crate::measure::payload::Verify;
 use crate::transport::{Device, Options, TransportName};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use fabbench_accept::Spec;
 use fabbench_doctor::Requirements;
 use fabbench_launch::{Placement, RankInfo, Where};
 use fabbench_results::Format;
@@ -176,6 +177,18 @@ impl OutputArgs {
              --join serve only one. Repeat the whole command instead",
         )
     }
+}
+
+/// The transport that a spec requires, or else the named one.
+pub fn spec_transport(named: TransportName, spec: &Spec) -> Result<TransportName, Failure> {
+    let required =
+        spec.transport.as_ref().and_then(|name| TransportName::from_str(name, true).ok());
+    let required = required.unwrap_or(named);
+    refuse_if(
+        named != TransportName::Auto && named != required,
+        format_args!("the spec requires {required}, but --transport is {named}"),
+    )?;
+    Ok(required)
 }
 
 /// A value as the command line spells it.

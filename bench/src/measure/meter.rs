@@ -27,12 +27,16 @@ pub struct Costs {
     pub cpu: CpuUse,
     /// `None` where the growth is unknown.
     pub counters: BTreeMap<String, Option<u64>>,
+    /// The growth of the port's data counters.
+    pub port_bytes: Option<u64>,
 }
 
 impl Costs {
-    /// Gives a round its busiest rank's CPU share, and the growth on all ports.
+    /// Gives a round its busiest rank's CPU share, its first rank's time, and the growth on all ports.
     pub fn add_to(&self, round: &mut Round) {
         round.cpu_share = Some(round.cpu_share.unwrap_or(0.0).max(self.cpu.share()));
+        round.port_bytes.extend(self.port_bytes);
+        round.loop_time.get_or_insert(self.cpu.wall);
         for (name, growth) in &self.counters {
             let total = round.counters.entry(name.clone()).or_insert(Some(0));
             *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
@@ -40,12 +44,15 @@ impl Costs {
     }
 }
 
+/// A port's error counters, and its bytes.
+type Reading = (Counters, Option<u64>);
+
 /// Lives in a rank for as long as its links.
 #[derive(Default)]
 pub struct Meter {
     port: Option<(String, u8)>,
     /// The end of one round is the start of the next, since a reading can take milliseconds.
-    last: Option<Counters>,
+    last: Option<Reading>,
     cpu: CpuUse,
 }
 
@@ -74,15 +81,18 @@ impl Meter {
     pub fn costs(&mut self) -> Costs {
         let before = self.last.take();
         self.last = before.as_ref().and_then(|_| self.read());
-        let growth = before
-            .iter()
-            .zip(&self.last)
-            .flat_map(|(before, after)| Counters::growth(before, after));
-        Costs { cpu: self.cpu, counters: growth.map(|growth| (growth.name, growth.by)).collect() }
+        let mut costs = Costs { cpu: self.cpu, ..Costs::default() };
+        if let Some((before, after)) = before.as_ref().zip(self.last.as_ref()) {
+            let growth = Counters::growth(&before.0, &after.0).into_iter();
+            costs.counters = growth.map(|growth| (growth.name, growth.by)).collect();
+            costs.port_bytes = after.1.zip(before.1).and_then(|(new, old)| new.checked_sub(old));
+        }
+        costs
     }
 
-    fn read(&self) -> Option<Counters> {
-        self.port.as_ref().map(|(device, port)| Counters::read(&default_root(), device, *port))
+    fn read(&self) -> Option<Reading> {
+        let ((device, port), root) = (self.port.as_ref()?, default_root());
+        Some((Counters::read(&root, device, *port), Counters::data_bytes(&root, device, *port)))
     }
 }
 

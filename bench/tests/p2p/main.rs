@@ -4,8 +4,11 @@
 pub mod support;
 
 mod arguments;
+mod kubernetes;
 mod model;
 mod one_host;
 mod pairs;
+mod perftest;
 mod saved;
 mod selftest;
+mod summary;

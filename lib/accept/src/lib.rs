@@ -3,6 +3,7 @@
 //! A [`Plan`] says what to measure on a [`Layout`] of hosts and rails, with their [`Wiring`] if it
 //! is known. [`run`] has a [`Backend`] measure it and retest the suspects, which fills an
 //! [`Evidence`]. A [`Verdict`] judges that. A [`SavedRun`] can be resumed, or continued after a repair.
+//! A [`Summary`] holds the rows of a run of `p2p` to the same limits.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -19,6 +20,7 @@ mod plan;
 mod resume;
 mod runner;
 mod spec;
+mod summary;
 mod suspects;
 mod thresholds;
 mod topology;
@@ -32,5 +34,6 @@ pub use plan::{MOST_HOSTS, Plan, tournament_pairs, tournament_rounds};
 pub use resume::Continuation;
 pub use runner::{Backend, run};
 pub use spec::Spec;
+pub use summary::{Conclusion, Ports, Summary};
 pub use topology::{Topology, Wiring};
 pub use verdict::{Finding, Part, Remarks, Verdict};

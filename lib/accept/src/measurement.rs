@@ -28,6 +28,13 @@ impl Metric {
         matches!(self, Self::Latency | Self::Tail)
     }
 
+    /// The share of its rate that a stream must reach, if one direction must reach `percent`.
+    /// Acknowledgements and PCIe's own traffic cost a two-way stream more, so its margin doubles.
+    pub(crate) fn least_share(self, percent: f64) -> f64 {
+        let ways = if self == Self::OneWay { 1.0 } else { 2.0 };
+        (1.0 - ways * (1.0 - percent / 100.0)).max(0.0)
+    }
+
     pub(crate) fn is_directed(self) -> bool {
         self == Self::OneWay
     }

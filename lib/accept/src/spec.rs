@@ -7,6 +7,7 @@ use fabbench_inventory::PortFilter;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::Port;
 use crate::input::read_text;
 
 const MOST_MEBIBYTES: u64 = 1;
@@ -73,6 +74,33 @@ impl Spec {
     /// The first class that names a port.
     pub(crate) fn class_of(&self, device: &str, port: u8) -> Option<usize> {
         self.class.iter().position(|class| class.devices.allows(device, port))
+    }
+
+    pub(crate) fn terms_of(&self, port: &Port) -> &Self {
+        self.terms(self.class_of(&port.device, port.number))
+    }
+
+    /// How a port misses these terms, and which of them it gives no means to judge.
+    pub(crate) fn hold(&self, port: &Port) -> (Vec<String>, Vec<&'static str>) {
+        let (mut breaches, mut unknown) = (Vec::new(), Vec::new());
+        match (self.rate_gbps, port.nominal_gbps()) {
+            (Some(least), Some(gbps)) if gbps < least => breaches.push(format!(
+                "its rate is {}, and the spec asks for {least} Gb/s",
+                port.rate_text()
+            )),
+            (Some(_), None) => unknown.push("the spec names a rate, but the port shows none"),
+            _ => {}
+        }
+        if !self.firmware.is_empty() && port.firmware.is_empty() {
+            unknown.push("the spec names a firmware, but the adapter shows none");
+        } else if !self.firmware.is_empty() && !self.firmware.contains(&port.firmware) {
+            let allowed = self.firmware.join(" or ");
+            breaches.push(format!(
+                "its firmware is {}, and the spec asks for {allowed}",
+                port.firmware
+            ));
+        }
+        (breaches, unknown)
     }
 
     /// The terms of a class, or those for the ports that are in none.

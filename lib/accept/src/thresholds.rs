@@ -88,19 +88,17 @@ impl<'a> Thresholds<'a> {
         }
     }
 
-    /// Acknowledgements and PCIe's own traffic cost a two-way stream more, so its margins double.
     fn set_bandwidth(&mut self, plan: &Plan, evidence: &Evidence, matrix: Option<&Matrix>) {
         let (rail, terms) = (self.rail, plan.terms(self.rail));
         let (ways, spec_limit) = match self.metric {
             Metric::OneWay => (1.0, terms.min_bandwidth_gbps),
             _ => (2.0, terms.min_two_way_gbps),
         };
-        let within = |margin: f64| (1.0 - ways * margin).max(0.0);
         self.spec_limit = spec_limit.filter(|_| rail != plan.layout.all_rails());
         self.expected = plan.layout.expected_gbps(rail);
         self.expected.iter_mut().flatten().for_each(|gbps| *gbps *= ways);
         let percent = terms.min_percent_of_expected.unwrap_or(LEAST_PERCENT);
-        self.least_share = self.expected.as_ref().map(|_| within(1.0 - percent / 100.0));
+        self.least_share = self.expected.as_ref().map(|_| self.metric.least_share(percent));
 
         let Some(mut figures) = matrix.and_then(|matrix| self.first_figures(matrix)) else {
             return;
@@ -109,7 +107,8 @@ impl<'a> Thresholds<'a> {
         let (good, middle) = (figures.upper_quartile(), figures.median());
         let deviation = median(figures.iter().map(|figure| (figure - middle).abs())) / middle;
         let margin = (DEVIATIONS * deviation).clamp(MARGIN.0, MARGIN.1);
-        self.tolerance = within(terms.max_percent_below_peers.map_or(margin, |by| by / 100.0));
+        let below = terms.max_percent_below_peers.unwrap_or(margin * 100.0);
+        self.tolerance = self.metric.least_share(100.0 - below);
         let references = evidence.references.iter().filter(|(link, _)| link.rail == rail);
         let alone = median(references.map(|&(link, gbps)| gbps / self.scale(link)));
         let leads = self.metric == Metric::OneWay && alone > good * REFERENCE_LEAD;

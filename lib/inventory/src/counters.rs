@@ -118,6 +118,15 @@ impl Counters {
         Self(values)
     }
 
+    /// The bytes that a port has sent and received, with their headers. `None` if it does not
+    /// count them, or a counter is stuck at its maximum.
+    pub fn data_bytes(root: &Path, device: &str, port: u8) -> Option<u64> {
+        let counters =
+            Folder::new(root).at(&format!("sys/class/infiniband/{device}/ports/{port}/counters"));
+        let words = |name| counters.parse(name).filter(|&words| !is_saturated(name, words));
+        words("port_xmit_data")?.checked_add(words("port_rcv_data")?)?.checked_mul(4)
+    }
+
     /// The counters that grew between two readings or whose growth is unknown; empty means clean.
     pub fn growth(before: &Self, after: &Self) -> Vec<Growth> {
         let grown = before.0.iter().filter_map(|(name, &old)| {

@@ -20,6 +20,7 @@ impl Row {
             row.samples = Some(rounds.iter().map(|round| round.samples.count()).sum());
             row.mean_us = row.rank_avg_us;
         } else {
+            row.lost = rounds.iter().filter_map(|round| round.lost).reduce(u64::saturating_add);
             row.set_times(rounds);
         }
         row.set_rates(series, rounds);
@@ -28,7 +29,6 @@ impl Row {
         row.late_starts = rounds.iter().filter_map(|round| round.late_starts).reduce(|a, b| a + b);
         let clock_errors = rounds.iter().filter_map(|round| round.clock_error_picos);
         row.clock_error_us = clock_errors.reduce(f64::max).map(|picos| (picos / 1e3).ceil() / 1e3);
-        row.lost = rounds.iter().filter_map(|round| round.lost).reduce(u64::saturating_add);
         row.cpu_pct =
             weighted_mean(rounds, |round| round.cpu_share).and_then(|share| tidy(share * 100.0));
         row.counters = counter_growth(rounds);
@@ -71,6 +71,7 @@ impl Row {
         self.p99_us = micros(all.percentile_picos(99.0));
         self.p999_us = micros(all.percentile_picos(99.9));
         self.max_us = micros(all.max_picos());
+        self.stdev_us = all.deviation_picos().and_then(|picos| tidy(picos / PICOS_PER_MICRO));
         let idle = merged(rounds.iter().filter_map(|round| round.idle.as_ref()));
         self.idle_p50_us = micros(idle.percentile_picos(50.0));
         self.slowdown =
@@ -81,6 +82,11 @@ impl Row {
         let Some((mb_s, messages)) = rates(rounds) else { return };
         self.bandwidth_mb_s = tidy(mb_s);
         self.messages_per_s = tidy(messages);
+        let each = rounds.chunks(1).filter_map(|round| Some(rates(round)?.0));
+        self.peak_mb_s = each.reduce(f64::max).and_then(tidy);
+        // A port need not count what stays in its host, or can count what other pairs send.
+        let is_link = self.is_stream() && series.ranks == 2 && series.src != series.dst;
+        self.port_data_pct = port_data_pct(rounds).filter(|_| is_link && self.lost.is_none());
         self.line_rate_pct =
             series.line_rate_gbit_s.and_then(|line| tidy(100.0 * mb_s / MB_S_PER_GBIT_S / line));
         self.bus_bandwidth_mb_s =
@@ -160,6 +166,18 @@ fn rates(rounds: &[Round]) -> Option<(f64, f64)> {
         seconds += round.elapsed.as_secs_f64();
     }
     (seconds > 0.0).then(|| (bytes / seconds / BYTES_PER_MB, messages / seconds))
+}
+
+/// Of the two ports, one that counted too little, or else the one that counted more.
+fn port_data_pct(rounds: &[Round]) -> Option<f64> {
+    let payload = |round: &Round| Some(round.traffic?.bytes as f64 * (1.0 + round.warm_up_share));
+    let payload: f64 = rounds.iter().map(payload).sum::<Option<_>>()?;
+    let counted = |port: usize| -> Option<f64> {
+        rounds.iter().map(|round| Some(*round.port_bytes.get(port)? as f64)).sum()
+    };
+    let shares = || (0..2).filter_map(counted).map(|bytes| 100.0 * bytes / payload);
+    let least = shares().reduce(f64::min).filter(|&percent| percent < 100.0);
+    tidy(least.or(shares().reduce(f64::max))?)
 }
 
 fn spread_pct(series: &Series, rounds: &[Round]) -> Option<f64> {

@@ -37,6 +37,8 @@ pub struct RunInfo {
     pub notes: Vec<String>,
     /// Reasons to distrust the figures.
     pub warnings: Vec<String>,
+    /// The lines that end a run of `p2p`: its main figures, what looks wrong, and any verdict.
+    pub summary: Vec<String>,
     /// The hosts, in rank order.
     pub hosts: Vec<Host>,
     /// The hosts that the run went on without. The run is then incomplete, but its rows are whole.

@@ -45,7 +45,7 @@ pub use conditions::{Condition, Conditions};
 pub use error::Error;
 pub use info::{FORMAT_VERSION, Host, LostHost, RunInfo};
 pub use memory::{Memory, MemoryKind};
-pub use print::{Format, Printer, write_out};
+pub use print::{Format, Perftest, PerftestFigure, PerftestStyle, Printer, write_out};
 pub use read::{Curve, Run, curves};
 pub use replace::replace_file;
 pub use row::Row;

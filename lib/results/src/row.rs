@@ -129,9 +129,27 @@ columns! {
     late_starts: Option<u64>,
     /// The most by which a rank's clock was found to differ from the common one.
     clock_error_us: Option<f64>,
+    /// The standard deviation of the samples.
+    stdev_us: Option<f64>,
+    /// The bandwidth of the best round.
+    peak_mb_s: Option<f64>,
+    /// A pair's bytes by the data counters of a port, as a share of the payload.
+    port_data_pct: Option<f64>,
+    /// For one interval of a run: when it ended, in seconds from the start of the first.
+    time_s: Option<f64>,
 }
 
 impl Row {
+    /// fabbench's name for the test, whichever tool ran it.
+    pub fn common_test(&self) -> &str {
+        crate::catalog::find(&self.test).map_or(&self.test, |test| test.name)
+    }
+
+    /// The bandwidth in 10^9 bits a second.
+    pub fn bandwidth_gbit_s(&self) -> Option<f64> {
+        self.bandwidth_mb_s.map(|mb_s| mb_s / crate::formulas::MB_S_PER_GBIT_S)
+    }
+
     /// Whether bandwidth, and not latency, is what the series is about.
     pub fn is_stream(&self) -> bool {
         self.sample == Some(SampleKind::Window)

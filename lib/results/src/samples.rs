@@ -107,6 +107,11 @@ impl Samples {
         (self.count > 0).then(|| self.sum_picos as f64 / self.count as f64)
     }
 
+    /// The standard deviation, to three figures.
+    pub fn deviation_picos(&self) -> Option<f64> {
+        (self.count > 0).then(|| self.histogram().stdev() * PICOS_PER_NANO as f64)
+    }
+
     /// The sample at a percentile, to three figures and never outside the exact extremes.
     ///
     /// Above the median, gives `None` unless a whole sample lies beyond the percentile.

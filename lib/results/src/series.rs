@@ -127,6 +127,12 @@ pub struct Round {
     pub elapsed: Duration,
     /// Present only if the test measures bandwidth.
     pub traffic: Option<Traffic>,
+    /// The traffic of the warm-up, as a share of `traffic`.
+    pub warm_up_share: f64,
+    /// The warm-up and the timed part together.
+    pub loop_time: Option<Duration>,
+    /// What each port that counts its data sent and received meanwhile.
+    pub port_bytes: Vec<u64>,
     /// Messages that never arrived, on a transport that may lose them.
     pub lost: Option<u64>,
     /// CPU time over wall time; 1.0 is one busy core.
@@ -155,6 +161,9 @@ impl Round {
             started: SystemTime::now(),
             elapsed: Duration::ZERO,
             traffic: None,
+            warm_up_share: 0.0,
+            loop_time: None,
+            port_bytes: Vec::new(),
             lost: None,
             cpu_share: None,
             counters: BTreeMap::new(),

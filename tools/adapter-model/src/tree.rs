@@ -50,6 +50,10 @@ pub(crate) fn write(root: &Path, host: &Host) {
             .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/dev"), DEVICE_NUMBER)
             .write(&format!("sys/class/infiniband_verbs/uverbs{unit}/abi_version"), 1);
         for (number, port) in (1..).zip(&device.ports) {
+            // Without data, nothing is counted. Otherwise the driver fills these as they are opened.
+            for counter in ["port_xmit_data", "port_rcv_data"].iter().filter(|_| host.moves_data) {
+                tree.write(&format!("{folder}/ports/{number}/counters/{counter}"), 0);
+            }
             write_port(
                 &tree,
                 &format!("{folder}/ports/{number}"),

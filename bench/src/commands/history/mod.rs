@@ -16,7 +16,7 @@ use fabbench_results::trend::{LEAST_NIGHTS, trend};
 pub use self::nightly::HistoryArgs;
 use crate::exit::{Failure, Status, print, tell, unprintable};
 
-const METRICS_START: &str = "# HELP fabbench_";
+pub const METRICS_START: &str = "# HELP fabbench_";
 const PAGE_START: &str = "<!DOCTYPE html>";
 
 #[derive(Debug, clap::Subcommand)]
@@ -153,7 +153,7 @@ pub fn conclude(findings: &impl Findings, format: Format) -> Result<Status, Fail
     Ok(status_of(document.outcome))
 }
 
-fn status_of(outcome: Outcome) -> Status {
+pub fn status_of(outcome: Outcome) -> Status {
     match outcome {
         Outcome::Pass => Status::Fine,
         Outcome::Regression => Status::VerdictFailed,
@@ -164,7 +164,7 @@ fn status_of(outcome: Outcome) -> Status {
 /// Replaces a file in one step, so that a web server or a collector never reads half of it.
 ///
 /// Only a file that starts with `signature` is replaced: a slip must not destroy a result.
-fn save(path: &Path, text: &str, signature: &str) -> Result<(), Failure> {
+pub fn save(path: &Path, text: &str, signature: &str) -> Result<(), Failure> {
     let write = || {
         if path.is_file() && !starts_with(path, signature)? {
             return Err(io::Error::other(

@@ -1,7 +1,9 @@
 //! `fabbench p2p`: latency and bandwidth between ranks.
 
 mod pairing;
+pub mod perftest;
 mod plan;
+mod summary;
 
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
@@ -9,16 +11,20 @@ use crate::benchmarks::pair::{PairBenchmark, roles};
 use crate::catalog::exchange::ExchangePattern;
 use crate::catalog::{Op, P2P_TESTS, Pattern, Shape, Test};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
-use crate::commands::history::HistoryArgs;
+use crate::commands::history::{HistoryArgs, status_of};
 use crate::driver;
 use crate::exit::{Failure, Status, print, refuse_if};
 use crate::job::{Job, Purpose, Supervisor};
 use crate::output::Output;
 use crate::protocol::all_ranks::{Exchange, Work};
 use crate::protocol::pair::Handling;
+use fabbench_accept::Spec;
 use fabbench_launch::{DefaultRanks, Placement, Where};
+use fabbench_results::PerftestStyle;
+use fabbench_results::compare::Outcome;
 use pairing::Pairing;
 use serde::Serialize;
+use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
@@ -50,6 +56,11 @@ pub struct Args {
     /// Exchanges a second, for paced-latency
     #[arg(long, value_name = "N", value_parser = count::<u64>(1_000_000_000), hide_short_help = true)]
     rate: Option<u64>,
+    /// Judge the figures by this file, as `accept` does. The verdict is the exit status
+    #[arg(long, value_name = "FILE.toml", conflicts_with = "history")]
+    spec: Option<PathBuf>,
+    #[arg(skip)]
+    perftest: Option<perftest::Extras>,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -58,17 +69,27 @@ pub struct Args {
     history: HistoryArgs,
 }
 
-pub fn run(args: Args) -> Result<Status, Failure> {
+pub fn run(mut args: Args) -> Result<Status, Failure> {
     if args.list {
         let lines: String =
             P2P_TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
         return print(lines).map(|()| Status::Fine);
     }
-    args.history.around("p2p", &args.job.hosts, &args.output, |output| make_runs(&args, output))
+    let (spec, mut verdict) = (summary::open_spec(&mut args)?, Outcome::Pass);
+    let status = args.history.around("p2p", &args.job.hosts, &args.output, |output| {
+        make_runs(&args, spec.as_ref(), output, &mut verdict)
+    })?;
+    Ok(if spec.is_some() { status_of(verdict) } else { status })
 }
 
-fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
-    let plan = Plan::new(args)?;
+fn make_runs(
+    args: &Args,
+    spec: Option<&Spec>,
+    output: &OutputArgs,
+    verdict: &mut Outcome,
+) -> Result<(), Failure> {
+    let mut plan = Plan::new(args)?;
+    args.perftest.iter().for_each(|extras| extras.apply(&mut plan, args.window.is_some()));
     let placement = place(&args.job.hosts, &plan)?;
     args.job.check(&placement)?;
     output.check(&placement)?;
@@ -76,8 +97,15 @@ fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
     let purpose = Purpose { one_sided: plan.is_one_sided(), ..Purpose::default() };
     Output::runs(output, |output| {
         Supervisor::run(&args.job, &placement, "p2p", purpose, output, |supervisor, output| {
-            let plan = PairedPlan { plan: &plan, pairs: args.pairs };
-            plan.plan.tests.iter().try_for_each(|test| measure(supervisor, &plan, test, output))
+            let perftest = args.perftest.as_ref();
+            output.summarise(perftest.and_then(|extras| extras.json.clone()));
+            let style = perftest.map(|extras| extras.style);
+            let plan = PairedPlan { plan: &plan, pairs: args.pairs, perftest: style };
+            plan.plan.tests.iter().try_for_each(|test| measure(supervisor, &plan, test, output))?;
+            if !output.in_history() {
+                *verdict = output.conclude(&summary::ports(supervisor.job()?), spec)?;
+            }
+            Ok(())
         })
     })
 }
@@ -89,6 +117,8 @@ struct PairedPlan<'a> {
     plan: &'a Plan,
     #[serde(skip_serializing_if = "Pairing::is_first")]
     pairs: Pairing,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    perftest: Option<PerftestStyle>,
 }
 
 fn measure(
@@ -97,7 +127,7 @@ fn measure(
     planned: &Planned,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let (PairedPlan { plan, pairs }, test) = (recorded, &planned.test);
+    let (PairedPlan { plan, pairs, .. }, test) = (recorded, &planned.test);
     let (hosts, on_fault) = (supervisor.first_ranks()?, supervisor.on_fault);
     refuse_if(
         hosts.len() < 2 && !pairs.is_first(),

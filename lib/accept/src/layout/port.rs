@@ -34,6 +34,9 @@ pub struct Port {
     pub(super) wire_gbps: Option<f64>,
     /// The share of the nominal rate that is payload.
     pub(super) payload_share: f64,
+    /// The MTU, if the port counts its data as InfiniBand's standard says. Omni-Path does not.
+    #[serde(skip)]
+    pub(crate) counted_mtu: Option<u32>,
 }
 
 impl Port {
@@ -42,6 +45,20 @@ impl Port {
         let rate = gbps.map(|gbps| Rate { gbps, lanes: None, speed: None });
         let expected_gbps = gbps.map(|gbps| gbps * UNKNOWN_FRAMING);
         Self { rate, links: 1, expected_gbps, trained_gbps: expected_gbps, ..Self::default() }
+    }
+
+    /// A port that a run has used, if the host's inventory has it.
+    pub fn in_use(inventory: &Inventory, name: &str, number: u8, mtu: Option<u32>) -> Option<Self> {
+        let kind = inventory.port(name, number)?.kind;
+        let port = Self::read(inventory, name, number, mtu);
+        let counted_mtu = mtu.filter(|_| matches!(kind, Kind::InfiniBand | Kind::Roce));
+        Some(Self { expected_gbps: combined_gbps(inventory, [&port]), counted_mtu, ..port })
+    }
+
+    /// What its PCIe link carries, if that is well under its wire's rate.
+    pub(crate) fn pcie_limit_gbps(&self) -> Option<f64> {
+        let wire = self.nominal_gbps()? * self.payload_share;
+        self.trained_gbps.filter(|&gbps| gbps < wire * LEAST_PERCENT / 100.0)
     }
 
     /// As `mlx5_0:1`, or empty.
@@ -113,6 +130,7 @@ impl Port {
             wire_gbps: wire.map(|gbps| gbps * to_full_width),
             payload_share: one_link.zip(rate.as_ref()).map_or(0.0, |(gbps, rate)| gbps / rate.gbps),
             rate,
+            counted_mtu: None,
         }
     }
 }

@@ -8,6 +8,7 @@ use fabbench_results::text::figure;
 use super::Analysis;
 use super::findings::Subject;
 use super::ports::PortRemarks;
+use crate::Spec;
 use crate::evidence::PortCounters;
 
 /// Bit errors, which a healthy link has now and then, and how many are allowed in an hour.
@@ -18,6 +19,31 @@ const DISCARDS_PER_HOUR: u64 = 100;
 const LEAST_HOURS: f64 = 0.1;
 /// Words in the names of the counters that only the port's own link can raise.
 const OWN_LINK: [&str; 5] = ["symbol", "link", "carrier", "port_rcv_errors", "crc"];
+
+impl Spec {
+    fn hourly_limit(&self, Growth { name, class, .. }: &Growth) -> Option<u64> {
+        let usual = match class {
+            CounterClass::Error if BIT_ERRORS.0.contains(&name.as_str()) => Some(BIT_ERRORS.1),
+            CounterClass::Error => Some(0),
+            CounterClass::Discard => Some(DISCARDS_PER_HOUR),
+            CounterClass::Retry | CounterClass::Congestion => None,
+        };
+        self.max_per_hour.get(name).copied().or(usual)
+    }
+
+    /// Describes the growth, if it is more than these terms allow in that time.
+    pub(crate) fn excess(&self, growth: &Growth, seconds: u32) -> Option<String> {
+        let hours = (f64::from(seconds) / 3600.0).max(LEAST_HOURS);
+        let (limit, by) = (self.hourly_limit(growth)?, growth.by? as f64);
+        let time = humantime::format_duration(std::time::Duration::from_secs(seconds.into()));
+        let allowed = match limit {
+            0 => "none is allowed".to_owned(),
+            _ => format!("that counts as {} an hour, and {limit} are allowed", figure(by / hours)),
+        };
+        (by > limit as f64 * hours)
+            .then(|| format!("an error counter grew: {growth} in {time} ({allowed})"))
+    }
+}
 
 impl Analysis<'_> {
     pub(super) fn judge_counters(&mut self, remarks: &mut PortRemarks) {
@@ -56,16 +82,8 @@ impl Analysis<'_> {
         is_innocent: bool,
         remarks: &mut PortRemarks,
     ) {
-        let Growth { name, class, by } = growth;
-        let usual = match class {
-            CounterClass::Error if BIT_ERRORS.0.contains(&name.as_str()) => Some(BIT_ERRORS.1),
-            CounterClass::Error => Some(0),
-            CounterClass::Discard => Some(DISCARDS_PER_HOUR),
-            CounterClass::Retry | CounterClass::Congestion => None,
-        };
-        let limit = self.plan.terms(port.1).max_per_hour.get(name).copied().or(usual);
-        let hours = (f64::from(counters.seconds) / 3600.0).max(LEAST_HOURS);
-        match (limit, *by) {
+        let (Growth { name, class, by }, terms) = (growth, self.plan.terms(port.1));
+        match (terms.hourly_limit(growth), *by) {
             (Some(_), None) => {
                 remarks.problem(
                     port,
@@ -75,21 +93,10 @@ impl Analysis<'_> {
             (Some(_), Some(_)) if is_innocent => {
                 remarks.note(port, format!("{name} grew, probably because a partner failed"));
             }
-            (Some(limit), Some(by)) if by as f64 > limit as f64 * hours => {
-                let time = humantime::format_duration(std::time::Duration::from_secs(
-                    counters.seconds.into(),
-                ));
-                let allowed = match limit {
-                    0 => "none is allowed".to_owned(),
-                    _ => format!(
-                        "that counts as {} an hour, and {limit} are allowed",
-                        figure(by as f64 / hours)
-                    ),
-                };
-                let words = format!("an error counter grew: {growth} in {time} ({allowed})");
-                self.blame.add(Subject::Port(port.0, port.1), words);
-            }
-            (Some(_), Some(_)) => remarks.note(port, format!("{name} grew, within its limit")),
+            (Some(_), Some(_)) => match terms.excess(growth, counters.seconds) {
+                Some(words) => self.blame.add(Subject::Port(port.0, port.1), words),
+                None => remarks.note(port, format!("{name} grew, within its limit")),
+            },
             (None, Some(_)) if *class == CounterClass::Retry => {
                 remarks.note(port, format!("{name} grew"))
             }

@@ -95,26 +95,9 @@ impl Analysis<'_> {
         port: &Port,
         remarks: &mut PortRemarks,
     ) {
-        let terms = self.plan.terms(rail);
-        let mut blame = |words| self.blame.add(Subject::Port(host, rail), words);
-        match (terms.rate_gbps, port.nominal_gbps()) {
-            (Some(least), Some(gbps)) if gbps < least => {
-                blame(format!(
-                    "its rate is {}, and the spec asks for {least} Gb/s",
-                    port.rate_text()
-                ));
-            }
-            (Some(_), None) => {
-                remarks.problem((host, rail), "the spec names a rate, but the port shows none")
-            }
-            _ => {}
-        }
-        if !terms.firmware.is_empty() && port.firmware.is_empty() {
-            remarks.problem((host, rail), "the spec names a firmware, but the adapter shows none");
-        } else if !terms.firmware.is_empty() && !terms.firmware.contains(&port.firmware) {
-            let allowed = terms.firmware.join(" or ");
-            blame(format!("its firmware is {}, and the spec asks for {allowed}", port.firmware));
-        }
+        let (breaches, unknown) = self.plan.terms(rail).hold(port);
+        breaches.into_iter().for_each(|words| self.blame.add(Subject::Port(host, rail), words));
+        unknown.into_iter().for_each(|words| remarks.problem((host, rail), words));
     }
 
     /// A check goes to the one port that it concerns, or else to its host.

@@ -5,11 +5,13 @@ mod csv;
 mod imb;
 mod json;
 mod osu;
+mod perftest;
 mod table;
 
 use std::io::{self, ErrorKind, Write};
 
 pub(crate) use self::csv::line as csv_line;
+pub use self::perftest::{Perftest, PerftestFigure, PerftestStyle};
 use crate::text::{join, printable, some_of};
 use crate::{Host, Row, RunInfo};
 
@@ -38,6 +40,8 @@ pub enum Format {
     Osu,
     /// The columns of the Intel MPI Benchmarks
     Imb,
+    /// The columns of perftest
+    Perftest,
 }
 
 /// One format's text. Written to memory, so that each row reaches the output in one piece.
@@ -72,6 +76,7 @@ impl<W: Write> Printer<W> {
             Format::Json => Box::new(json::Json::default()),
             Format::Osu => Box::new(osu::Osu::default()),
             Format::Imb => Box::new(imb::Imb),
+            Format::Perftest => Box::new(Perftest::default()),
         };
         let mut printer = Self { out, layout, info: info.clone(), block: None, ended: false };
         printer.emit(|layout, text, info| layout.begin(text, info))?;
@@ -81,7 +86,9 @@ impl<W: Write> Printer<W> {
     /// Prints one row, under a new heading if it starts another test.
     pub fn row(&mut self, row: &Row) -> io::Result<()> {
         // Sites' parsers expect one block per test, though algorithm and window change with size.
-        let block = Some((row.title(), row.method.clone(), row.ranks));
+        // All links' intervals share one, since they take turns.
+        let title = if row.time_s.is_some() { row.test.clone() } else { row.title() };
+        let block = Some((title, row.method.clone(), row.ranks));
         let new_block = block != self.block;
         self.block = block;
         self.emit(|layout, text, _| layout.row(text, row, new_block))

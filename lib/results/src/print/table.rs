@@ -4,7 +4,6 @@ use std::io::{self, Write};
 
 use super::by_host::ByHost;
 use super::{Layout, footer, header};
-use crate::formulas::MB_S_PER_GBIT_S;
 use crate::text::{figure, join, printable, size};
 use crate::{Row, RunInfo};
 
@@ -35,6 +34,10 @@ impl Layout for Table {
 
     fn end(&mut self, out: &mut Vec<u8>, info: &RunInfo) -> io::Result<()> {
         self.by_host.iter().try_for_each(|summary| summary.write(out))?;
+        if !info.summary.is_empty() {
+            writeln!(out, "\nSummary")?;
+        }
+        info.summary.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
         footer(out, info)
     }
 }
@@ -101,7 +104,7 @@ fn cells(row: &Row) -> Vec<Cell> {
         number("rank min", row.rank_min_us),
         number("rank max", row.rank_max_us),
         number("MB/s", row.bandwidth_mb_s),
-        number("Gb/s", row.bandwidth_mb_s.map(|mb_s| mb_s / MB_S_PER_GBIT_S)),
+        number("Gb/s", row.bandwidth_gbit_s()),
         number("bus MB/s", row.bus_bandwidth_mb_s),
         cell("messages/s", 11, rate.map(figure)),
         percent("of line", row.line_rate_pct),

@@ -1,12 +1,12 @@
 //! A port: its state across processes, its pace, and the faults that strike its requests.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
 use fabbench_model_spec::{CUT_FILE, Device, Fault, Kind, Link, Port};
 
-use crate::process::{now, process, record};
+use crate::process::{configured, now, process, record};
 use crate::shared::{Shared, record};
 
 /// The cable of a port, under the port's id.
@@ -17,6 +17,8 @@ pub struct Wire {
     delay_ns: u64,
     /// When each [`Direction`] is next idle.
     idle_at: [u64; 2],
+    /// What has passed in each [`Direction`], with headers.
+    bytes: [u64; 2],
     symbol_errors: u16,
 }
 record!(Wire, ());
@@ -116,7 +118,7 @@ impl LocalPort {
 /// Whether a fault strikes the `nth` request, counting from 1.
 fn strikes(fault: Fault, nth: u64, length: u64, datagram: bool) -> bool {
     match fault {
-        Fault::RefuseTransition(_) => false,
+        Fault::RefuseTransition(_) | Fault::Miscount { .. } => false,
         Fault::RetryExceeded { after } => nth > after,
         Fault::LostOnceCut => process().folder.join(CUT_FILE).exists(),
         Fault::PortDown { after } => nth - 1 == after,
@@ -135,6 +137,27 @@ pub fn is_up(id: u32) -> Option<bool> {
     Shared::<Wire>::find(id).map(|wire| !wire.get().pulled)
 }
 
+/// What a port's data counter holds now, in words of four bytes, if `path` names one.
+pub fn data_counter(path: &Path) -> Option<u64> {
+    let files =
+        [("counters/port_xmit_data", Direction::Out), ("counters/port_rcv_data", Direction::In)];
+    let (file, direction) = files.into_iter().find(|(file, _)| path.ends_with(file))?;
+    let host = &configured().ok().filter(|process| process.host.moves_data)?.host;
+    let port = host.devices.iter().find_map(|device| {
+        let folder = host.sysfs(device)?;
+        let is_named =
+            |(number, _): &(u8, _)| folder.join(format!("ports/{number}/{file}")) == path;
+        (1..).zip(&device.ports).find(is_named)
+    });
+    let (_, port) = port?;
+    let percent = port.faults.iter().find_map(|fault| match fault {
+        Fault::Miscount { percent } => Some(*percent),
+        _ => None,
+    });
+    let bytes = Shared::<Wire>::find(port.id)?.get().bytes[direction as usize];
+    Some(bytes * percent.unwrap_or(100) / 100 / 4)
+}
+
 /// A payload with the headers of its packets. The MTU is a power of two.
 #[inline]
 pub fn bytes_on_wire(length: u64, mtu: u64) -> u64 {
@@ -147,6 +170,7 @@ pub fn bytes_on_wire(length: u64, mtu: u64) -> u64 {
 pub fn book(id: u32, direction: Direction, bytes: u64) -> (u64, u64) {
     let Some(wire) = Shared::<Wire>::find(id) else { return (0, 0) };
     let mut wire = wire.lock();
+    wire.bytes[direction as usize] += bytes;
     let (delay, Some(rate)) = (wire.delay_ns, wire.bytes_per_second) else {
         return (0, wire.delay_ns);
     };

@@ -3,13 +3,16 @@
 //!
 //! Some of these are variadic in C. On x86-64 and aarch64 Linux, that changes nothing for integers.
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_ulong, c_void};
+use std::os::fd::IntoRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libc::syscall;
+use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::kernel;
 use crate::process::{Errno, NO_ROOM};
+use crate::{kernel, port};
 
 /// A character device that every system has. The made-up sysfs gives its number for each adapter.
 const NODE: &CStr = c"/dev/full";
@@ -105,6 +108,24 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t)
         let opened = kernel::open(number).and_then(|id| File::Context(id).assign(fd));
         or_minus_one(opened.inspect_err(|_| _ = close(fd)))
     }
+}
+
+/// Rust's programs open files by this name. A data counter is made as it is opened, as in sysfs,
+/// since writing it after each request would cost more than the request.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn open64(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
+    // SAFETY: the caller keeps the rules of `open64`, so `path` is null or a C string.
+    let name = unsafe { path.as_ref().map(|start| CStr::from_ptr(start)) };
+    let counter =
+        name.and_then(|name| port::data_counter(OsStr::from_bytes(name.to_bytes()).as_ref()));
+    let Some(words) = counter else {
+        // SAFETY: as above.
+        return unsafe { libc::openat(libc::AT_FDCWD, path, flags, mode) };
+    };
+    let file = memfd_create("counter", MemfdFlags::CLOEXEC).and_then(|file| {
+        rustix::io::pwrite(&file, format!("{words}\n").as_bytes(), 0).map(|_| file.into_raw_fd())
+    });
+    or_minus_one(file.map_err(|error| Errno(error.raw_os_error())))
 }
 
 #[unsafe(no_mangle)]

@@ -168,6 +168,8 @@ pub enum Fault {
     DropData,
     /// The `symbol_error` counter grows by one with the first request and every `every`th after it.
     SymbolErrors { every: u64 },
+    /// The data counters show this share of what the port carried.
+    Miscount { percent: u64 },
 }
 
 impl Default for Host {
