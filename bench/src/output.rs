@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Stdout};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 /// What the reader should know besides the figures.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -208,10 +208,32 @@ impl Output {
 
     /// Saves and prints a row. A full disk does not keep it from being printed.
     pub fn row(&mut self, series: &Series, rounds: &[Round]) -> Result<(), Failure> {
+        let (row, saved) = self.save(series, rounds);
+        first_of(saved, self.print(&row))
+    }
+
+    /// The same for all the intervals of a link. Other tools' layouts could not set it apart from those.
+    pub fn total(&mut self, series: &Series, total: Round) -> Result<(), Failure> {
+        match self.args.format {
+            Format::Table | Format::Csv | Format::Json => self.row(series, &[total]),
+            _ => self.save(series, &[total]).1,
+        }
+    }
+
+    /// Saves and prints the row of an interval.
+    pub fn interval(&mut self, row: &Row, ended: Instant) -> Result<(), Failure> {
+        let ended = SystemTime::now() - ended.elapsed();
+        let saved =
+            self.writer.as_mut().map_or(Ok(()), |writer| writer.append_interval(row, ended));
+        self.summary.iter_mut().for_each(|summary| summary.add_interval(row));
+        first_of(saved.map_err(Failure::from), self.print(row))
+    }
+
+    fn save(&mut self, series: &Series, rounds: &[Round]) -> (Row, Result<(), Failure>) {
         let saved = self.writer.as_mut().map(|writer| writer.append(series, rounds)).transpose();
         let row = saved.as_ref().ok().cloned().flatten().unwrap_or_else(|| Row::of(series, rounds));
         self.summary.iter_mut().for_each(|summary| summary.add(&row, rounds));
-        first_of(saved.map(drop).map_err(Failure::from), self.print(&row))
+        (row, saved.map(drop).map_err(Failure::from))
     }
 
     fn print(&mut self, row: &Row) -> Result<(), Failure> {

@@ -93,6 +93,11 @@ impl CaseState {
         pace
     }
 
+    /// Known once the case is calibrated.
+    pub fn sample_time(&self) -> Option<Duration> {
+        self.pace.map(|pace| pace.sample)
+    }
+
     /// How long a calibration step must last to count.
     fn probe_time(&self) -> Duration {
         match self.case.effort {

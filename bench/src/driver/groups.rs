@@ -11,7 +11,7 @@ pub struct Driver<'a, B> {
     pub job: &'a mut Job,
     pub benchmarks: Vec<B>,
     pub faults: Vec<Option<Fault>>,
-    on_fault: OnFault,
+    pub(super) on_fault: OnFault,
 }
 
 impl<'a, B: Benchmark> Driver<'a, B> {
@@ -72,7 +72,9 @@ impl<'a, B: Benchmark> Driver<'a, B> {
             measured.round.started -= measured.wall_time;
             for (rank, costs) in costs {
                 costs.add_to(&mut measured.round);
-                self.job.note_cpu_use(rank, costs.cpu);
+                if !self.benchmarks[group].sleeps() {
+                    self.job.note_cpu_use(rank, costs.cpu);
+                }
             }
             results.push((group, counts, measured));
         }

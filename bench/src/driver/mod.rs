@@ -5,6 +5,7 @@
 
 mod calibration;
 mod groups;
+pub mod over_time;
 mod sweep;
 
 pub use groups::Driver;
@@ -45,6 +46,11 @@ pub trait Benchmark {
 
     /// Whether each round is measured twice: first on idle links, and then under load.
     fn has_load(&self) -> bool {
+        false
+    }
+
+    /// Whether its ranks give up their CPUs between samples.
+    fn sleeps(&self) -> bool {
         false
     }
 

@@ -19,7 +19,7 @@ use std::time::Duration;
 /// failed: its link may have been wrong all along.
 pub fn run<B: Benchmark>(
     job: &mut Job,
-    mut benchmarks: Vec<B>,
+    benchmarks: Vec<B>,
     plan: &impl Serialize,
     rounds: u64,
     on_fault: OnFault,
@@ -28,17 +28,7 @@ pub fn run<B: Benchmark>(
     let Some(name) = benchmarks.first().map(|first| first.name().to_owned()) else {
         return Ok(Vec::new());
     };
-    benchmarks.iter_mut().try_for_each(|benchmark| benchmark.prepare(job, output))?;
-    let mut cases = Vec::from_iter(benchmarks.iter().map(|_| Vec::new()));
-    let mut driver = Driver::new(job, benchmarks, on_fault);
-    connect(&mut driver, output)?;
-    for group in driver.healthy() {
-        cases[group] = driver.benchmarks[group].cases(driver.job, output)?;
-    }
-    output.begin(|| driver.job.run_info(plan))?;
-    measure_round_trips(&mut driver, &mut cases)?;
-    let groups = cases.into_iter().map(|cases| Group::new(cases, rounds)).collect();
-    let mut sweep = Sweep { driver, groups, output };
+    let mut sweep = Sweep::start(job, benchmarks, plan, rounds, on_fault, output)?;
     sweep.measure_all(&name, rounds)?;
     let Sweep { mut driver, output, .. } = sweep;
     let limitations = driver.benchmarks.iter().filter_map(|one| one.limitation(driver.job));
@@ -75,8 +65,8 @@ fn measure_round_trips<B: Benchmark>(
     Ok(())
 }
 
-struct Group {
-    cases: Vec<CaseState>,
+pub(super) struct Group {
+    pub cases: Vec<CaseState>,
     /// From its last calibration step.
     pace: Option<Pace>,
     latest: Option<Round>,
@@ -90,13 +80,35 @@ impl Group {
     }
 }
 
-struct Sweep<'a, B> {
-    driver: Driver<'a, B>,
-    groups: Vec<Group>,
-    output: &'a mut Output,
+pub(super) struct Sweep<'a, B> {
+    pub driver: Driver<'a, B>,
+    pub groups: Vec<Group>,
+    pub output: &'a mut Output,
 }
 
-impl<B: Benchmark> Sweep<'_, B> {
+impl<'a, B: Benchmark> Sweep<'a, B> {
+    /// Connects the groups, and begins the output.
+    pub fn start(
+        job: &'a mut Job,
+        mut benchmarks: Vec<B>,
+        plan: &impl Serialize,
+        rounds: u64,
+        on_fault: OnFault,
+        output: &'a mut Output,
+    ) -> Result<Self, Failure> {
+        benchmarks.iter_mut().try_for_each(|benchmark| benchmark.prepare(job, output))?;
+        let mut cases = Vec::from_iter(benchmarks.iter().map(|_| Vec::new()));
+        let mut driver = Driver::new(job, benchmarks, on_fault);
+        connect(&mut driver, output)?;
+        for group in driver.healthy() {
+            cases[group] = driver.benchmarks[group].cases(driver.job, output)?;
+        }
+        output.begin(|| driver.job.run_info(plan))?;
+        measure_round_trips(&mut driver, &mut cases)?;
+        let groups = cases.into_iter().map(|cases| Group::new(cases, rounds)).collect();
+        Ok(Self { driver, groups, output })
+    }
+
     fn measure_all(&mut self, name: &str, rounds: u64) -> Result<(), Failure> {
         let cases = self.groups.iter().map(|group| group.cases.len()).max().unwrap_or(0);
         self.output.expect_steps(name, rounds * cases as u64);
@@ -128,7 +140,7 @@ impl<B: Benchmark> Sweep<'_, B> {
     }
 
     /// Finds the time of a sample, with steps that are not kept.
-    fn calibrate(&mut self, case: usize) -> Result<(), Failure> {
+    pub fn calibrate(&mut self, case: usize) -> Result<(), Failure> {
         self.announce("warming up", case);
         loop {
             let (mut probes, mut reconnecting) = (Vec::new(), Vec::new());

@@ -37,10 +37,7 @@ impl Costs {
         round.cpu_share = Some(round.cpu_share.unwrap_or(0.0).max(self.cpu.share()));
         round.port_bytes.extend(self.port_bytes);
         round.loop_time.get_or_insert(self.cpu.wall);
-        for (name, growth) in &self.counters {
-            let total = round.counters.entry(name.clone()).or_insert(Some(0));
-            *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
-        }
+        round.count(&self.counters);
     }
 }
 

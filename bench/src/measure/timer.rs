@@ -15,6 +15,11 @@ const SPINS: u32 = 512;
 /// A wait this long may be for a process that needs this CPU, and is too long to notice a yield.
 const YIELD_AFTER: Duration = Duration::from_millis(1);
 
+/// Ranks sleep through most of a pause this long, so that a slow probe needs little CPU.
+pub const LONG_PAUSE: Duration = Duration::from_millis(10);
+/// They wake this long before its end, so that waking is no part of a sample.
+pub const WAKING: Duration = Duration::from_millis(2);
+
 /// What reading the clock costs, and the smallest step that it shows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClockFacts {
@@ -150,6 +155,12 @@ impl Timer {
             }
         }
         Ok(())
+    }
+
+    /// Sleeps until shortly before `tick`.
+    #[cold]
+    pub fn sleep_towards(&self, tick: u64) {
+        std::thread::sleep(self.clock.delta(self.now(), tick).saturating_sub(WAKING));
     }
 
     /// Spins until `tick`, which counts as progress.

@@ -3,12 +3,13 @@
 use crate::cases::{Launcher, Transport};
 use crate::job::Job;
 use crate::stage::{Stage, command_line};
-use crate::support::{DEADLINE, status};
+use crate::support::{DEADLINE, FABBENCH, Running, status};
 use crate::verdict::check_nothing_stays;
-use fabbench_lab::Rate;
-use fabbench_results::Run;
+use fabbench_lab::{Cluster, Rate};
+use fabbench_results::{INTERVALS_FILE, Run};
 use fabbench_testkit::require;
 use std::fs;
+use std::time::Duration;
 
 const RUNS: usize = 200;
 const ROUNDS: usize = 100;
@@ -97,4 +98,32 @@ fn a_soak_grows_neither_memory_nor_open_files() {
     job.finish(DEADLINE).unwrap().checked().unwrap();
     assert!(Run::open(&stage.cluster.out().join("run")).unwrap().info.complete);
     check_nothing_stays(&stage).unwrap();
+}
+
+#[test]
+#[ignore = "long: ten minutes"]
+fn a_probe_of_eight_hosts_grows_neither_memory_nor_open_files() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let cluster = Cluster::start(8).unwrap();
+    let line = "p2p --hosts node[01-08] --pairs ring --rate 10 --interval 1s --duration 10m \
+                --prometheus probe.prom --timeout 2m --out run";
+    let mut command = cluster.command("node01", FABBENCH).unwrap();
+    let mut running = Running::start(command.args(line.split_whitespace()));
+    running.await_output("time s");
+    let all = cluster.hosts().into_iter().flat_map(|host| cluster.processes(host).unwrap());
+    let ours = all.filter(|&id| status(id, "Name").is_some_and(|name| name == "fabbench"));
+    let mut watched = Vec::from_iter(ours.map(|id| (id, Usage::default())));
+    assert_eq!(watched.len(), 1 + 8 + 16, "a launcher, and an agent and two ranks on each host");
+    for _ in 0..ROUNDS {
+        std::thread::sleep(Duration::from_millis(5800));
+        watched.iter_mut().for_each(|(id, usage)| usage.note(*id));
+    }
+    // The total's histogram fills, and a new extreme touches more of a rank's.
+    watched.iter().for_each(|(id, usage)| usage.assert_flat(*id, 256));
+    let ended = running.wait();
+    ended.assert_printed(0, &["Summary"]);
+    let rows = Run::open(&ended.folder.path().join("run").join(INTERVALS_FILE)).unwrap().rows;
+    let measured = rows.iter().filter(|row| row.p50_us.is_some()).count();
+    println!("{measured} of {} intervals have figures", rows.len());
+    assert!(rows.len() == 8 * 600 && measured > 8 * 500);
 }

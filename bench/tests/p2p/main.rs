@@ -4,6 +4,7 @@
 pub mod support;
 
 mod arguments;
+mod intervals;
 mod kubernetes;
 mod model;
 mod one_host;

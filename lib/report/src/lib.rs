@@ -17,7 +17,7 @@ mod trend;
 pub use baseline::baseline;
 pub use comparison::night;
 pub use document::{Body, Document, Section, Sheet};
-pub use prometheus::prometheus;
+pub use prometheus::{probe_metrics, prometheus};
 
 /// The lines of a terminal that nobody has resized.
 pub const SCREEN_LINES: usize = 24;

@@ -1,12 +1,13 @@
 //! The latest figures in Prometheus' text format, for node_exporter's textfile collector.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use fabbench_results::Memory;
 use fabbench_results::compare::Outcome;
 use fabbench_results::history::{Entry, Metric, SeriesId};
 use fabbench_results::text::{join, printable};
 use fabbench_results::trend::{Track, Trend};
+use fabbench_results::{Memory, Row};
 
 use crate::document::optional;
 
@@ -69,6 +70,42 @@ pub fn prometheus(trend: &Trend) -> String {
         of_tracks("regressed", "1 if the figure is worse than its baseline.", |track| {
             Some(f64::from(track.regressed))
         }),
+    ];
+    gauges.concat()
+}
+
+/// The last interval of each link of a run with `--interval`, and whether that link works.
+pub fn probe_metrics(links: &[(Row, bool)], is_running: bool, now: SystemTime) -> String {
+    let labels = |row: &Row, figure: &str| {
+        quoted([
+            ("test", &row.test),
+            ("transport", &row.transport),
+            ("op", &row.op),
+            ("src", &row.src),
+            ("dst", &row.dst),
+            ("size_bytes", &row.size_bytes.to_string()),
+            ("figure", &figure.to_owned()),
+        ])
+    };
+    let rows =
+        |streams| links.iter().map(|(row, _)| row).filter(move |row| row.is_stream() == streams);
+    let times = rows(false).flat_map(|row| {
+        let figures =
+            [("p50", row.p50_us), ("mean", row.mean_us), ("p99", row.p99_us), ("max", row.max_us)];
+        figures
+            .into_iter()
+            .filter_map(move |(name, us)| Some((labels(row, name), (us? * 1e6).round() / 1e12)))
+    });
+    let rates =
+        rows(true).filter_map(|row| Some((labels(row, ""), (row.bandwidth_mb_s? * 1e6).round())));
+    let states = links.iter().map(|(row, works)| (labels(row, ""), f64::from(*works)));
+    let seconds = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as f64;
+    let gauges = [
+        gauge("probe_running", "0 once the probe has ended.", [(String::new(), is_running.into())]),
+        gauge("probe_timestamp_seconds", "When this file was written.", [(String::new(), seconds)]),
+        gauge("probe_link_up", "0 while a link has failed.", states),
+        gauge("probe_latency_seconds", "The last interval's times.", times),
+        gauge("probe_bandwidth_bytes_per_second", "The last interval's bandwidth.", rates),
     ];
     gauges.concat()
 }

@@ -1,7 +1,5 @@
 //! From rounds to a row: the one place where figures are computed.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
 use crate::{Overlap, Round, Row, SampleKind, Samples, Series, catalog};
@@ -207,12 +205,9 @@ fn weighted_mean(rounds: &[Round], figure: impl Fn(&Round) -> Option<f64>) -> Op
 }
 
 fn counter_growth(rounds: &[Round]) -> String {
-    let mut totals = BTreeMap::<&str, Option<u64>>::new();
-    for (name, growth) in rounds.iter().flat_map(|round| &round.counters) {
-        let total = totals.entry(name).or_insert(Some(0));
-        *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
-    }
-    let words = totals.iter().map(|(name, growth)| match growth {
+    let mut all = Round::new(Samples::default());
+    rounds.iter().for_each(|round| all.count(&round.counters));
+    let words = all.counters.iter().map(|(name, growth)| match growth {
         Some(0) => String::new(),
         Some(growth) => format!("{name}={growth}"),
         None => format!("{name}=unknown"),

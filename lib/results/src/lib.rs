@@ -27,6 +27,7 @@ mod error;
 mod formulas;
 pub mod history;
 mod info;
+mod intervals;
 mod memory;
 mod print;
 mod read;
@@ -44,9 +45,10 @@ pub use changes::{Change, changes};
 pub use conditions::{Condition, Conditions};
 pub use error::Error;
 pub use info::{FORMAT_VERSION, Host, LostHost, RunInfo};
+pub use intervals::Intervals;
 pub use memory::{Memory, MemoryKind};
 pub use print::{Format, Perftest, PerftestFigure, PerftestStyle, Printer, write_out};
-pub use read::{Curve, Run, curves};
+pub use read::{Curve, Run, TimePoint, Timeline, curves, timelines};
 pub use replace::replace_file;
 pub use row::Row;
 pub use samples::{Recorder, Samples};
@@ -57,5 +59,7 @@ pub use writer::RunWriter;
 pub const RESULTS_FILE: &str = "results.csv";
 /// The file of a run that holds one histogram per series and round.
 pub const HISTOGRAM_FILE: &str = "latency.hlog";
+/// The file of a run with `--interval` that holds one row per link and interval.
+pub const INTERVALS_FILE: &str = "intervals.csv";
 /// The file of a run that holds its plan, hosts and outcome.
 pub const INFO_FILE: &str = "run.json";

@@ -150,6 +150,11 @@ impl Row {
         self.bandwidth_mb_s.map(|mb_s| mb_s / crate::formulas::MB_S_PER_GBIT_S)
     }
 
+    /// Gb/s for a stream, else the median in microseconds.
+    pub fn main_figure(&self) -> Option<f64> {
+        if self.is_stream() { self.bandwidth_gbit_s() } else { self.p50_us }
+    }
+
     /// Whether bandwidth, and not latency, is what the series is about.
     pub fn is_stream(&self) -> bool {
         self.sample == Some(SampleKind::Window)

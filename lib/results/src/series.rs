@@ -154,6 +154,14 @@ pub struct Round {
 }
 
 impl Round {
+    /// Adds to the growth of its counters.
+    pub fn count(&mut self, counters: &BTreeMap<String, Option<u64>>) {
+        for (name, growth) in counters {
+            let total = self.counters.entry(name.clone()).or_insert(Some(0));
+            *total = total.zip(*growth).map(|(total, growth)| total.saturating_add(growth));
+        }
+    }
+
     /// A round that starts now, with nothing but its samples.
     pub fn new(samples: Samples) -> Self {
         Self {

@@ -11,13 +11,19 @@ use serde_json::json;
 
 use crate::formulas::RoundFigures;
 use crate::print::csv_line;
-use crate::{Error, HISTOGRAM_FILE, INFO_FILE, RESULTS_FILE, Round, Row, RunInfo, Series};
+use crate::{
+    Error, HISTOGRAM_FILE, INFO_FILE, INTERVALS_FILE, RESULTS_FILE, Round, Row, RunInfo, Series,
+};
 
 const DEFAULT_PARENT: &str = "fabbench-results";
 /// Holds each round's figures until the run ends, so that `run.json` is not rewritten per row.
 const JOURNAL_FILE: &str = "rounds.jsonl";
 /// A host that crashes loses only rows that finished within this long of the last flush.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A run may have millions of intervals, so they leave out what its other rows tell.
+const INTERVAL_COLUMNS: &str = "time_s test transport op src dst size_bytes sample samples p50_us \
+    mean_us p99_us max_us bandwidth_mb_s messages_per_s lost line_rate_pct counters";
 
 /// Writes one run's folder. Until [`finish`](Self::finish), the run reads as incomplete.
 #[derive(Debug)]
@@ -28,6 +34,7 @@ pub struct RunWriter {
     results: Log,
     histograms: Log,
     journal: Log,
+    intervals: Option<Log>,
     rows: u64,
     synced: Instant,
 }
@@ -61,6 +68,7 @@ impl RunWriter {
             started: humantime::parse_rfc3339(&info.started).unwrap_or_else(|_| SystemTime::now()),
             folder,
             info,
+            intervals: None,
             rows: 0,
             synced: Instant::now(),
         };
@@ -102,6 +110,27 @@ impl RunWriter {
         Ok(row)
     }
 
+    /// Saves the row of an interval that ended at this time.
+    pub fn append_interval(&mut self, row: &Row, ended: SystemTime) -> Result<(), Error> {
+        let names = || INTERVAL_COLUMNS.split_whitespace();
+        let mut log = match self.intervals.take() {
+            Some(log) => log,
+            None => Log::create(&self.folder, INTERVALS_FILE)?,
+        };
+        let (cells, is_new) = (row.cells(), log.length == 0);
+        let cell = |name| Some(&*cells[Row::COLUMNS.iter().position(|column| *column == name)?]);
+        let utc = humantime::format_rfc3339_millis(ended).to_string();
+        log.append(|out| {
+            if is_new {
+                csv_line(out, ["utc"].into_iter().chain(names()))?;
+            }
+            csv_line(out, [&*utc].into_iter().chain(names().filter_map(cell)))
+        })?;
+        // Nothing is measured while the disk is waited for, so the kernel chooses when to write.
+        self.intervals = Some(log);
+        Ok(())
+    }
+
     /// Marks the run complete, or records why it is not. Returns its folder.
     pub fn finish(mut self, outcome: Result<(), &str>) -> Result<PathBuf, Error> {
         self.sync()?;
@@ -111,7 +140,9 @@ impl RunWriter {
     }
 
     fn sync(&mut self) -> Result<(), Error> {
-        for log in [&self.histograms, &self.journal, &self.results] {
+        for log in
+            [&self.histograms, &self.journal, &self.results].into_iter().chain(&self.intervals)
+        {
             log.file.sync_data().map_err(Error::writing(&log.path))?;
         }
         self.synced = Instant::now();

@@ -1,5 +1,6 @@
 //! `fabbench p2p`: latency and bandwidth between ranks.
 
+mod intervals;
 mod pairing;
 pub mod perftest;
 mod plan;
@@ -12,7 +13,7 @@ use crate::catalog::exchange::ExchangePattern;
 use crate::catalog::{Op, P2P_TESTS, Pattern, Shape, Test};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs, count, parse_size};
 use crate::commands::history::{HistoryArgs, status_of};
-use crate::driver;
+use crate::driver::{self, over_time::Schedule};
 use crate::exit::{Failure, Status, print, refuse_if};
 use crate::job::{Job, Purpose, Supervisor};
 use crate::output::Output;
@@ -29,8 +30,8 @@ use std::path::PathBuf;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
 pub struct Args {
-    /// Tests to run; OSU's, IMB's and perftest's names work too
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "latency,bw,bibw", value_parser = Test::find)]
+    /// Tests to run; OSU's, IMB's and perftest's names work too [default: latency,bw,bibw]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = Test::find)]
     test: Vec<Test>,
     /// Which hosts are measured with which. With ring and all, pairs that share no host run at the
     /// same time, and the default sizes are 8 for latency and 1K,1M for bandwidth
@@ -62,6 +63,8 @@ pub struct Args {
     #[arg(skip)]
     perftest: Option<perftest::Extras>,
     #[command(flatten)]
+    over_time: intervals::IntervalArgs,
+    #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
     output: OutputArgs,
@@ -75,9 +78,13 @@ pub fn run(mut args: Args) -> Result<Status, Failure> {
             P2P_TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
         return print(lines).map(|()| Status::Fine);
     }
+    let schedule = intervals::schedule(&mut args)?;
+    if args.test.is_empty() {
+        args.test.extend(["latency", "bw", "bibw"].into_iter().flat_map(Test::find));
+    }
     let (spec, mut verdict) = (summary::open_spec(&mut args)?, Outcome::Pass);
     let status = args.history.around("p2p", &args.job.hosts, &args.output, |output| {
-        make_runs(&args, spec.as_ref(), output, &mut verdict)
+        make_runs(&args, spec.as_ref(), schedule, output, &mut verdict)
     })?;
     Ok(if spec.is_some() { status_of(verdict) } else { status })
 }
@@ -85,11 +92,13 @@ pub fn run(mut args: Args) -> Result<Status, Failure> {
 fn make_runs(
     args: &Args,
     spec: Option<&Spec>,
+    schedule: Option<Schedule>,
     output: &OutputArgs,
     verdict: &mut Outcome,
 ) -> Result<(), Failure> {
     let mut plan = Plan::new(args)?;
     args.perftest.iter().for_each(|extras| extras.apply(&mut plan, args.window.is_some()));
+    schedule.into_iter().for_each(|schedule| intervals::shorten(&mut plan, schedule));
     let placement = place(&args.job.hosts, &plan)?;
     args.job.check(&placement)?;
     output.check(&placement)?;
@@ -100,8 +109,18 @@ fn make_runs(
             let perftest = args.perftest.as_ref();
             output.summarise(perftest.and_then(|extras| extras.json.clone()));
             let style = perftest.map(|extras| extras.style);
-            let plan = PairedPlan { plan: &plan, pairs: args.pairs, perftest: style };
-            plan.plan.tests.iter().try_for_each(|test| measure(supervisor, &plan, test, output))?;
+            let plan =
+                PairedPlan { plan: &plan, pairs: args.pairs, perftest: style, over_time: schedule };
+            match schedule {
+                Some(schedule) => {
+                    intervals::measure(supervisor, &args.over_time, &plan, schedule, output)
+                }
+                None => plan
+                    .plan
+                    .tests
+                    .iter()
+                    .try_for_each(|test| measure(supervisor, &plan, test, output)),
+            }?;
             if !output.in_history() {
                 *verdict = output.conclude(&summary::ports(supervisor.job()?), spec)?;
             }
@@ -119,6 +138,8 @@ struct PairedPlan<'a> {
     pairs: Pairing,
     #[serde(skip_serializing_if = "Option::is_none")]
     perftest: Option<PerftestStyle>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    over_time: Option<Schedule>,
 }
 
 fn measure(

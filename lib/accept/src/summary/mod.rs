@@ -1,6 +1,7 @@
 //! The lines that end a run of `p2p`: its main figures, what looks wrong, and a spec's verdict.
 
 mod checks;
+mod intervals;
 mod terms;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ pub struct Summary {
     /// Only the links on which a counter grew.
     counters: BTreeMap<Ends, BTreeMap<String, u64>>,
     time: Duration,
+    intervals: BTreeMap<Ends, intervals::Extremes>,
 }
 
 /// What a [`Summary`] says.
@@ -63,6 +65,8 @@ struct Figure {
     value: f64,
     size: u64,
     largest_size: u64,
+    /// Whether it is the best of several sizes.
+    is_peak: bool,
     p99_us: Option<f64>,
     line_rate_pct: Option<f64>,
     port_data_pct: Option<f64>,
@@ -87,11 +91,11 @@ impl Summary {
             self.tests.len() - 1
         });
         let best = self.tests[index].links.entry(ends).or_insert(new);
-        let largest_size = best.largest_size.max(new.size);
+        let (largest_size, is_peak) = (best.largest_size.max(new.size), best.size != new.size);
         if if row.is_stream() { new.value > best.value } else { new.size < best.size } {
             *best = new;
         }
-        best.largest_size = largest_size;
+        (best.largest_size, best.is_peak) = (largest_size, is_peak);
     }
 
     /// `earlier_warnings` is how many the run has already given.
@@ -105,6 +109,9 @@ impl Summary {
         let mut figures = Vec::from_iter(self.tests.iter().filter_map(|test| test.line(width)));
         let (agreement, mut warnings) = self.check_port_data(ports);
         figures.extend(agreement);
+        let (worst, collapses) = self.check_intervals();
+        figures.extend(worst);
+        warnings.extend(collapses);
         warnings.extend(self.tests.iter().filter_map(|test| test.check_peak(ports)));
         warnings.extend(self.check_counters());
         let (outcome, verdict) = match spec {
@@ -182,7 +189,8 @@ impl Test {
         let (value, size) = (figure(worst.value), bytes(worst.size));
         let words = if self.is_stream {
             let share = worst.line_rate_pct.map(|share| format!(", {share:.1}% of the line rate"));
-            format!("{value} Gb/s at its peak ({size}){}", share.unwrap_or_default())
+            let size = if worst.is_peak { format!("its peak ({size})") } else { size };
+            format!("{value} Gb/s at {size}{}", share.unwrap_or_default())
         } else {
             let sample = self.sample.map_or("a sample", SampleKind::describe);
             let tail = worst.p99_us.map(|p99| format!("; p99 is {} us", figure(p99)));
@@ -199,9 +207,10 @@ impl Test {
 impl Figure {
     fn of(row: &Row) -> Option<Self> {
         Some(Self {
-            value: if row.is_stream() { row.bandwidth_gbit_s() } else { row.p50_us }?,
+            value: row.main_figure()?,
             size: row.size_bytes,
             largest_size: row.size_bytes,
+            is_peak: false,
             p99_us: row.p99_us,
             line_rate_pct: row.line_rate_pct,
             port_data_pct: row.port_data_pct,

@@ -3,6 +3,7 @@
 mod chart;
 mod curves;
 mod history;
+mod over_time;
 mod runs;
 mod sizes;
 

@@ -9,7 +9,7 @@ use fabbench_results::trend::{LEAST_NIGHTS, Trend, trend};
 use indexmap::IndexSet;
 use maud::{Markup, html};
 
-use super::{Page, curves, grid, history, section, sizes};
+use super::{Page, curves, grid, history, over_time, section, sizes};
 use crate::trend::overview;
 use crate::{Document, Findings, Section, Sheet};
 
@@ -63,12 +63,12 @@ fn page(subject: &str, document: &Document, trends: &[&Trend], overlays: &[Overl
     let mut page = Page::new(&format!("fabbench report on {subject}"), document);
     let tests = sizes::sweeps(overlays);
     page.add("Trends", grid(trends.iter().flat_map(|trend| history::charts(trend))));
+    let with_problems = |(charts, problems): (Vec<_>, Vec<fabbench_results::Error>)| {
+        html! { (grid(charts)) @for problem in problems { p.quiet { (problem) } } }
+    };
+    page.add("Over time", with_problems(over_time::charts(overlays)));
     page.add("Against message size", grid(sizes::charts(&tests)));
-    let (charts, problems) = curves::charts(&tests);
-    page.add(
-        "Percentiles",
-        html! { (grid(charts)) @for problem in problems { p.quiet { (problem) } } },
-    );
+    page.add("Percentiles", with_problems(curves::charts(&tests)));
     page.add("Runs and hosts", sources(overlays));
     page.finish()
 }

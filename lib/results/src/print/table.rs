@@ -21,8 +21,13 @@ impl Layout for Table {
     }
 
     fn row(&mut self, out: &mut Vec<u8>, row: &Row, new_block: bool) -> io::Result<()> {
-        self.by_host.iter_mut().for_each(|summary| summary.add(row));
-        let cells = cells(row);
+        let cells = match row.time_s {
+            Some(time_s) => interval_cells(row, time_s),
+            None => {
+                self.by_host.iter_mut().for_each(|summary| summary.add(row));
+                cells(row)
+            }
+        };
         if new_block {
             self.shown = cells.iter().map(|cell| cell.text.is_some()).collect();
             writeln!(out, "\n{}", printable(&heading(row)))?;
@@ -70,7 +75,8 @@ fn heading(row: &Row) -> String {
             _ => None,
         },
     ];
-    join([row.title(), join(details.iter().flatten(), ", ")], ": ")
+    let links_follow = row.time_s.map(|_| join([&row.test, &row.transport, &row.op], " "));
+    join([links_follow.unwrap_or_else(|| row.title()), join(details.iter().flatten(), ", ")], ": ")
 }
 
 fn cells(row: &Row) -> Vec<Cell> {
@@ -119,7 +125,23 @@ fn cells(row: &Row) -> Vec<Cell> {
     ]
 }
 
+/// The columns are fixed, since an interval may have no figure at all.
+fn interval_cells(row: &Row, time_s: f64) -> Vec<Cell> {
+    let wanted: &[&str] = match row.is_stream() {
+        true => &["size", "MB/s", "Gb/s", "messages/s", "of line"],
+        false => &["size", "samples", "p50 us", "mean us", "p99 us", "max us"],
+    };
+    let mut cells = cells(row);
+    cells.retain(|cell| {
+        wanted.contains(&cell.heading) || cell.heading == "lost" && row.transport == "ud"
+    });
+    cells.iter_mut().for_each(|cell| _ = cell.text.get_or_insert_with(|| "-".into()));
+    cells.insert(0, Cell { heading: "time s", width: 8, text: Some(time_s.to_string()) });
+    cells
+}
+
 fn remarks(row: &Row) -> String {
+    let link = row.time_s.map(|_| format!("{} -> {}", row.src, row.dst)).unwrap_or_default();
     let late = row.late_rank.map(|rank| format!("rank {rank} is late")).unwrap_or_default();
-    join([&row.algorithm, &late, &row.counters], "  ")
+    join([&link, &row.algorithm, &late, &row.counters], "  ")
 }

@@ -5,12 +5,14 @@ mod curves;
 mod logs;
 mod migration;
 mod table;
+mod timelines;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub use curves::{Curve, curves};
+pub use timelines::{TimePoint, Timeline, timelines};
 
 use crate::{Error, FORMAT_VERSION, INFO_FILE, RESULTS_FILE, Row, RunInfo};
 

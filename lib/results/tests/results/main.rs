@@ -5,6 +5,7 @@ mod dirty;
 mod false_passes;
 mod formulas;
 mod identity;
+mod intervals;
 mod log_modes;
 mod logs;
 mod nights;

@@ -7,7 +7,7 @@ use super::flow::Flow;
 use super::signals::LeaderTree;
 use super::transfer::TransferMethod;
 use crate::catalog::Pattern;
-use crate::measure::timer::Timer;
+use crate::measure::timer::{LONG_PAUSE, Timer, WAKING};
 use crate::protocol::pair::{Role, Step};
 use fabbench_fabric::{Messaging, Result};
 use std::ops::Range;
@@ -86,6 +86,9 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
                 )
             }
             _ if !M::NOTIFIES_TARGET => Ok(()),
+            Pattern::Paced if flow.sleeps(self.timer.ticks(self.interval), self.timer) => {
+                flow.pong_sleeping(self.transport, self.timer.ticks(self.interval), self.timer)
+            }
             Pattern::PingPong | Pattern::Paced => flow.pong(self.transport, self.timer),
             Pattern::Stream => self.acknowledge_until(|| Ok(false)),
         }
@@ -146,16 +149,41 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool> Flow<'_, T, M
         interval: u64,
         timer: &mut Timer,
     ) -> Result<()> {
-        let mut due = timer.now();
-        for index in windows {
+        let (mut due, sleeps) = (timer.now(), self.sleeps(interval, timer));
+        let pause = |timer: &Timer, due| {
+            if sleeps {
+                timer.sleep_towards(due);
+            }
             timer.idle_until(due);
+        };
+        for index in windows {
+            pause(timer, due);
             self.post(transport, timer)?;
             self.await_reply(transport, index, timer)?;
             timer.count_from(due);
             timer.lap();
             due += interval;
         }
-        timer.idle_until(due);
+        pause(timer, due);
+        Ok(())
+    }
+
+    /// A large reply may need its sender's help for longer than that stays awake.
+    fn sleeps(&self, interval: u64, timer: &Timer) -> bool {
+        interval >= timer.ticks(LONG_PAUSE) && self.contents.step.size <= 1 << 10
+    }
+
+    /// Sleeps between replies. The earliest arrival so far shows the leader's timetable.
+    fn pong_sleeping(&mut self, transport: &mut T, interval: u64, timer: &Timer) -> Result<()> {
+        let mut due = u64::MAX;
+        for index in 0..self.total {
+            self.answer(transport, index, timer)?;
+            let now = timer.now();
+            due = due.min(now) + interval;
+            let awake = due.min(now + timer.ticks(WAKING) / 2);
+            timer.wait(|| transport.progress().map(|()| timer.now() >= awake))?;
+            timer.sleep_towards(due);
+        }
         Ok(())
     }
 
@@ -169,12 +197,15 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool> Flow<'_, T, M
     }
 
     pub fn pong(&mut self, transport: &mut T, timer: &Timer) -> Result<()> {
-        for index in 0..self.total {
-            self.take(transport, timer)?;
-            self.post(transport, timer)?;
-            self.post_receives(transport, index + 2 + self.ahead())?;
-            timer.show_progress();
-        }
+        (0..self.total).try_for_each(|index| self.answer(transport, index, timer))
+    }
+
+    #[inline(always)]
+    fn answer(&mut self, transport: &mut T, index: u64, timer: &Timer) -> Result<()> {
+        self.take(transport, timer)?;
+        self.post(transport, timer)?;
+        self.post_receives(transport, index + 2 + self.ahead())?;
+        timer.show_progress();
         Ok(())
     }
 

@@ -37,6 +37,9 @@ pub struct Flags {
     /// Measure for this many seconds instead
     #[arg(short = 'D', long, value_name = "SECONDS")]
     pub duration: Option<String>,
+    /// Print a row every -D seconds [default: 5], until Ctrl-C
+    #[arg(long)]
+    pub run_infinitely: bool,
     /// Both directions at once
     #[arg(short, long)]
     pub bidirectional: bool,

@@ -96,7 +96,7 @@ pub fn translate(test: Test, words: &[OsString]) -> Result<Args, Failure> {
     let matches = p2p.no_binary_name(true).try_get_matches_from(line.words).map_err(refusal)?;
     let mut args = Args::from_arg_matches(&matches).map_err(refusal)?;
 
-    let timed = flags.duration.is_some();
+    let timed = flags.duration.is_some() || args.over_time.interval.is_some();
     let pairs = flags.qp.or(args.job.verbs.qps.map(|count| count as u64)).unwrap_or(1);
     let named = Test { op: flags.write_with_imm.then_some(Op::WriteImm).or(test.op), ..test };
     args.test = vec![if flags.bidirectional { both_ways(named) } else { named }];
@@ -231,7 +231,10 @@ impl Line<'_> {
             (is_datagram && test.pattern.is_stream()).then(|| flags.mtu.unwrap_or(4096));
         let size = flags.size.or(one_packet).map(|bytes| bytes.to_string());
         self.value("sizes", if flags.all { Some("2:8M".into()) } else { size });
-        self.value("duration", flags.duration.as_ref());
+        match flags.run_infinitely {
+            true => self.value("interval", Some(flags.duration.as_deref().unwrap_or("5"))),
+            false => self.value("duration", flags.duration.as_ref()),
+        }
         // One unbroken stream of -n messages, as in perftest.
         self.value("rounds", flags.duration.is_none().then_some(1));
         self.value(
