@@ -83,20 +83,19 @@ impl Link {
         Ok(())
     }
 
-    #[inline]
-    fn deliver(&mut self, sink: &mut impl FnMut(Arrival<'_>)) {
-        while let Some(Receipt { len, immediate, source }) = self.arrivals.pop_front() {
-            let start =
-                self.ring.address().wrapping_add(self.oldest * (PAYLOAD + self.mtu) + PAYLOAD);
-            self.oldest = if self.oldest + 1 == self.slots { 0 } else { self.oldest + 1 };
-            self.unposted += 1;
-            // bnxt_re reports only the low 16 bits of the sender's number rightly.
-            if let Some(number) = immediate.filter(|_| source as u16 == self.peer as u16) {
-                let len = len.saturating_sub(GRH_LEN).min(self.mtu);
-                // SAFETY: the slot's receive is complete, and it is not posted again until `sink` returns.
-                let payload = unsafe { std::slice::from_raw_parts(start, len) };
-                sink(Arrival { number, payload });
-            }
+    /// Shows `sink` the oldest arrival, which `receipt` describes.
+    #[inline(always)]
+    fn deliver(&mut self, receipt: Receipt, sink: &mut impl FnMut(Arrival<'_>)) {
+        let Receipt { len, immediate, source } = receipt;
+        let start = self.ring.address().wrapping_add(self.oldest * (PAYLOAD + self.mtu) + PAYLOAD);
+        self.oldest = if self.oldest + 1 == self.slots { 0 } else { self.oldest + 1 };
+        self.unposted += 1;
+        // bnxt_re reports only the low 16 bits of the sender's number rightly.
+        if let Some(number) = immediate.filter(|_| source as u16 == self.peer as u16) {
+            let len = len.saturating_sub(GRH_LEN).min(self.mtu);
+            // SAFETY: the slot's receive is complete, and it is not posted again until `sink` returns.
+            let payload = unsafe { std::slice::from_raw_parts(start, len) };
+            sink(Arrival { number, payload });
         }
     }
 }
@@ -110,6 +109,27 @@ impl UdTransport {
     #[inline]
     fn is_sent(&mut self, sent: Sent) -> Result<bool> {
         Ok(self.link(sent.link)?.pair[0].sends_done() >= sent.count)
+    }
+
+    #[inline]
+    fn poll(&mut self, mut arrived: impl FnMut(&mut Link, Receipt)) -> Result<()> {
+        if !self.busy.is_empty() {
+            self.repost()?;
+        }
+        let Self { links, busy, adapters } = self;
+        adapters.poll(|completion| {
+            let link = &mut links[completion.tag()];
+            if let Some(receipt) = completion.receipt() {
+                arrived(link, receipt);
+            }
+            if !std::mem::replace(&mut link.is_busy, true) {
+                busy.push(completion.tag());
+            }
+        })?;
+        busy.iter().try_for_each(|&index| {
+            let Link { sends, pair, .. } = &mut links[index];
+            if sends.is_waiting() { sends.resume(pair) } else { Ok(()) }
+        })
     }
 
     /// Reposts the slots that the last poll showed. Doing so only now keeps it out of a reply's way.
@@ -166,21 +186,7 @@ impl Transport for UdTransport {
 
     #[inline]
     fn progress(&mut self) -> Result<()> {
-        if !self.busy.is_empty() {
-            self.repost()?;
-        }
-        let Self { links, busy, adapters } = self;
-        adapters.poll(|completion| {
-            let link = &mut links[completion.tag()];
-            link.arrivals.extend(completion.receipt());
-            if !std::mem::replace(&mut link.is_busy, true) {
-                busy.push(completion.tag());
-            }
-        })?;
-        busy.iter().try_for_each(|&index| {
-            let Link { sends, pair, .. } = &mut links[index];
-            if sends.is_waiting() { sends.resume(pair) } else { Ok(()) }
-        })
+        self.poll(|link, receipt| link.arrivals.push_back(receipt))
     }
 
     #[inline]
@@ -207,14 +213,20 @@ impl Datagram for UdTransport {
 
     #[inline]
     fn poll_datagrams(&mut self, mut sink: impl FnMut(Arrival<'_>)) -> Result<()> {
+        let mut had_arrivals = false;
+        for &index in &self.busy {
+            let link = &mut self.links[index];
+            while let Some(receipt) = link.arrivals.pop_front() {
+                link.deliver(receipt, &mut sink);
+                had_arrivals = true;
+            }
+        }
         // With completion events a poll may sleep, which must not delay what has already arrived.
-        let arrived = |&index: &usize| !self.links[index].arrivals.is_empty();
-        if !(self.adapters.first.config.events && self.busy.iter().any(arrived)) {
-            self.progress()?;
+        if !(had_arrivals && self.adapters.first.config.events) {
+            self.poll(|link, receipt| link.deliver(receipt, &mut sink))?;
         }
         for &index in &self.busy {
             let link = &mut self.links[index];
-            link.deliver(&mut sink);
             if link.slots - link.unposted < self.adapters.first.receive_depth {
                 link.repost()?;
             }
