@@ -105,5 +105,5 @@ fn a_year_of_200_hosts_is_judged_in_500_mb_with_and_without_the_cache() {
     assert!(verdict("trend with the cache", 1, "trend").contains(host));
     // A run that has changed is read again.
     fs::write(history.path().join("2026-12-31/results.csv"), "").unwrap();
-    assert!(verdict("trend after a change", 3, "trend").contains("2026-12-31 is incomplete"));
+    assert!(verdict("trend after a change", 1, "trend").contains("for 14 nights since"));
 }

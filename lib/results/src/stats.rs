@@ -30,11 +30,13 @@ fn quantile(values: &mut [f64], share: f64) -> f64 {
 ///
 /// The median step between neighbours is right for a steady sequence. Where a link flips between
 /// two levels, most steps are large. Then the nearby pairs that are on one level are used: at
-/// least a quarter of all nearby pairs are.
+/// least a quarter of all nearby pairs are. Where it drifts, all steps are large, but alike.
 pub(crate) fn robust_noise(values: &[f64]) -> Option<f64> {
     const MEDIAN_STEP_IN_DEVIATIONS: f64 = 0.9539;
     const ONE_LEVEL_IN_QUARTILES: f64 = 8.0;
     const MARGIN: f64 = 1.25;
+    const DRIFT_MARGIN: f64 = 1.5;
+    const VALUES_TO_SEE_DRIFT: usize = 6;
     const ENOUGH_VALUES: usize = 120;
     let values = &values[values.len().saturating_sub(ENOUGH_VALUES)..];
     let steps = |lag: usize| values.iter().zip(values.iter().skip(lag)).map(|(a, b)| (a - b).abs());
@@ -42,7 +44,13 @@ pub(crate) fn robust_noise(values: &[f64]) -> Option<f64> {
     let limit = ONE_LEVEL_IN_QUARTILES * quantile(&mut nearby, 0.25);
     nearby.retain(|step| *step <= limit);
     let step = median(steps(1)).min(MARGIN * quantile(&mut nearby, 0.5));
-    (values.len() > 1).then_some(step / MEDIAN_STEP_IN_DEVIATIONS)
+    let bends = values.windows(3).map(|three| (three[0] - 2.0 * three[1] + three[2]).abs());
+    let without_drift = match values.len() >= VALUES_TO_SEE_DRIFT {
+        // A difference of two steps has three times the variance of a step.
+        true => DRIFT_MARGIN * median(bends) / 3f64.sqrt(),
+        false => f64::INFINITY,
+    };
+    (values.len() > 1).then_some(step.min(without_drift) / MEDIAN_STEP_IN_DEVIATIONS)
 }
 
 /// The normal deviate that is exceeded with this chance.

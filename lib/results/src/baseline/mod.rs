@@ -15,7 +15,6 @@ use statrs::statistics::Statistics;
 pub(crate) use self::levels::Scale;
 pub use self::segments::NIGHTS_TO_HOLD;
 pub(crate) use self::timeline::{Column, Point, Timeline};
-pub(crate) use crate::history::NIGHTS_TO_RETIRE;
 use crate::stats::{Variance, median};
 
 /// ln 1.15. At 2% noise, a healthy night stays below it and a slowdown of 25% stays above it.
@@ -47,6 +46,8 @@ pub(crate) struct Baseline {
     pub drift: f64,
     /// How far each of the last three nights lies above the first good nights, at least.
     pub sustained: f64,
+    /// The cost of the first good night, which no drift has reached.
+    pub first: f64,
     /// The last night's cost.
     pub latest: f64,
     /// What the change gains in variance if the last night has fewer repeats than the others.
@@ -112,6 +113,7 @@ impl Baseline {
                 Some(recent) => recent.iter().map(|at| at.cost - start).fold(f64::MAX, f64::min),
                 None => 0.0,
             },
+            first: points[good[0]].cost,
             latest: points[last].cost,
             unevenness: unevenness(points, &good),
             reboot_allowance: if in_known_boot { 0.0 } else { by_reboot },

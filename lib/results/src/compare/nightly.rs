@@ -7,7 +7,7 @@ use super::noise::Observed;
 use super::regressions::{self, Onset};
 use super::verdict::Noise;
 use super::{Basis, Comparison, Figure, SeriesChange, judge, summary};
-use crate::baseline::{Baseline, Column, NIGHTS_TO_RETIRE, Timeline};
+use crate::baseline::{Baseline, Column, Timeline};
 use crate::history::{Difference, Entry, Metric, SeriesId, differences_on};
 
 /// Looking up what changed means reading runs again, so it is done for the first few regressions.
@@ -94,7 +94,7 @@ fn since_the_night_before(timeline: &Timeline, all: &[(&Assessed, &Baseline)]) -
     differences_on(&[], &before, &after)
 }
 
-/// The series that the same plan gave on the same hosts on a recent night, and not now.
+/// The series that the same plan gave on the same hosts since the last accepted run, and not now.
 fn missing(timeline: &Timeline) -> Vec<SeriesId> {
     let history = &timeline.history;
     let latest: Vec<&Entry> = timeline.latest_runs().collect();
@@ -104,7 +104,7 @@ fn missing(timeline: &Timeline) -> Vec<SeriesId> {
         .filter_map(|(id, seen)| seen.then_some((&id.tool, &id.test, id.ranks)))
         .collect();
     let mut missing = Vec::new();
-    for night in timeline.nights.iter().rev().take(NIGHTS_TO_RETIRE) {
+    for night in timeline.nights.iter().rev() {
         for run in night.runs().map(|run| &history.runs[run]).filter(|run| run.failure.is_none()) {
             let same_job = |now: &&Entry| now.failure.is_none() && now.has_job_of(run);
             for series in run.series().take_while(|_| latest.iter().any(same_job)) {

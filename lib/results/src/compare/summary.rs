@@ -118,7 +118,7 @@ pub(super) fn conclude_nights(
         let nights = median(baselines.iter().map(|baseline| baseline.nights as f64)) as usize;
         let from = median(baselines.iter().map(|baseline| baseline.from_night as f64)) as usize;
         notes.insert(format!(
-            "the baseline is {} from {} on. One night is enough to report a change of about {alarm:.0}%",
+            "the baseline is {} from {} on. A change on a single night counts from about {alarm:.0}%",
             count(nights, "good night"),
             timeline.nights[from].title(),
         ));
@@ -154,7 +154,9 @@ pub(super) fn conclude_nights(
             0 => "Incomplete: nothing could be judged".to_owned(),
             _ => format!("Incomplete: no regression in the {all} series that were measured"),
         },
-        Outcome::Undecided => "Undecided: this night cannot be called good".to_owned(),
+        Outcome::Undecided => {
+            "Undecided: no regression was found, but this night does not pass".to_owned()
+        }
     };
     let lost =
         (!lost.is_empty()).then(|| format!("{} could not be measured", count(lost.len(), "host")));
@@ -225,7 +227,7 @@ fn untrusted(history: &History, runs: &[&Entry]) -> Option<String> {
     let hosts = IndexSet::<&String>::from_iter(runs.iter().flat_map(|run| &run.oversubscribed));
     (!series.is_empty()).then(|| {
         format!(
-            "the latencies of {} series are not judged, because there were more ranks than cores on \
+            "latency is not judged in {} series, because there were more ranks than cores on \
              {}. Use fewer ranks, or measure only bandwidth",
             series.len(),
             some_of(hosts, 4)

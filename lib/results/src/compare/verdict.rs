@@ -213,6 +213,7 @@ impl Judge {
                 let deviations =
                     baseline.open_regression.map_or(DEVIATIONS, |_| DEVIATIONS_AFTER_BAD_NIGHT);
                 change + baseline.drift >= LARGE_CHANGE.max(least).max(deviations * noise)
+                    || is_far_from_first_night(baseline, least + rounding)
             }
             None => change >= SERIOUS.ln() && interval.is_some_and(|width| change - width >= least),
         }
@@ -242,4 +243,13 @@ fn has_drifted(baseline: &Baseline, threshold: f64) -> bool {
         (DEVIATIONS * baseline.robust_noise).max(USUAL_DEVIATIONS * baseline.usual_noise);
     let least = LEAST_DRIFT.max(threshold).max(by_noise);
     knows_noise(baseline) && baseline.sustained >= least
+}
+
+/// A drift that starts at once leaves only the first night to compare with.
+fn is_far_from_first_night(baseline: &Baseline, threshold: f64) -> bool {
+    /// A slowdown of 25%, less what two nights at 2% noise often differ by.
+    const LEAST_CHANGE: f64 = 0.19;
+    const DEVIATIONS: f64 = 4.5;
+    let noise = baseline.robust_noise.max(std::f64::consts::SQRT_2 * baseline.usual_noise);
+    baseline.latest - baseline.first >= LEAST_CHANGE.max(threshold).max(DEVIATIONS * noise)
 }

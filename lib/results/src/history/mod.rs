@@ -20,7 +20,7 @@ use self::entry::Draft;
 pub use self::entry::Entry;
 pub use self::folder::visit;
 pub use self::nights::Night;
-pub(crate) use self::nights::{NIGHTS_TO_RETIRE, accepted_runs, latest_runs, nights};
+pub(crate) use self::nights::{accepted_runs, latest_runs, nights};
 pub use self::series::{Metric, SeriesId};
 pub(crate) use self::setup::changed_defaults;
 pub use self::setup::{Difference, differences, differences_on};

@@ -11,7 +11,7 @@ use super::{Decision, Entry, History};
 /// Different commands that start within this many seconds belong to one night.
 const NIGHT_SECONDS: f64 = 12.0 * 3600.0;
 /// A command that has not run for this many nights is no longer judged.
-pub(crate) const NIGHTS_TO_RETIRE: usize = 30;
+const NIGHTS_TO_RETIRE: usize = 30;
 
 /// One command with its repeats, or several that measured different things at about one time.
 #[derive(Debug, Clone, Serialize)]
@@ -142,7 +142,10 @@ pub(crate) fn latest_runs(
             let is_latest = !retired && !later.supersedes(command);
             latest.extend(command.iter().filter(|run| is_latest && **run >= first));
             closed.extend(((is_latest && is_empty) || accepted[command[0]]).then_some(kind));
-            later.add(command);
+            // Once it is passed over, an empty run must not hide the night before it.
+            if !(is_empty && retired) {
+                later.add(command);
+            }
         }
     }
     latest.sort_unstable();

@@ -49,6 +49,27 @@ fn an_erratic_link_does_not_become_its_own_noise() {
 }
 
 #[test]
+fn a_drift_from_the_first_night_does_not_become_noise() {
+    let slowness = Vec::from_iter((0..12).map(|night| 1.06f64.powi(night)).chain([1.3; 8]));
+    let found = statuses(&ring(0, &slowness));
+    assert!(!found[4..].contains('0'), "{found}");
+    let all_hosts = (0..).zip(slowness).map(|(night, by)| {
+        let mut run = ring_of(&HOSTS[..2], night, "", 1.0);
+        run.rows.iter_mut().for_each(|row| row.bandwidth_mb_s = row.bandwidth_mb_s.map(|b| b / by));
+        run
+    });
+    let found = statuses(&Vec::from_iter(all_hosts));
+    assert!(!found[4..].contains('0'), "{found}");
+}
+
+#[test]
+fn a_series_that_the_same_command_no_longer_gives_stays_missing() {
+    let mut runs = ring(45, &[]);
+    runs[5..].iter_mut().for_each(|run| run.rows.truncate(15));
+    assert_eq!(last_night(&runs).outcome, Outcome::Undecided);
+}
+
+#[test]
 fn an_accepted_folder_does_not_accept_its_later_nights() {
     let mut history = History::of(ring(8, &[10.0; 3]));
     history.decisions.extend([(Decision::From, "all".into())]);
@@ -65,6 +86,14 @@ fn a_check_of_two_other_hosts_clears_no_alarm() {
     assert_eq!((found.series.len(), found.count(Verdict::Regressed)), (16, 2));
     runs.push(ring_of(&HOSTS, 12, "", 1.0));
     assert_eq!(last_night(&runs).outcome, Outcome::Pass);
+}
+
+#[test]
+fn nor_does_it_after_an_empty_night() {
+    let mut runs = ring(10, &[2.0, 2.0]);
+    (runs[11].rows, runs[11].info.complete) = (Vec::new(), false);
+    runs.push(ring_of(&["n6", "n7"], 12, "", 1.0));
+    assert_eq!(last_night(&runs).count(Verdict::Regressed), 2);
 }
 
 #[test]

@@ -124,7 +124,7 @@ fn latencies_that_the_run_called_meaningless_are_not_judged() {
     let sides = [0, 7].map(|night| History::of([runs[night].clone()]));
     for found in [last_night(&runs), compare(&sides[0], &sides[1], 5.0).unwrap()] {
         assert_eq!((found.outcome, found.series.len()), (Outcome::Undecided, 5));
-        assert!(found.problems[0].contains("25 series are not judged"), "{:?}", found.problems);
+        assert!(found.problems[0].contains("not judged in 25 series"), "{:?}", found.problems);
     }
 }
 

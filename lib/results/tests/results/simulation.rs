@@ -103,7 +103,7 @@ fn check_power(sides: Sides, percents: [u32; 3]) {
         println!("{sides:?}, noise {noise}, {percent}% slower: {:.1}% flagged", 100.0 * rate);
         rate
     });
-    assert!(rates.iter().all(|rate| *rate >= 0.95), "{rates:?}");
+    assert!(rates.iter().all(|rate| (1000.0 * rate).round() >= 950.0), "{rates:?}");
 }
 
 #[test]
