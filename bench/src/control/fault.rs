@@ -33,7 +33,11 @@ impl Fault {
     /// The rank called `name` has ended, after printing `output`.
     pub(super) fn ended(name: &str, doing: &str, cause: &Cause, output: &str) -> Self {
         let advice = match output.trim() {
-            "" => "Look in that host's logs (`dmesg`) for a crash or a lack of memory".to_owned(),
+            "" => {
+                "Check whether a scheduler ended the job, and look in that host's logs (`dmesg`) \
+                   for a crash or a lack of memory"
+                    .to_owned()
+            }
             output => format!("Its last output:\n{}", explained(output)),
         };
         match cause {

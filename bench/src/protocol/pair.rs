@@ -14,19 +14,28 @@ pub struct Handling {
     pub touch: bool,
     /// Bytes to rotate through, so that messages miss the cache. With 0, one place is reused.
     pub cold_bytes: usize,
+    /// Chosen for each test, so a plan does not record it.
+    #[serde(default, skip_serializing_if = "Addresses::is_same")]
     pub addresses: Addresses,
 }
 
 /// Where the small messages of a window lie, unless each needs a place of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Addresses {
     /// At one address, as in OSU and IMB.
+    #[default]
     Same,
     /// Stepping through a page, as in perftest. Adapters are slower when they hit one cache line.
     Stepped,
     /// The same, using each address equally often, so that the results of atomics are known.
     SteppedEvenly,
+}
+
+impl Addresses {
+    fn is_same(&self) -> bool {
+        *self == Self::Same
+    }
 }
 
 impl Handling {

@@ -154,11 +154,11 @@ fn what_is_in_flight_covers_a_long_link_unless_the_window_is_given() {
     let mut fabric = Fabric::new();
     let node = fabric.add(Host::new("a").timed(100, Duration::from_millis(10)).without_data());
     let measure = |options: &str| {
-        let line = format!("p2p --verify off --duration 200ms --rounds 1 {options}");
+        let line = format!("p2p --verify off --rounds 1 {options}");
         run(fabbench(&line).envs(node.env()))
     };
     let in_flight = |options| {
-        let rows = measure(&format!("--transport rc --sizes 1M {options}")).rows();
+        let rows = measure(&format!("--transport rc --sizes 1M --duration 200ms {options}")).rows();
         rows[0].in_flight.unwrap()
     };
     for options in ["--test bw", "--test bw --op write", "--test bibw"] {
@@ -167,8 +167,16 @@ fn what_is_in_flight_covers_a_long_link_unless_the_window_is_given() {
     assert_eq!(in_flight("--test bw --window 32"), 64);
     assert_eq!(in_flight("--test ib_write_bw"), 128);
     assert_eq!(in_flight("--test osu_bw"), 64);
-    let notes = measure("--test bw --sizes 1M --tx-depth 32").saved().info.notes;
-    assert!(notes.iter().any(|note| note.contains("too few messages of up to 1M")), "{notes:?}");
+    assert_eq!(in_flight("--test bw --op read --qps 2"), 32);
+    for (options, cause) in [
+        ("--duration 200ms --tx-depth 32", "the queues hold too few messages of up to 1M"),
+        ("--duration 200ms --op read", "the adapters allow 16 reads"),
+        ("--iters 20", "a round has too few messages of up to 1M"),
+    ] {
+        let notes =
+            measure(&format!("--transport rc --test bw --sizes 1M {options}")).saved().info.notes;
+        assert!(notes.iter().any(|note| note.contains(cause)), "{notes:?}");
+    }
     fabric.report().assert_clean();
 }
 
@@ -203,6 +211,13 @@ fn failures_name_their_first_cause_and_keep_the_sizes_that_worked() {
     let ended = with_fault(Fault::FailAbove { bytes: 4096 }, BRIEF);
     ended.assert_failed(3, &["at size 8K"]);
     assert_eq!(ended.saved().rows.last().unwrap().size_bytes, 4096);
+}
+
+#[test]
+fn a_failed_transfer_quotes_what_the_peer_saw() {
+    let failing = Host::new("a").fault(Fault::RetryExceeded { after: 20 });
+    let (ended, _) = between(failing, Host::new("b"), "");
+    ended.assert_failed(3, &["rank 0 on a", "RETRY_EXC", "rank 1 on b reported no error"]);
 }
 
 #[test]

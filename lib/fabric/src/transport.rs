@@ -42,6 +42,8 @@ pub struct Description {
     pub max_message: usize,
     /// How many messages a link's queues hold in each direction, if they have a limit.
     pub max_in_flight: Option<u64>,
+    /// How many reads and atomics the adapters keep in flight on a link, if they have a limit.
+    pub max_reads: Option<u64>,
     /// Every other setting that can change a figure, by name.
     pub settings: BTreeMap<String, String>,
     /// Choices that need a reason, as sentences.

@@ -48,6 +48,41 @@ impl Depth {
     }
 }
 
+/// Why a stream cannot fill its link.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limit {
+    Queues,
+    /// The adapters allow only so many reads in flight.
+    Reads(u64),
+    ShortRounds,
+}
+
+impl Limit {
+    /// `size` is the largest that has this limit.
+    pub fn explain(self, size: &str, round_trip: Duration) -> String {
+        let (cause, advice) = match self {
+            Self::Queues => (
+                "the queues hold too few messages".to_owned(),
+                format!(
+                    "Queues are limited by memlock, by --tx-depth and --rx-depth, and to {MOST} messages"
+                ),
+            ),
+            Self::Reads(reads) => (
+                format!("the adapters allow {reads} reads in flight, which are too few messages"),
+                "More --qps allow more reads".to_owned(),
+            ),
+            Self::ShortRounds => (
+                "a round has too few messages".to_owned(),
+                "Give more --iters or fewer --rounds, or leave out --iters".to_owned(),
+            ),
+        };
+        format!(
+            "{cause} of up to {size} to cover the round trip of {round_trip:.1?}, so those figures \
+             are below the link's rate. {advice}"
+        )
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

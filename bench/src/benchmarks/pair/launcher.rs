@@ -1,11 +1,11 @@
 //! The launcher's side of a test between pairs.
 
-use super::in_flight::{self, Depth};
+use super::in_flight::{self, Depth, Limit};
 use super::plan::{Message, Plan, Planned};
 use super::roles::Roles;
 use crate::benchmarks::figures;
 use crate::benchmarks::layout::Layout;
-use crate::catalog::{Effort, Shape};
+use crate::catalog::{Effort, Op, Shape};
 use crate::cli::name_of;
 use crate::control::{Phase, Requests, each};
 use crate::driver::{Adjustment, Benchmark, Case, Counts, FILL_RATE, Measured, SLACK, StepKind};
@@ -16,6 +16,7 @@ use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Setup, Step};
 use crate::transport::Needs;
 use fabbench_fabric::verbs;
 use fabbench_results::{Condition, Round, Series, text};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// What the other pairs of a loaded test stream: (size, window).
@@ -35,8 +36,8 @@ pub struct PairBenchmark<'a> {
     queues: u64,
     /// On the idle link, if what is in flight is sized by it.
     round_trip: Option<Duration>,
-    /// The sizes at which the queues cannot hold one round trip of messages.
-    limited_by_queues: Vec<usize>,
+    /// What keeps the link from being full, with the largest size at which it does.
+    limits: BTreeMap<Limit, usize>,
     /// Changes each rank's verbs settings.
     pub tune: &'a dyn Fn(&mut verbs::Config),
 }
@@ -62,7 +63,7 @@ impl<'a> PairBenchmark<'a> {
                 0
             },
             round_trip: None,
-            limited_by_queues: Vec::new(),
+            limits: BTreeMap::new(),
             roles,
             tune: &|_| (),
         }
@@ -186,6 +187,27 @@ impl<'a> PairBenchmark<'a> {
                 "the queues {hosts} hold a window of at most {most} messages, not {window}. Give a smaller --window"
             ),
         )
+    }
+
+    /// Notes what no depth can mend.
+    fn note_limits(&mut self, job: &Job, case: usize, wanted: Depth, windows_in_a_round: u64) {
+        let bytes = self.sizes[case].bytes;
+        // Each round waits once for a round trip, which must be under a twentieth of it.
+        if windows_in_a_round / 10 < wanted.needed - 2 {
+            self.limits.insert(Limit::ShortRounds, bytes);
+        }
+        if let Some((reads, gigabits)) = self.most_reads(job).zip(job.line_rate(&self.ranks()))
+            && let Some(round_trip) = self.round_trip.filter(|_| self.planned.op == Op::Read)
+            && 8.0 * reads as f64 * (bytes as f64) < gigabits * 1e9 * round_trip.as_secs_f64()
+        {
+            self.limits.insert(Limit::Reads(reads), bytes);
+        }
+    }
+
+    /// The reads or atomics that the adapters keep in flight, if the test has any.
+    fn most_reads(&self, job: &Job) -> Option<u64> {
+        let reads = self.roles.iter().filter_map(|(rank, _)| job.description(*rank)?.max_reads);
+        reads.min().filter(|_| self.planned.op.fetches())
     }
 
     fn between(&self, job: &Job) -> String {
@@ -321,13 +343,14 @@ impl Benchmark for PairBenchmark<'_> {
             Effort::Samples { count, .. } => count.div_ceil(self.plan.rounds),
             Effort::Time(_) => u64::MAX,
         };
+        let wanted = Depth::of(round_trip, &latest.samples);
+        self.note_limits(job, case, wanted, in_a_round);
         if in_a_round <= self.depths[case] {
             return None;
         }
         if in_flight::are_too_few(&latest.samples, self.side(true).len() as u64) {
             return probe(0);
         }
-        let wanted = Depth::of(round_trip, &latest.samples);
         let needed = wanted.needed.min(in_a_round).saturating_mul(window);
         let (most, room) = (self.most_in_flight(job), job.max_in_flight(&self.ranks()));
         // Queues that hold less than was asked have met the device's limit, or the user's.
@@ -339,7 +362,7 @@ impl Benchmark for PairBenchmark<'_> {
         let (depth, before) = (wanted.ample.min(room).min(in_a_round), self.depths[case]);
         if depth <= before + before / 4 {
             if wanted.needed / 2 > before && room < in_a_round {
-                self.limited_by_queues.push(self.sizes[case].bytes);
+                self.limits.insert(Limit::Queues, self.sizes[case].bytes);
             }
             return None;
         }
@@ -348,14 +371,9 @@ impl Benchmark for PairBenchmark<'_> {
     }
 
     fn limitation(&self, job: &Job) -> Option<String> {
-        let size = text::size(*self.limited_by_queues.iter().max()? as u64);
         let (test, hosts, round_trip) = (self.name(), self.between(job), self.round_trip?);
-        Some(format!(
-            "in {test} {hosts}, the queues hold too few messages of up to {size} to cover the round \
-             trip of {round_trip:.1?}, so those figures are below the link's rate. Queues are limited \
-             by memlock, by --tx-depth and --rx-depth, and to {} messages",
-            in_flight::MOST
-        ))
+        let (limit, &size) = self.limits.last_key_value()?;
+        Some(format!("in {test} {hosts}, {}", limit.explain(&text::size(size as u64), round_trip)))
     }
 
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {
@@ -384,6 +402,7 @@ impl Benchmark for PairBenchmark<'_> {
         let step = self.step(&self.roles[0].1, counts, 0);
         let round = figures::pair(&self.planned.test, self.planned.op, &step, &replies);
         let room = job.max_in_flight(&self.ranks()).unwrap_or(u64::MAX);
+        let room = self.most_reads(job).map_or(room, |reads| reads.min(room));
         let posted = step.depth.min(step.samples) * step.window;
         let in_flight = self.planned.test.pattern.is_stream().then_some(posted.min(room));
         Measured {

@@ -114,15 +114,10 @@ fn record(adapter: &mut Adapter, links: &[Link]) {
     if !rdma_cm {
         adapter.record("ack_timeout", adapter.domain.device.provider().ack_timeout());
     }
-    adapter.record(
-        "outstanding_reads",
-        links
-            .iter()
-            .flat_map(|link| &link.pairs)
-            .map(ReadyPair::outstanding_reads)
-            .min()
-            .unwrap_or(0),
-    );
+    let pairs = links.iter().flat_map(|link| &link.pairs);
+    let reads = pairs.map(ReadyPair::outstanding_reads).min().unwrap_or(0);
+    adapter.record("outstanding_reads", reads);
+    adapter.description.max_reads = Some(u64::from(reads) * queue_pairs.unwrap_or(1) as u64);
     if shared_receive_queue && queue_pairs > Some(1) {
         let note = "To keep their order in a shared receive queue, only identical messages use several queue pairs at once.";
         adapter.description.notes.push(note.into());
