@@ -8,7 +8,7 @@ use crate::exit::{Failure, Status};
 use crate::measure::meter::{Costs, Meter};
 use crate::protocol::{self, Connected, RankError, Reply, Report, Request, Survey};
 use crate::transport::Config;
-use fabbench_fabric::{ErrorKind, Result};
+use fabbench_fabric::{ErrorKind, Result, mpi};
 use fabbench_inventory::{Counters, Inventory, default_root};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -55,6 +55,14 @@ impl State {
         rank.pin()?;
         Ok(match request {
             Request::Survey(_) => Reply::Survey(survey(rank).into()),
+            Request::StartMpi(start) => {
+                mpi::start(start.library.as_deref(), (rank.number, start.ranks))?;
+                Reply::StartMpi(().into())
+            }
+            Request::FinishMpi(_) => {
+                *self = Self::default();
+                Reply::FinishMpi(mpi::finish()?.into())
+            }
             Request::ReadCounters(at) => {
                 Reply::ReadCounters(Counters::read(&default_root(), &at.device, at.port).into())
             }

@@ -1,5 +1,6 @@
 //! The arguments that measuring commands share.
 
+mod mpirun;
 mod per_host;
 mod sizes;
 mod verbs;
@@ -42,6 +43,9 @@ pub struct JobArgs {
     /// libfabric provider, such as verbs, efa or cxi [default: FI_PROVIDER, else the best]
     #[arg(long, value_name = "NAME", hide_short_help = true)]
     pub provider: Option<String>,
+    /// The MPI library to measure [default: the one that belongs to mpirun]
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    pub mpi_library: Option<PathBuf>,
     /// Give up after this long without progress
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_time)]
     pub timeout: Duration,
@@ -58,10 +62,31 @@ impl JobArgs {
         if !placement.is_joined() {
             self.check_hosts(&Vec::from_iter(placement.hosts()))?;
         }
-        match self.settle(self.transport) {
+        match self.settled_transport() {
             TransportName::Auto => Ok(()),
-            transport => self.transport_options().check(transport),
+            transport => {
+                self.transport_options().check(transport)?;
+                self.check_launcher(transport, placement)
+            }
         }
+    }
+
+    fn check_launcher(
+        &self,
+        transport: TransportName,
+        placement: &Placement,
+    ) -> Result<(), Failure> {
+        if placement.is_joined() || !transport.capabilities().needs_mpi {
+            return Ok(());
+        }
+        let named = self.hosts.hosts.is_some() || self.hosts.hostfile.is_some();
+        let spread = placement.hosts().any(|host| Some(host) != placement.hosts().next());
+        let arguments = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+        Err(Failure::bad_input(format_args!(
+            "{transport} needs at least two ranks that the library's own launcher has started. \
+             With your MPI's module loaded, run:\n{}\nUnder Slurm, srun can take mpirun's place",
+            mpirun::command(placement, named || spread, arguments)
+        )))
     }
 
     /// The first of those checks, for ranks that join by themselves and name their hosts only then.
@@ -85,8 +110,14 @@ impl JobArgs {
             refuse_sockets: false,
             needs_adapter: false,
             batch: self.batch,
+            names_mpi_library: self.mpi_library.is_some(),
             verbs: self.verbs.any_given().then(|| self.verbs.config()),
         }
+    }
+
+    /// `--transport`, or the one that another option implies.
+    pub fn settled_transport(&self) -> TransportName {
+        self.settle(self.transport)
     }
 
     /// An option such as `--provider` settles `auto` before any host is seen.

@@ -82,6 +82,7 @@ fn run_checks(job: &mut Job) -> Result<Status, Failure> {
         }
     }
     job.launcher.ask(Phase::new("disconnecting"), vec![(RANKS.into(), Disconnect)])?;
+    job.finish()?;
     print(format_args!("{} passed, {skipped} skipped\n", names.len() - skipped))?;
     Ok(Status::Fine)
 }

@@ -85,6 +85,10 @@ impl Launcher {
         self.send(&added, &Order::Begin(self.timeout))
     }
 
+    pub fn hold_joined(&mut self, hold: bool) -> Result<(), Failure> {
+        self.processes.hold_joined(hold).map_err(Failure::incomplete)
+    }
+
     pub fn ranks(&self) -> &[RankInfo] {
         self.processes.ranks()
     }

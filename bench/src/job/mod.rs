@@ -2,6 +2,7 @@
 
 mod affinity;
 mod memory;
+mod mpi;
 mod preflight;
 mod rails;
 mod record;
@@ -111,6 +112,10 @@ impl Job {
             notes.push(choice.reason);
         }
         options.check(transport)?;
+        refuse_if(
+            purpose.tests_fabric && transport.capabilities().needs_mpi,
+            "accept tests the fabric itself, and not an MPI. Name another --transport",
+        )?;
         if let [Host { name: one, .. }, Host { name: other, .. }, ..] = &hosts[..] {
             refuse_if(
                 transport.capabilities().shared_memory,
@@ -125,6 +130,9 @@ impl Job {
         job.check_named_cpus()?;
         job.check_contexts()?;
         job.set_environments()?;
+        if job.capabilities().needs_mpi {
+            job.start_mpi()?;
+        }
         job.spread_over_rails();
         Ok(job)
     }

@@ -38,6 +38,10 @@ impl<'a> Supervisor<'a> {
         let (job, lost, failures) = Default::default();
         let mut this = Self { args, placement, command, purpose, on_fault, job, lost, failures };
         let result = measure(&mut this, output);
+        let refused = |failure: &Failure| failure.kind == FailureKind::BadInput;
+        let ranks_are_well = result.as_ref().err().is_none_or(refused) && this.failures.is_empty();
+        let job = this.job.as_mut().filter(|job| ranks_are_well && job.launcher.lost.is_empty());
+        let result = first_of(result, job.map_or(Ok(()), Job::finish));
         first_of(result, this.finish(output))
     }
 

@@ -104,6 +104,8 @@ pub struct Setup {
     /// The ranks to reach through shared memory in place of the fabric.
     pub neighbours: Vec<usize>,
     pub shm: shm::Config,
+    /// Whether a poll must return at once, so that a collective can be started and left.
+    pub never_blocks: bool,
 }
 
 /// One run of the timed loop.

@@ -14,6 +14,7 @@ use fabbench_fabric::psm2::Environment;
 use fabbench_fabric::{Description, ErrorKind, conformance};
 use fabbench_inventory::{Counters, Inventory};
 use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// The body of a request, which fixes the type of its reply.
@@ -56,6 +57,8 @@ macro_rules! requests {
 
 requests! {
     Survey(TakeSurvey) -> Survey;
+    StartMpi(StartMpi) -> ();
+    FinishMpi(FinishMpi) -> ();
     ReadCounters(ReadCounters) -> Counters;
     Examine(probe::Examine) -> fabbench_doctor::Host;
     Reach(probe::Reach) -> Vec<(usize, probe::EndResult)>;
@@ -144,6 +147,15 @@ pub struct Survey {
     /// What a batch job or a container allows.
     pub memory_limit: Option<u64>,
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct StartMpi {
+    pub library: Option<PathBuf>,
+    pub ranks: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FinishMpi;
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadCounters {

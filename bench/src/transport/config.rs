@@ -3,9 +3,10 @@
 use super::{Device, Options, TransportName};
 use crate::exit::Failure;
 use fabbench_doctor::ProbePort;
+use fabbench_fabric::collective::Executor;
 use fabbench_fabric::psm2::{Devices, Environment};
 use fabbench_fabric::{
-    Datagram, Error, ErrorKind, Messaging, Result, Rma, ofi, psm2, shm, tcp, verbs,
+    Datagram, Error, ErrorKind, Messaging, Result, Rma, mpi, ofi, psm2, shm, tcp, verbs,
 };
 use fabbench_inventory::Interface;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ pub enum Config {
     Ud(verbs::Config),
     Psm2(psm2::Config),
     Ofi(ofi::Config),
+    Mpi(mpi::Config),
     Shm(shm::Config),
     Tcp(tcp::Config),
 }
@@ -34,6 +36,14 @@ pub trait Visitor: Sized {
     ) -> Result<Self::Output>;
 
     fn rma<T: Rma<Config: Clone> + 'static>(self, config: &T::Config) -> Result<Self::Output> {
+        self.messaging::<T>(config)
+    }
+
+    /// For a library that has collectives of its own, which `E` calls.
+    fn library<T: Messaging<Config: Clone> + 'static, E: Executor<T>>(
+        self,
+        config: &T::Config,
+    ) -> Result<Self::Output> {
         self.messaging::<T>(config)
     }
 
@@ -65,6 +75,7 @@ impl Config {
             Self::Ud(config) => visitor.datagram::<verbs::UdTransport>(config),
             Self::Psm2(config) => visitor.messaging::<psm2::Psm2>(config),
             Self::Ofi(config) => visitor.messaging::<ofi::Ofi>(config),
+            Self::Mpi(config) => visitor.library::<mpi::Mpi, mpi::Collectives>(config),
             Self::Shm(config) => visitor.messaging::<shm::Shm>(config),
             Self::Tcp(config) => visitor.messaging::<tcp::Tcp>(config),
         }
@@ -93,6 +104,7 @@ impl Config {
                 refuse_sockets: options.refuse_sockets && options.provider.is_none(),
                 ..ofi::Config::new().map_err(Failure::incomplete)?
             }),
+            TransportName::Mpi => Self::Mpi(mpi::Config::default()),
             TransportName::Shm => Self::Shm(shm::Config::default()),
             TransportName::Tcp => {
                 let config =
@@ -122,6 +134,7 @@ impl Config {
                 (config.unit, config.port) = (device.and_then(Device::hfi_unit), port);
             }
             Self::Ofi(config) => config.domain = name,
+            Self::Mpi(_) => {}
             Self::Shm(config) => *config = needs.shm(),
             Self::Tcp(config) => {
                 config.interface = name.or(config.interface.take());
@@ -154,6 +167,15 @@ impl Config {
                 ..Default::default()
             }),
         }
+    }
+
+    /// The same, with the calls that an MPI program would make for a test.
+    pub fn with_mpi_calls(&self, calls: mpi::Calls) -> Self {
+        let mut own = self.clone();
+        if let Self::Mpi(config) = &mut own {
+            config.calls = calls;
+        }
+        own
     }
 
     pub fn verbs_mut(&mut self) -> Option<&mut verbs::Config> {

@@ -21,6 +21,8 @@ pub enum TransportName {
     Psm2,
     /// libfabric
     Ofi,
+    /// The site's MPI library, under its mpirun or srun
+    Mpi,
     /// Shared memory
     Shm,
     /// Sockets
@@ -46,6 +48,10 @@ pub struct Capabilities {
     pub steps_addresses: bool,
     /// Its devices have no ports, and have names that the inventory may not know.
     pub own_device_names: bool,
+    /// Its library has collectives of its own, and chooses the path between any two ranks itself.
+    pub own_collectives: bool,
+    /// MPI's launcher must start the ranks, and they must start and end MPI together.
+    pub needs_mpi: bool,
 }
 
 impl TransportName {
@@ -66,6 +72,7 @@ impl TransportName {
             Self::Ofi => {
                 Capabilities { interface: Some(Interface::Ofi), own_device_names: true, ..none }
             }
+            Self::Mpi => Capabilities { own_collectives: true, needs_mpi: true, ..none },
             Self::Shm => Capabilities { shared_memory: true, ..none },
             Self::Tcp => {
                 Capabilities { sockets: true, batches: true, own_device_names: true, ..none }
@@ -105,6 +112,7 @@ pub struct Options {
     /// Whether `auto` takes an adapter even for ranks on one host.
     pub needs_adapter: bool,
     pub batch: Option<usize>,
+    pub names_mpi_library: bool,
     /// Present if any verbs option was given.
     pub verbs: Option<verbs::Config>,
 }
@@ -117,7 +125,8 @@ impl Options {
     /// The transport that an option belongs to, which `auto` then takes, and that option.
     pub fn implied_transport(&self) -> Option<(TransportName, &'static str)> {
         let provider = self.provider.is_some().then_some((TransportName::Ofi, "--provider"));
-        provider.or(self.verbs.is_some().then_some((TransportName::Rc, "a verbs option")))
+        let mpi = self.names_mpi_library.then_some((TransportName::Mpi, "--mpi-library"));
+        provider.or(mpi).or(self.verbs.is_some().then_some((TransportName::Rc, "a verbs option")))
     }
 
     /// Refuses an option that `transport` would ignore.
@@ -134,7 +143,8 @@ impl Options {
             (self.verbs.is_some() && !on_verbs, "a verbs option"),
             (self.provider.is_some() && !transport.uses(Interface::Ofi), "--provider"),
             (self.batch > Some(1) && !can.batches, "--batch above 1"),
-            (!self.devices.is_empty() && can.shared_memory, "--device"),
+            (!self.devices.is_empty() && (can.shared_memory || can.needs_mpi), "--device"),
+            (self.names_mpi_library && !can.needs_mpi, "--mpi-library"),
             (self.devices.iter().any(Device::is_list) && !on_verbs, "a list in --device"),
             (names_port && can.own_device_names, "a port in --device"),
             (names_other && transport.uses(Interface::Psm2), "a --device other than hfi1_N"),

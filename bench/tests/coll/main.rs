@@ -5,6 +5,7 @@ pub mod support;
 
 mod hosts;
 mod model;
+mod mpi;
 mod one_host;
 
 use fabbench_results::Row;

@@ -1,9 +1,9 @@
-//! Safe, zero-copy messaging over ibverbs, PSM2, libfabric, shared memory and TCP.
+//! Safe, zero-copy messaging over ibverbs, PSM2, libfabric, MPI, shared memory and TCP.
 //!
 //! A [`Transport`] joins this rank to its peers by numbered *links*, and implements those of
 //! [`Messaging`], [`Rma`] and [`Datagram`] that it can. Messages leave from and arrive in
 //! [`Buffer`]s. Once the links are up, only the `wait_*` helpers wait for a peer, and they take a
-//! deadline. The exception is a small send in [`psm2`].
+//! deadline. The exceptions are a small send in [`psm2`], and [`mpi`] where it is asked to block.
 #![warn(missing_docs)]
 
 /// Runs the manual's examples.
@@ -14,6 +14,7 @@ mod manual {}
 pub mod collective;
 pub mod conformance;
 pub mod foreign;
+pub mod mpi;
 pub mod ofi;
 pub mod psm2;
 pub mod shm;

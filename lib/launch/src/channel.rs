@@ -59,6 +59,11 @@ impl Channel {
         Ok(Self { output: Some(output), ..input })
     }
 
+    /// Keeps the connection open until this process exits, even once the channel is dropped.
+    pub fn hold_until_exit(&self) -> io::Result<()> {
+        self.input.try_clone().map(std::mem::forget)
+    }
+
     fn output(&self) -> BorrowedFd<'_> {
         self.output.as_ref().unwrap_or(&self.input).as_fd()
     }

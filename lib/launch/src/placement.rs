@@ -96,10 +96,14 @@ impl Placement {
 
     /// Returns at once in the process that coordinates the job. Any other process that `srun`,
     /// `mpirun` or a person started serves its rank instead, and then exits: with status 0 if the
-    /// coordinator ended the job, else 3. Call this before printing or creating anything.
+    /// coordinator ended the job and did not hold it, else 3.
+    /// Call this before printing or creating anything.
     pub fn follow(&self, timeout: Duration) {
         if let Some(joining) = self.joining.as_ref().filter(|joining| joining.rank > 0) {
-            std::process::exit(agent::report(join::follow(joining, timeout)).into());
+            std::process::exit(match join::follow(joining, timeout) {
+                Ok(true) => 3,
+                served => agent::report(served.map(drop)).into(),
+            });
         }
     }
 

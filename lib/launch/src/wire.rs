@@ -69,6 +69,8 @@ pub enum ToAgent {
     AskLastOutput(usize),
     Refused(String),
     End,
+    /// Whether a process that joined is to wait for the launcher to exit, and then fail.
+    Hold(bool),
 }
 
 /// What an agent is to start. A job that grows sends this again, with the new ranks only.

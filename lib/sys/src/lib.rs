@@ -4,6 +4,7 @@
 
 mod load;
 
+pub mod mpi;
 pub mod ofi;
 pub mod psm2;
 pub mod rdmacm;

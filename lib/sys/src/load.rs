@@ -8,6 +8,12 @@ use std::fmt;
 #[derive(Clone, Debug)]
 pub struct LoadError(String);
 
+impl LoadError {
+    pub(crate) fn new(cause: &str) -> Self {
+        Self(cause.to_owned())
+    }
+}
+
 impl From<libloading::Error> for LoadError {
     fn from(error: libloading::Error) -> Self {
         Self(error.source().map_or_else(|| error.to_string(), ToString::to_string))
@@ -33,8 +39,21 @@ pub unsafe fn open(file: &str) -> Result<&'static Library, LoadError> {
 
 /// Declares a library's table. Functions under `optional` are `None` in releases that lack them.
 macro_rules! function_table {
+    ($(#[$meta:meta])* $table:ident from $file:literal; $($functions:tt)*) => {
+        $crate::load::function_table! { $(#[$meta])* $table; $($functions)* }
+
+        impl $table {
+            #[doc = concat!("Loads `", $file, "` on the first call.")]
+            pub fn load() -> Result<&'static Self, $crate::LoadError> {
+                static TABLE: std::sync::OnceLock<Result<$table, $crate::LoadError>> = std::sync::OnceLock::new();
+                // SAFETY: it is a system library, and the signatures are those of its header.
+                let fill = || unsafe { Self::of($crate::open($file)?) };
+                TABLE.get_or_init(fill).as_ref().map_err(Clone::clone)
+            }
+        }
+    };
     (
-        $(#[$meta:meta])* $table:ident from $file:literal;
+        $(#[$meta:meta])* $table:ident;
         required { $(fn $name:ident($($arg:ty),* $(,)?) $(-> $ret:ty)?;)* }
         optional { $(fn $newer:ident($($newer_arg:ty),* $(,)?) $(-> $newer_ret:ty)?;)* }
     ) => {
@@ -45,20 +64,16 @@ macro_rules! function_table {
         }
 
         impl $table {
-            #[doc = concat!("Loads `", $file, "` on the first call.")]
-            pub fn load() -> Result<&'static Self, $crate::LoadError> {
-                static TABLE: std::sync::OnceLock<Result<$table, $crate::LoadError>> = std::sync::OnceLock::new();
-                let fill = || {
-                    // SAFETY: it is a system library, and the signatures are those of its header.
-                    Ok(unsafe {
-                        let library = $crate::open($file)?;
-                        Self {
-                            $($name: *library.get(stringify!($name))?,)*
-                            $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)*
-                        }
-                    })
-                };
-                TABLE.get_or_init(fill).as_ref().map_err(Clone::clone)
+            /// # Safety
+            /// The library's functions of these names must have these signatures.
+            unsafe fn of(library: &'static $crate::Library) -> Result<Self, $crate::LoadError> {
+                // SAFETY: the caller's promise.
+                Ok(unsafe {
+                    Self {
+                        $($name: *library.get(stringify!($name))?,)*
+                        $($newer: library.get(stringify!($newer)).ok().map(|symbol| *symbol),)*
+                    }
+                })
             }
         }
     };

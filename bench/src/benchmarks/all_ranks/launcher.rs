@@ -41,7 +41,11 @@ impl<'a> AllRanksBenchmark<'a> {
     /// Whether the ranks of each host talk through shared memory. On one host the named transport
     /// carries everything, or it would not be measured at all.
     fn mixes_shm(&self, job: &Job) -> bool {
-        matches!(self.cases[0].0, Work::Collective(_)) && self.has_neighbours(job)
+        self.is_collective() && self.has_neighbours(job) && !job.capabilities().own_collectives
+    }
+
+    fn is_collective(&self) -> bool {
+        matches!(self.cases[0].0, Work::Collective(_))
     }
 
     fn work(&self, counts: Counts) -> Work {
@@ -65,7 +69,11 @@ impl<'a> AllRanksBenchmark<'a> {
         }
         let on_host = job.host_of(rank).ranks.iter().copied();
         let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm(job)).collect();
-        Ok(Setup { transport, neighbours, shm: needs.shm() })
+        let never_blocks = matches!(
+            self.cases[0].0,
+            Work::Collective(Operation { method: Method::NonBlocking(_), .. })
+        );
+        Ok(Setup { transport, neighbours, shm: needs.shm(), never_blocks })
     }
 }
 
@@ -135,7 +143,7 @@ impl Benchmark for AllRanksBenchmark<'_> {
         if let Some(reason) = reason {
             output.note(format!("in {name}, sizes above {largest} are left out: {reason}"))?;
         }
-        if self.has_neighbours(job) && !self.mixes_shm(job) {
+        if self.has_neighbours(job) && !self.is_collective() {
             output.warn(format!("in {name}, traffic between ranks on one host crosses no link"))?;
         }
         Ok(())

@@ -6,13 +6,17 @@ use crate::benchmarks::Connection;
 use crate::control::{Rank, out_of_step};
 use crate::protocol::all_ranks::{Setup, Step, Timing, Work};
 use crate::transport::Visitor;
-use fabbench_fabric::collective::{Credited, Program, Routed, routed, vector_instructions};
+use fabbench_fabric::collective::{
+    Algorithm, Credited, Executor, Program, Routed, routed, vector_instructions,
+};
+use fabbench_fabric::mpi::Calls;
 use fabbench_fabric::shm::Shm;
 use fabbench_fabric::{Messaging, Result, Rma, send_mail};
 use std::collections::BTreeSet;
 
 pub fn connect(rank: &mut Rank, setup: &Setup, plan: RankPlan) -> Result<Connection<Step, Timing>> {
-    setup.transport.dispatch(Connector { rank, setup, plan })
+    let calls = if setup.never_blocks { Calls::Test } else { Calls::Wait };
+    setup.transport.with_mpi_calls(calls).dispatch(Connector { rank, setup, plan })
 }
 
 /// Runs one step of any kind.
@@ -48,6 +52,18 @@ impl Visitor for Connector<'_> {
         }
         let (local, remote, neighbours) = (shm.clone(), config.clone(), neighbours.clone());
         self.open::<Routed<Shm, T>>(&routed::Config { local, remote, neighbours }, run_collective)
+    }
+
+    fn library<T: Messaging<Config: Clone> + 'static, E: Executor<T>>(
+        self,
+        config: &T::Config,
+    ) -> Result<Self::Output> {
+        self.open::<T>(config, |runner, step| match step.work {
+            Work::Collective(work) if work.algorithm == Algorithm::Library => {
+                collective::run::<T, E>(runner, work, step)
+            }
+            _ => run(runner, step),
+        })
     }
 
     /// RC has no queue for messages that come early.

@@ -31,7 +31,7 @@ pub struct Args {
     /// Show all tests and their algorithms
     #[arg(long)]
     list: bool,
-    /// auto picks by size and ranks; all compares them
+    /// auto picks by size and ranks, or takes the library's own; all compares them
     #[arg(long, value_name = "NAME", default_value = "auto", ignore_case = true, value_parser = one_of(choices(), Choice::name))]
     algorithm: Choice,
     /// The rank that is the source or the goal, where there is one [default: 0]
@@ -66,7 +66,10 @@ fn listing() -> String {
 }
 
 fn choices() -> Vec<Choice> {
-    [Choice::Auto, Choice::All].into_iter().chain(Algorithm::ALL.map(Choice::Only)).collect()
+    [Choice::Auto, Choice::All, Choice::Only(Algorithm::Library)]
+        .into_iter()
+        .chain(Algorithm::ALL.map(Choice::Only))
+        .collect()
 }
 
 /// Parses the name of one of `values`, which are the library's and so no `ValueEnum`.

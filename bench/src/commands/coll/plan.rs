@@ -27,13 +27,16 @@ impl Choice {
         }
     }
 
-    fn algorithms(self, call: &Call) -> Vec<Algorithm> {
+    /// `has_library` if the transport has collectives of its own, which `auto` then takes.
+    fn algorithms(self, call: &Call, has_library: bool) -> Vec<Algorithm> {
         let chosen = |algorithm: &Algorithm| match self {
+            Self::Auto if has_library => *algorithm == Algorithm::Library,
             Self::Auto => *algorithm == Algorithm::auto(call),
             Self::All => true,
             Self::Only(named) => *algorithm == named,
         };
-        Algorithm::of(call.collective).filter(chosen).collect()
+        let library = has_library.then_some(Algorithm::Library);
+        library.into_iter().chain(Algorithm::of(call.collective)).filter(chosen).collect()
     }
 }
 
@@ -89,6 +92,11 @@ impl Plan {
             ..Call::new(test.collective().expect("coll finds only collectives"), ranks, 0)
         };
         let (mut cases, verify) = (Vec::new(), args.measure.verify);
+        let has_library = args.job.settled_transport().capabilities().own_collectives;
+        refuse_if(
+            args.algorithm == Choice::Only(Algorithm::Library) && !has_library,
+            "--algorithm library needs a --transport with collectives of its own, such as mpi",
+        )?;
         let method = match (test.shape, test.style) {
             (_, Style::Own) => Method::CommonStart,
             (Shape::NonBlocking(_), Style::Imb) => Method::NonBlocking(OverlapFormula::Imb),
@@ -101,7 +109,7 @@ impl Plan {
             let effort = args.measure.effort(test.effort(Op::Send, size, 1));
             cases.extend(
                 args.algorithm
-                    .algorithms(&call)
+                    .algorithms(&call, has_library)
                     .into_iter()
                     .map(|algorithm| (Operation { call, algorithm, method, verify }, effort)),
             );

@@ -186,12 +186,12 @@ impl Call {
     }
 
     /// The length of a rank's block.
-    pub(super) fn block(&self, rank: usize) -> usize {
+    pub(crate) fn block(&self, rank: usize) -> usize {
         self.block_start(rank + 1) - self.block_start(rank)
     }
 
     /// The length of the block that one rank has for another in an alltoall.
-    pub(super) fn block_between(&self, from: usize, to: usize) -> usize {
+    pub(crate) fn block_between(&self, from: usize, to: usize) -> usize {
         self.block((to + self.ranks - from) % self.ranks)
     }
 
@@ -202,7 +202,7 @@ impl Call {
     }
 
     /// Where a part starts when the vector is cut into `parts`, the first of which take the odd units.
-    pub(super) fn cut(&self, part: usize, parts: usize) -> usize {
+    pub(crate) fn cut(&self, part: usize, parts: usize) -> usize {
         let units = self.size / self.unit();
         (part * (units / parts) + part.min(units % parts)) * self.unit()
     }

@@ -118,10 +118,20 @@ impl Program {
         buffer: &mut Lent,
         wait: &impl Wait,
     ) -> Result<()> {
-        self.start(transport, buffer)?.wait(wait)
+        self.begin(transport, buffer)?.wait(wait)
     }
 
-    /// The same, giving up the CPU between polls and failing at `deadline`.
+    #[inline]
+    fn begin<'a, T>(
+        &'a mut self,
+        transport: &'a mut T,
+        buffer: &'a mut Lent,
+    ) -> Result<Running<'a, T>> {
+        Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
+        Ok(Running { program: self, transport, buffer, next: 0 })
+    }
+
+    /// Like [`run`](Self::run), giving up the CPU between polls and failing at `deadline`.
     pub fn run_until(
         &mut self,
         transport: &mut impl Messaging,
@@ -143,9 +153,14 @@ impl<T: Messaging> Executor<T> for Program {
         transport: &'a mut T,
         buffer: &'a mut Lent,
     ) -> Result<impl InProgress + 'a> {
-        Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
-        let mut running = Running { program: self, transport, buffer, next: 0 };
+        let mut running = self.begin(transport, buffer)?;
         running.test().map(|_| running)
+    }
+
+    /// One pass through the steps, which is quicker than a start and a wait.
+    #[inline]
+    fn execute(&mut self, transport: &mut T, buffer: &mut Lent, wait: &impl Wait) -> Result<()> {
+        self.run(transport, buffer, wait)
     }
 }
 

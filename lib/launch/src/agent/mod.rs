@@ -55,11 +55,12 @@ fn serve_standard_streams() -> io::Result<()> {
     // sshd sets this to the client's address and port, then its own.
     let ssh = env::var("SSH_CONNECTION").unwrap_or_default();
     let ip = |word| ssh.split(' ').nth(word)?.parse().ok();
-    run(Channel::standard_streams()?, [ip(2), ip(0)], None)
+    run(Channel::standard_streams()?, [ip(2), ip(0)], None).map(drop)
 }
 
-/// Serves on a connection on which both ends have proved `token`.
-pub(crate) fn serve_connection(stream: TcpStream, slot: Slot, token: Token) -> io::Result<()> {
+/// Serves on a connection on which both ends have proved `token`. Returns whether the launcher
+/// [holds](crate::Job::hold_joined) this process.
+pub(crate) fn serve_connection(stream: TcpStream, slot: Slot, token: Token) -> io::Result<bool> {
     let ips = [stream.local_addr(), stream.peer_addr()].map(|address| Some(address.ok()?.ip()));
     run(Channel::socket(stream)?, ips, Some((slot, token)))
 }
@@ -69,7 +70,7 @@ fn run(
     mut launcher: Channel,
     ips: [Option<IpAddr>; 2],
     joined: Option<(Slot, Token)>,
-) -> io::Result<()> {
+) -> io::Result<bool> {
     let signals = Signals::listen()?;
     let (identity, (slot, token)) = (Identity::here(), joined.unzip());
     // The name goes as text, so that a launcher of another version can read it.
@@ -89,11 +90,12 @@ fn run(
         last_contact: Instant::now(),
         last_poll: Instant::now(),
         told_to_end: false,
+        held: false,
     };
     agent.router.set_token(token);
     let relayed = agent.relay().or_else(|error| agent.report_failure(error));
     agent.end_ranks();
-    relayed
+    relayed.map(|()| agent.held)
 }
 
 /// Holds a free port without listening on it, since the launcher decides whether and where to listen.
@@ -125,6 +127,7 @@ struct Agent {
     last_contact: Instant,
     last_poll: Instant,
     told_to_end: bool,
+    held: bool,
 }
 
 impl Agent {
@@ -251,6 +254,7 @@ impl Agent {
             ToAgent::Mail(packet) => self.router.receive(&packet)?,
             ToAgent::AskLastOutput(rank) => self.with_rank(rank, RankProcess::report_last_output),
             ToAgent::Refused(why) => return Err(io::Error::other(why)),
+            ToAgent::Hold(hold) => self.held = hold,
             ToAgent::End => self.told_to_end = true,
         }
         Ok(())

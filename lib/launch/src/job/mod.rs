@@ -329,6 +329,23 @@ impl Job {
     /// that take more than half a second are killed. The same as dropping the job.
     pub fn finish(self) {}
 
+    /// While they are held, the processes that joined exit only after this one, and with status 3.
+    ///
+    /// As soon as one process exits without having ended MPI, MPI's launcher kills the others, and
+    /// may give that process's status as the job's.
+    pub fn hold_joined(&mut self, hold: bool) -> io::Result<()> {
+        let frame = wire::frame(&ToAgent::Hold(hold));
+        for index in 0..self.agents.len() {
+            if let Some(agent) = self.agents[index].as_ref().filter(|it| it.process.is_none()) {
+                if hold {
+                    agent.link.hold_until_exit()?;
+                }
+                self.send_frame(index, &frame);
+            }
+        }
+        Ok(())
+    }
+
     fn await_agents(&mut self, timeout: Duration) {
         let deadline = after(timeout);
         while self.agents.iter().any(Option::is_some) && Instant::now() < deadline {

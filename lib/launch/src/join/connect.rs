@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -15,8 +15,8 @@ use crate::wire::Slot;
 /// How long one address is tried alone before the next is tried beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// Serves as the agent of one rank of a job that rank 0 coordinates.
-pub fn follow(joining: &Joining, timeout: Duration) -> io::Result<()> {
+/// Serves as the agent of one rank of a job that rank 0 coordinates. Returns whether it was held.
+pub fn follow(joining: &Joining, timeout: Duration) -> io::Result<bool> {
     let connected = retry(joining.timeout(timeout), |deadline| match &joining.rendezvous {
         Rendezvous::Address { host, port, token } => {
             connect_to_any(vec![host.clone()], *port, token, deadline)
@@ -30,7 +30,20 @@ pub fn follow(joining: &Joining, timeout: Duration) -> io::Result<()> {
         let (rank, remedy) = (joining.rank, joining.remedy());
         io::Error::other(format!("rank {rank} cannot join rank 0: {error}\n  next step: {remedy}"))
     })?;
-    agent::serve_connection(stream, Slot::Rank { rank: joining.rank, size: joining.size }, token)
+    let (kept, Joining { rank, size, .. }) = (stream.try_clone()?, joining);
+    let held = agent::serve_connection(stream, Slot::Rank { rank: *rank, size: *size }, token)?;
+    if held {
+        // The job is over, so it makes no difference how this wait ends.
+        let _ = await_close(kept, timeout.saturating_mul(3));
+    }
+    Ok(held)
+}
+
+fn await_close(mut stream: TcpStream, timeout: Duration) -> io::Result<()> {
+    stream.shutdown(Shutdown::Write)?;
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(timeout))?;
+    io::copy(&mut stream, &mut io::sink()).map(drop)
 }
 
 /// Serves as the agent that `srun` started on a node.
@@ -42,7 +55,7 @@ pub fn serve_node(text: &OsStr) -> io::Result<()> {
     let (stream, token) = retry(contact.timeout / 2, attempt)
         .map_err(|error| io::Error::other(format!("cannot reach the launcher: {error}")))?;
     let node = env::var("SLURMD_NODENAME").unwrap_or_default();
-    agent::serve_connection(stream, Slot::Node(node), token)
+    agent::serve_connection(stream, Slot::Node(node), token).map(drop)
 }
 
 /// Tries again and again, since the launcher may not be listening yet.

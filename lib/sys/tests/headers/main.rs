@@ -18,6 +18,7 @@ macro_rules! layouts {
 }
 
 mod libraries;
+mod mpi;
 mod verbs;
 
 use std::process::Command;

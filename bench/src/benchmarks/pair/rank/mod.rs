@@ -19,11 +19,18 @@ use crate::measure::timer::Timer;
 use crate::protocol::pair::{PairReply, Role, Setup, Step};
 use crate::transport::Visitor;
 use datagram::Unreliable;
+use fabbench_fabric::mpi::Calls;
 use fabbench_fabric::{Datagram, Messaging, Result, Rma, Transport, send_mail};
 use reliable::Reliable;
 
 pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, PairReply>> {
-    setup.transport.dispatch(Connector { rank, setup })
+    let calls = match &setup.role {
+        role if role.pattern.is_ping_pong() => Calls::Blocking,
+        // These ranks watch several things at once.
+        role if role.partners.len() > 1 || role.load_for.is_some() => Calls::Test,
+        _ => Calls::Wait,
+    };
+    setup.transport.with_mpi_calls(calls).dispatch(Connector { rank, setup })
 }
 
 /// What a step works with, whatever its transport.

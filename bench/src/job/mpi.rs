@@ -1,0 +1,29 @@
+//! Starts and ends the site's MPI, which all of a job's ranks must do together.
+
+use super::Job;
+use crate::control::Phase;
+use crate::exit::Failure;
+use crate::protocol::{FinishMpi, StartMpi};
+
+/// A library takes longer to start on many hosts than our own transports take to connect.
+const TIMEOUTS_TO_START: u32 = 3;
+
+impl Job {
+    pub(super) fn start_mpi(&mut self) -> Result<(), Failure> {
+        self.launcher.hold_joined(true)?;
+        let time_limit = self.args.timeout * TIMEOUTS_TO_START;
+        let phase = Phase { doing: "starting MPI".to_owned(), time_limit };
+        let start = StartMpi { library: self.args.mpi_library.clone(), ranks: self.size() };
+        self.launcher.ask(phase, vec![((0..self.size()).collect(), start)]).map(drop)
+    }
+
+    /// Call once nothing more is to be measured, unless a rank has failed and may be stuck.
+    pub fn finish(&mut self) -> Result<(), Failure> {
+        if !self.capabilities().needs_mpi {
+            return Ok(());
+        }
+        let all = (0..self.size()).collect();
+        self.launcher.ask(Phase::new("ending MPI"), vec![(all, FinishMpi)])?;
+        self.launcher.hold_joined(false)
+    }
+}

@@ -1,0 +1,121 @@
+//! `--transport mpi`, under Debian's Open MPI and MPICH.
+
+use crate::support::{Ended, FABBENCH, fabbench, run};
+use crate::{COLLECTIVES, PATTERNS, assert_checked};
+use fabbench_lab::workspace_root;
+use fabbench_testkit::require;
+use std::path::Path;
+use std::process::Command;
+
+const OPEN_MPI: &str = "/usr/bin/mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none \
+                        --mca btl self,vader --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo";
+const MPICH: &str = "/usr/bin/mpirun.mpich";
+const NEEDS: &str = "Open MPI and MPICH, with their headers";
+
+fn available() -> bool {
+    ["mpirun.openmpi", "mpicc.mpich"].iter().all(|name| Path::new("/usr/bin").join(name).exists())
+}
+
+fn under(mpirun: &str, ranks: u64, arguments: &str) -> Command {
+    let mut words = mpirun.split_whitespace();
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words).args(["-n", &ranks.to_string(), FABBENCH]);
+    command.args(arguments.split_whitespace()).args(["--transport", "mpi"]);
+    command.env("UCX_TLS", "self,sm");
+    command
+}
+
+fn passes(mpirun: &str, name: &str) {
+    require!(available(), NEEDS);
+    let rows = |ranks, arguments: &str| run(&mut under(mpirun, ranks, arguments)).rows();
+    let once = "--iters 2 --rounds 1 --verify all";
+    let all = rows(2, COLLECTIVES);
+    assert_checked(&all, "mpi", 2);
+    assert_eq!(all.iter().filter(|row| row.algorithm == "library").count(), 25);
+    assert!(all.len() == 83 && all[0].device.starts_with(name), "{all:?}");
+
+    let uneven =
+        "gatherv,scatterv,allgatherv,alltoallv,reduce-scatter,bcast,Ialltoallv,osu_ireduce";
+    let options = "--root 2 --op max --datatype i64 --sizes 40";
+    let uneven = rows(3, &format!("coll --test {uneven} {options} {once}"));
+    assert!(uneven.iter().all(|row| row.algorithm == "library"), "{uneven:?}");
+    assert!(uneven.len() == 8 && uneven[7].overlap_pct.is_some(), "{uneven:?}");
+
+    assert_checked(&rows(2, PATTERNS), "mpi", 2);
+    let pairs = "p2p --test osu_latency,PingPing,bw,osu_bibw,incast --sizes 0,70000";
+    assert_eq!(rows(2, &format!("{pairs} {once}")).len(), 10);
+    assert_eq!(rows(2, "p2p --test bibw --window 3000 --sizes 9000 --iters 3 --rounds 1").len(), 1);
+    run(&mut under(mpirun, 2, "selftest")).assert_printed(0, &[" passed, 0 skipped"]);
+}
+
+#[test]
+fn all_pass_on_open_mpi() {
+    passes(OPEN_MPI, "Open MPI");
+}
+
+#[test]
+fn all_pass_on_mpich() {
+    passes(MPICH, "MPICH");
+}
+
+#[test]
+fn compare_lists_a_changed_setting_and_nothing_of_the_job_and_pairs_mpi_with_another_transport() {
+    require!(available(), NEEDS);
+    let measure = "coll --test allreduce --sizes 8 --iters 5";
+    let with =
+        |limit| run(under(OPEN_MPI, 2, measure).env("OMPI_MCA_btl_vader_eager_limit", limit));
+    let compare = |base: &Ended, new: &Ended| {
+        run(fabbench("compare --all").arg(base.run_folder()).arg(new.run_folder())).output.stdout
+    };
+    let (base, new) = (with("4096"), with("8192"));
+    let changes = compare(&base, &new);
+    let listed = Vec::from_iter(changes.lines().filter(|line| line.contains("OMPI_")));
+    assert!(!listed.is_empty(), "{changes}");
+    assert!(listed.iter().all(|line| line.contains("eager_limit: 4096 -> 8192")), "{changes}");
+    let across = compare(&run(&mut fabbench(measure)), &new);
+    assert!(across.contains("transport was shm and is now mpi"), "{across}");
+}
+
+#[test]
+fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved() {
+    require!(available(), NEEDS);
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("libfaulty.so");
+    let source = workspace_root().join("tools/test-support/mpi/faulty-mpich.c");
+    let mut compile = Command::new("mpicc.mpich");
+    assert!(
+        run(compile.args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source)).output.success()
+    );
+    for (fault, phrases) in [
+        ("abort", ["rank 1 on", "the library's own words"]),
+        ("hang", ["no progress for 3s", "the library's own words"]),
+        ("error", ["MPI_Allreduce of MPICH", "Invalid count"]),
+        ("corrupt", ["verification failed", "rank 1's result of allreduce"]),
+    ] {
+        let mut command =
+            under(MPICH, 2, "coll --test allreduce --sizes 8,64 --iters 2 --rounds 1");
+        command.args(["--timeout", if fault == "hang" { "3s" } else { "60s" }]);
+        let ended = run(command.arg("--mpi-library").arg(&library).env("FAULT", fault));
+        ended.assert_failed(3, &phrases);
+        assert_eq!(Vec::from_iter(ended.saved().rows.iter().map(|row| row.size_bytes)), [8]);
+    }
+}
+
+#[test]
+fn the_wrong_library_or_none_is_named() {
+    require!(available(), NEEDS);
+    for (library, phrase) in
+        [("libmpich.so.12", "does not belong to the launcher"), ("libm.so.6", "cannot load an MPI")]
+    {
+        run(&mut under(OPEN_MPI, 2, &format!("coll --mpi-library {library}")))
+            .assert_failed(3, &[phrase]);
+    }
+}
+
+#[test]
+fn without_mpirun_the_command_to_type_is_given() {
+    let line = format!("mpirun -n 4 -host a:2,b:2 {FABBENCH} coll --transport mpi --sizes 8\n");
+    run(&mut fabbench("coll --hosts a,b --transport mpi --ppn=2 --sizes 8"))
+        .assert_failed(2, &[&line]);
+    run(&mut fabbench("coll --algorithm library")).assert_failed(2, &["such as mpi"]);
+}
