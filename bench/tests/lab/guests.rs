@@ -228,3 +228,15 @@ fn a_pulled_cable_ends_the_run() {
     );
     lab.on("b", "for _ in $(seq 50); do pgrep fabbench || exit 0; sleep 0.2; done; exit 1");
 }
+
+#[test]
+fn a_perftest_line_connects_through_rdma_cm() {
+    require!(Guests::available(), Guests::NEEDS);
+    let _lab = Lab::take();
+    let line = "ib_write_bw -d rxe0 -R -x 1 -T 96 -q 2 -n 20 -s 4096 -F --report_gbits b";
+    let output = GUESTS.run("a", &format!("{FABBENCH} {line}"), DEADLINE).unwrap();
+    assert_failed(&output, 0, &["with -R"]);
+    for phrase in [" rdma_cm QPs     : ON\n", "\n 4096       40   "] {
+        assert!(output.stdout.contains(phrase), "no {phrase:?} in {output}");
+    }
+}

@@ -43,7 +43,7 @@ fn ctrl_c_is_the_normal_end_of_a_run_without_a_duration() {
 #[test]
 fn run_infinitely_prints_one_of_perftests_rows_for_each_interval() {
     let mut fabric = Fabric::new();
-    let mut command = fabbench("ib_write_bw --run_infinitely -D 0.1 -s 4096 localhost");
+    let mut command = fabbench("ib_write_bw --run_infinitely -D 0.1 -s 4096 127.0.0.1");
     let running = Running::start(command.envs(fabric.add(Host::new("a")).env()));
     eventually("three rows", || {
         (running.read("stdout").matches("\n 4096 ").count() > 2).then_some(())

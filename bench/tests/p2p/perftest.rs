@@ -166,9 +166,10 @@ fn a_link_named_after_a_program_runs_a_loopback_test_under_taskset() {
     let ended = run(Command::new("taskset")
         .arg("0xffff")
         .arg(link)
-        .args(["-n", "8", "127.0.0.1"])
+        .args(["-n", "8", "localhost"])
         .envs(host.env()));
     ended.assert_failed(0, &["on one host"]);
+    assert!(!ended.output.stderr.contains("data counters"), "{}", ended.output);
     assert_eq!(fields(&ended.output.stdout, 65536)[2], 8.0);
 }
 
@@ -249,7 +250,10 @@ fn bandwidth_agrees_with_real_perftest() {
         };
         let (theirs, ours) = (best(&theirs), best(&ours));
         println!("{program} {flags}: {:?}, perftest {:?}", &ours[2..], &theirs[2..]);
-        assert!((ours[4] / theirs[4] - 1.0).abs() < 0.02);
+        // perftest has no peak in a timed run.
+        for field in [3, 4].into_iter().filter(|&field| theirs[field] > 0.0) {
+            assert!((ours[field] / theirs[field] - 1.0).abs() < 0.02, "field {field}");
+        }
         assert!(flags.contains("-D") || ours[2] == theirs[2]);
     }
 }

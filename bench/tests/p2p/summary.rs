@@ -108,6 +108,12 @@ fn what_a_run_cannot_judge_is_never_a_pass() {
     for (spec, arguments, words) in [
         ("max_p99_us = 1e9", "--test latency --sizes 8", "needs 100 samples"),
         ("min_bandwidth_gbps = 90", "--test bw --sizes 8", "measure --sizes 1M"),
+        (
+            "min_percent_of_expected = 1",
+            "--test bw --sizes 64K --transport tcp",
+            "needs a line rate",
+        ),
+        ("[max_per_hour]\nsymbol_error = 1", "--test bw --sizes 8 --transport tcp", "shows none"),
         ("min_bisection_gbps = 1", "--test latency --sizes 8", "these tests: min_bisection_gbps"),
     ] {
         judged(healthy(), spec, &format!("{arguments} --iters 5"))

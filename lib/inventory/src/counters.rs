@@ -93,6 +93,13 @@ pub struct Growth {
     pub by: Option<u64>,
 }
 
+impl Growth {
+    /// `None` for a counter that tells of no trouble.
+    pub fn of(name: &str, by: Option<u64>) -> Option<Self> {
+        Some(Self { name: name.to_owned(), class: class_of(name)?, by })
+    }
+}
+
 impl fmt::Display for Growth {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.by {
@@ -132,7 +139,7 @@ impl Counters {
         let grown = before.0.iter().filter_map(|(name, &old)| {
             let new = after.0.get(name).filter(|_| !is_saturated(name, old));
             let by = new.and_then(|new| new.checked_sub(old));
-            (by != Some(0)).then_some(Growth { name: name.clone(), class: class_of(name)?, by })
+            Growth::of(name, by).filter(|_| by != Some(0))
         });
         grown.collect()
     }
@@ -142,7 +149,7 @@ impl Counters {
         let counted =
             self.0.iter().filter(|(_, value)| **value != 0).filter_map(|(name, &value)| {
                 let by = (!is_saturated(name, value)).then_some(value);
-                Some(Growth { name: name.clone(), class: class_of(name)?, by })
+                Growth::of(name, by)
             });
         counted.collect()
     }

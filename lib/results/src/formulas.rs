@@ -82,8 +82,8 @@ impl Row {
         self.messages_per_s = tidy(messages);
         let each = rounds.chunks(1).filter_map(|round| Some(rates(round)?.0));
         self.peak_mb_s = each.reduce(f64::max).and_then(tidy);
-        // A port need not count what stays in its host, or can count what other pairs send.
-        let is_link = self.is_stream() && series.ranks == 2 && series.src != series.dst;
+        // Only a stream between hosts has a line rate, and with more ranks a port carries other pairs.
+        let is_link = series.line_rate_gbit_s.is_some() && series.ranks == 2;
         self.port_data_pct = port_data_pct(rounds).filter(|_| is_link && self.lost.is_none());
         self.line_rate_pct =
             series.line_rate_gbit_s.and_then(|line| tidy(100.0 * mb_s / MB_S_PER_GBIT_S / line));

@@ -74,7 +74,10 @@ impl Summary {
             ),
         ];
         let warning = |(class, what, advice)| {
-            let grown = self.growth().filter(|(_, growth)| growth.class == class).collect_vec();
+            let grown = self
+                .growth()
+                .filter(|(_, growth)| growth.class == class && growth.by.is_some())
+                .collect_vec();
             let (first, _) = grown.first()?;
             let own = grown.iter().filter(|(ends, _)| ends == first);
             let counters = some_of(own.map(|(_, growth)| growth.to_string()), 3);

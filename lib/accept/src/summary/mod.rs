@@ -7,10 +7,10 @@ mod terms;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fabbench_inventory::{Counters, Growth};
+use fabbench_inventory::Growth;
 use fabbench_results::compare::Outcome;
 use fabbench_results::text::{count, figure, join, size};
-use fabbench_results::{Round, Row, SampleKind};
+use fabbench_results::{Round, Row, SampleKind, Samples};
 
 use crate::{Metric, Port, Spec};
 
@@ -23,7 +23,7 @@ pub struct Summary {
     /// In the order of the run.
     tests: Vec<Test>,
     /// Only the links on which a counter grew.
-    counters: BTreeMap<Ends, BTreeMap<String, u64>>,
+    counters: BTreeMap<Ends, Round>,
     time: Duration,
     intervals: BTreeMap<Ends, intervals::Extremes>,
 }
@@ -78,10 +78,9 @@ impl Summary {
         let ends = Ends(row.src.clone(), row.dst.clone());
         for round in rounds {
             self.time += round.elapsed;
-            for (name, by) in round.counters.iter().filter_map(|(name, by)| Some((name, (*by)?))) {
-                let total = self.counters.entry(ends.clone()).or_default();
-                let total = total.entry(name.clone()).or_default();
-                *total = total.saturating_add(by);
+            if !round.counters.is_empty() {
+                let total = self.counters.entry(ends.clone());
+                total.or_insert_with(|| Round::new(Samples::default())).count(&round.counters);
             }
         }
         let Some(new) = Figure::of(row) else { return };
@@ -141,8 +140,9 @@ impl Summary {
 
     /// The counters that grew, link by link.
     fn growth(&self) -> impl Iterator<Item = (&Ends, Growth)> {
-        self.counters.iter().flat_map(|(ends, totals)| {
-            Counters(totals.clone()).totals().into_iter().map(move |growth| (ends, growth))
+        self.counters.iter().flat_map(|(ends, total)| {
+            let counters = total.counters.iter();
+            counters.filter_map(move |(name, by)| Some((ends, Growth::of(name, *by)?)))
         })
     }
 }

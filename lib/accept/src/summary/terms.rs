@@ -31,7 +31,10 @@ impl Summary {
             let (terms, end) = (spec.terms_of(port), join([host, &port.name()], " "));
             findings.checks +=
                 usize::from(terms.rate_gbps.is_some()) + usize::from(!terms.firmware.is_empty());
-            let (breaches, unknown) = terms.hold(port);
+            let (breaches, mut unknown) = terms.hold(port);
+            if port.device.is_empty() && !terms.max_per_hour.is_empty() {
+                unknown.push("the spec limits counters, but this transport shows none");
+            }
             findings.failures.extend(breaches.iter().map(|words| format!("{end}: {words}")));
             findings.problems.extend(unknown.iter().map(|words| format!("{end}: {words}")));
         }
@@ -42,6 +45,11 @@ impl Summary {
             }
         }
         for (ends, growth) in self.growth() {
+            if growth.by.is_none() && terms(ends).hourly_limit(&growth).is_some() {
+                findings
+                    .problems
+                    .push(format!("{ends}: {growth}; clear the counters with `perfquery -R`"));
+            }
             let excess = terms(ends).excess(&growth, self.time.as_secs() as u32 + 1);
             findings.failures.extend(excess.map(|words| format!("{ends}: {words}")));
         }
@@ -67,7 +75,14 @@ impl Findings {
                     _ => ("min_two_way_gbps", terms.min_two_way_gbps, 2.0),
                 };
                 let rates = ends.ports(ports).filter_map(|(_, port)| port.expected_gbps);
-                let expected = rates.reduce(f64::min).filter(|_| best.line_rate_pct.is_some());
+                // The line rate of a bond is that of the one member that a queue pair uses.
+                let line = best.line_rate_pct.map(|percent| best.value / ways / (percent / 100.0));
+                let expected = rates.reduce(f64::min).zip(line).map(|(gbps, line)| gbps.min(line));
+                if expected.is_none() && terms.min_percent_of_expected > Some(0.0) {
+                    self.problems.push(format!(
+                        "{ends}: min_percent_of_expected needs a line rate, and there is none"
+                    ));
+                }
                 // Healthy adapters read more slowly than they write.
                 let usual = (!test.reads && best.largest_size >= LARGE).then_some(LEAST_PERCENT);
                 let least = (expected.zip(terms.min_percent_of_expected.or(usual)))

@@ -21,7 +21,7 @@ const LEAST_HOURS: f64 = 0.1;
 const OWN_LINK: [&str; 5] = ["symbol", "link", "carrier", "port_rcv_errors", "crc"];
 
 impl Spec {
-    fn hourly_limit(&self, Growth { name, class, .. }: &Growth) -> Option<u64> {
+    pub(crate) fn hourly_limit(&self, Growth { name, class, .. }: &Growth) -> Option<u64> {
         let usual = match class {
             CounterClass::Error if BIT_ERRORS.0.contains(&name.as_str()) => Some(BIT_ERRORS.1),
             CounterClass::Error => Some(0),
