@@ -239,7 +239,7 @@ fn bandwidth_agrees_with_real_perftest() {
             })
         };
         let ours = || {
-            on_a(["a", "b"].map(timed), &mut fabbench(&format!("{program} {flags} b")))
+            on_a(["a", "b"].map(timed), &mut fabbench(&format!("{program} {flags} b --verify off")))
                 .0
                 .output
                 .stdout

@@ -11,6 +11,7 @@ use crate::control::{Phase, Requests, each};
 use crate::driver::{Adjustment, Benchmark, Case, Counts, FILL_RATE, Measured, SLACK, StepKind};
 use crate::exit::{Failure, refuse_if};
 use crate::job::Job;
+use crate::measure::timer::LONG_PAUSE;
 use crate::output::Output;
 use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Setup, Step};
 use crate::transport::Needs;
@@ -317,6 +318,10 @@ impl Benchmark for PairBenchmark<'_> {
 
     fn has_load(&self) -> bool {
         self.planned.test.shape == Shape::Loaded
+    }
+
+    fn sleeps(&self) -> bool {
+        self.interval() >= LONG_PAUSE
     }
 
     fn needs_round_trip(&self) -> bool {
