@@ -84,9 +84,10 @@ impl Burst {
         if self.cycle != 0 {
             return Error::new(ErrorKind::Unsupported, "only verbs can post a burst with a cycle");
         }
+        let why = if capacity == 0 { ": the buffer is empty, or on a GPU" } else { "" };
         Error::new(
             ErrorKind::InvalidInput,
-            format_args!("{self:?} does not fit in {capacity} bytes"),
+            format_args!("{self:?} does not fit in {capacity} bytes{why}"),
         )
     }
 }
@@ -128,7 +129,7 @@ impl Backlog {
     /// Queues a burst after checking its bounds, and returns the number of messages ever posted.
     #[inline]
     pub(crate) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
-        burst.check(buffer.len())?;
+        burst.check(buffer.host_len())?;
         if burst.count > 0 {
             self.bursts.push_back(Cursor { buffer: buffer.hold(), rest: burst });
             self.posted = self.posted.saturating_add(burst.count);

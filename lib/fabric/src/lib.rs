@@ -14,6 +14,7 @@ mod manual {}
 pub mod collective;
 pub mod conformance;
 pub mod foreign;
+pub mod gpu;
 pub mod mpi;
 pub mod ofi;
 pub mod psm2;
@@ -34,7 +35,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use mailbox::{
     Mailbox, TcpMailbox, ThreadMailbox, allgather, barrier, exchange, receive_mail, send_mail,
 };
-pub use memory::{Buffer, Exposed, Lent, MemoryKind, Remote};
+pub use memory::{Buffer, Exposed, GpuBuffer, Lent, MemoryKind, Remote};
 pub use transport::{
     Access, Arrival, Datagram, Description, Messaging, Received, Rma, Sent, Transport,
 };

@@ -1,6 +1,7 @@
 //! What transports can do. Benchmarks are generic over these traits, so no call is dynamic.
 
-use crate::{Buffer, Burst, Error, ErrorKind, Exposed, Lent, Mailbox, Remote, Result};
+use crate::gpu::Gpu;
+use crate::{Buffer, Burst, Error, ErrorKind, Exposed, GpuBuffer, Lent, Mailbox, Remote, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -91,6 +92,23 @@ pub trait Transport: Sized {
     /// only the last to register it can post it.
     fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
 
+    /// The GPU that the transport was set up for.
+    fn gpu(&self) -> Option<&Gpu> {
+        None
+    }
+
+    /// Makes a buffer on that GPU fit for posting.
+    fn register_gpu(&mut self, _: &mut GpuBuffer) -> Result<()> {
+        Err(no_gpu_memory())
+    }
+
+    /// Makes a buffer that can be posted: on the transport's GPU if it has one, else on the host.
+    fn allocate_payload(&mut self, len: usize) -> Result<Lent> {
+        let Some(gpu) = self.gpu() else { return self.allocate(len).map(Buffer::lend) };
+        let mut buffer = GpuBuffer::new(gpu, len)?;
+        self.register_gpu(&mut buffer).map(|()| buffer.lend())
+    }
+
     /// Moves every link along, without blocking.
     fn progress(&mut self) -> Result<()>;
 
@@ -161,6 +179,19 @@ pub trait Rma: Messaging {
     /// Opens a buffer to peers. It need not be registered.
     fn expose(&mut self, buffer: Buffer) -> Result<Exposed>;
 
+    /// The same for a buffer on the transport's GPU.
+    fn expose_gpu(&mut self, _: GpuBuffer) -> Result<Exposed> {
+        Err(no_gpu_memory())
+    }
+
+    /// Makes a buffer that is open to peers: on the transport's GPU if it has one, else on the host.
+    fn expose_payload(&mut self, len: usize) -> Result<Exposed> {
+        match self.gpu() {
+            Some(gpu) => GpuBuffer::new(gpu, len).and_then(|buffer| self.expose_gpu(buffer)),
+            None => self.allocate_unregistered(len).and_then(|buffer| self.expose(buffer)),
+        }
+    }
+
     /// Posts one-sided operations. They are counted with the link's sends.
     fn access(
         &mut self,
@@ -207,6 +238,11 @@ pub trait Datagram: Transport {
 
     /// Moves every link along, and shows `sink` the datagrams that have arrived from peers.
     fn poll_datagrams(&mut self, sink: impl FnMut(Arrival<'_>)) -> Result<()>;
+}
+
+#[cold]
+fn no_gpu_memory() -> Error {
+    Error::new(ErrorKind::Unsupported, "this transport cannot carry GPU memory")
 }
 
 /// Polls until `ready`, giving up the CPU in between, since the peer may need it.

@@ -25,6 +25,7 @@ mod device;
 mod fault;
 mod filter;
 mod folder;
+mod gpu;
 mod kind;
 mod library;
 mod pci;
@@ -45,6 +46,7 @@ pub use device::{Access, Contexts, Device};
 pub use fault::{Fault, PortCondition};
 pub use filter::PortFilter;
 use folder::Folder;
+pub use gpu::{Distance, Gpu, Gpus, Route, peer_memory_module};
 pub use kind::Kind;
 pub use library::{Library, Software, Stack};
 pub use pci::{PciDevice, PcieLink};
@@ -75,6 +77,9 @@ pub struct Inventory {
     pub pci: BTreeMap<String, PciDevice>,
     /// RDMA devices by name.
     pub devices: BTreeMap<String, Device>,
+    /// GPUs, and the way from each to the adapters.
+    #[serde(skip_serializing_if = "Gpus::is_empty")]
+    pub gpus: Gpus,
     /// The network interfaces that belong to RDMA ports, by name.
     pub netdevs: BTreeMap<String, Netdev>,
     /// Access to `/dev/infiniband/rdma_cm`.
@@ -126,6 +131,7 @@ impl Inventory {
             kernel: Kernel::read(&root),
             cpu: Cpu::read(&root),
             limits: Limits::read(&root, &status),
+            gpus: Gpus::read(&root, &pci),
             pci,
             netdevs: port::read_netdevs(&root, &devices),
             rdma_cm: Access::read(&root, "/dev/infiniband/rdma_cm"),

@@ -79,7 +79,7 @@ pub struct PcieLink {
 }
 
 impl PcieLink {
-    fn read(function: &Folder, which: &str) -> Option<Self> {
+    pub(crate) fn read(function: &Folder, which: &str) -> Option<Self> {
         let speed = function.text(&format!("{which}_link_speed"))?;
         let gt_per_s = speed.split(' ').next()?.parse().ok().filter(|s| (1.0..1e4).contains(s))?;
         // Virtual functions and absent links show 0 lanes, or all bits set.
@@ -123,14 +123,14 @@ pub(crate) fn slot(address: &str) -> &str {
     address.split_once('.').map_or(address, |(slot, _)| slot)
 }
 
-fn bridges(function: &Folder) -> Vec<Folder> {
+pub(crate) fn bridges(function: &Folder) -> Vec<Folder> {
     let Some(function) = function.resolved() else { return Vec::new() };
     let above = function.path().ancestors().skip(1).map(Folder::new);
     above.take_while(|bridge| bridge.name().is_some_and(is_address)).collect()
 }
 
 /// QEMU's root ports and switch ports, and VMware's root port. Their links are made up.
-fn is_emulated(bridge: &Folder) -> bool {
+pub(crate) fn is_emulated(bridge: &Folder) -> bool {
     matches!(
         identifiers(bridge),
         [0x1b36, ..] | [0x104c, 0x8232 | 0x8233, _] | [0x8086, 0x3420, _] | [0x15ad, 0x07a0, _]

@@ -4,6 +4,8 @@
 
 mod load;
 
+pub mod cuda;
+pub mod mlx5;
 pub mod mpi;
 pub mod ofi;
 pub mod psm2;

@@ -64,6 +64,13 @@ macro_rules! function_table {
         }
 
         impl $table {
+            /// Each function's name, argument types and result type, for the check against the header.
+            #[doc(hidden)]
+            pub const SIGNATURES: &[(&str, &[&str], &str)] = &[
+                $((stringify!($name), &[$(stringify!($arg)),*], stringify!($($ret)?)),)*
+                $((stringify!($newer), &[$(stringify!($newer_arg)),*], stringify!($($newer_ret)?)),)*
+            ];
+
             /// # Safety
             /// The library's functions of these names must have these signatures.
             unsafe fn of(library: &'static $crate::Library) -> Result<Self, $crate::LoadError> {
@@ -79,3 +86,15 @@ macro_rules! function_table {
     };
 }
 pub(crate) use function_table;
+
+/// Declares the values of a header's enumerations, where bindgen does not.
+macro_rules! constants {
+    ($($name:ident = $value:literal;)*) => {
+        $(pub const $name: libc::c_uint = $value;)*
+
+        /// Each constant by name, for the check against the header.
+        #[doc(hidden)]
+        pub const CONSTANTS: &[(&str, libc::c_uint)] = &[$((stringify!($name), $name)),*];
+    };
+}
+pub(crate) use constants;

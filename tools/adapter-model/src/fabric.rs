@@ -3,6 +3,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use fabbench_mockhost::Tree;
 use fabbench_model_spec::{
     CUT_FILE, EVENTS_FILE, FABRIC_VARIABLE, Gid, GidType, HOST_VARIABLE, Host, LinkLayer, Port,
 };
@@ -12,12 +13,14 @@ use tempfile::TempDir;
 use crate::{Report, tree};
 
 const LIBRARY_LINK: &str = "driver.so";
+/// Where a host with GPUs has its stand-ins for NVIDIA's libraries.
+const GPU_LIBRARIES: &str = "opt/gpu";
 
-/// The model's shared library, which Cargo builds with this crate, in the running program's profile.
-fn library() -> PathBuf {
+/// One of the model's shared libraries, which Cargo builds with this crate, in the running program's profile.
+fn library(name: &str) -> PathBuf {
     let program = env::current_exe().expect("the running program has a path");
-    let mut places =
-        program.ancestors().map(|folder| folder.join("deps/libfabbench_model_driver.so"));
+    let file = format!("deps/libfabbench_model_{name}.so");
+    let mut places = program.ancestors().map(|folder| folder.join(&file));
     places.find(|place| place.exists()).expect("the program runs from Cargo's target folder")
 }
 
@@ -55,7 +58,8 @@ impl Fabric {
         let folder =
             TempDir::with_prefix_in("fabbench-model-", parent).expect("a temporary folder");
         // LD_PRELOAD cannot hold a path with a space, which Cargo's target folder may have.
-        symlink(library(), folder.path().join(LIBRARY_LINK)).expect("a link to the library");
+        symlink(library("driver"), folder.path().join(LIBRARY_LINK))
+            .expect("a link to the library");
         fs::write(folder.path().join(EVENTS_FILE), "").expect("an empty event file");
         Self { folder, nodes: Vec::new(), networks: Vec::new() }
     }
@@ -71,6 +75,10 @@ impl Fabric {
         let root = self.folder.path().join("hosts").join(&host.name);
         host.root = Some(root.clone());
         tree::write(&root, &host);
+        if !host.gpus.is_empty() {
+            let link = Tree(root).place(&format!("{GPU_LIBRARIES}/libcuda.so.1"));
+            symlink(library("cuda"), link).expect("a link to the library");
+        }
         let node = Node { host, fabric: self.folder.path().to_owned() };
         self.nodes.push(node.clone());
         node
@@ -137,13 +145,19 @@ impl Node {
     /// The environment in which libibverbs finds this host's devices, and fabbench reads [`Node::root`].
     pub fn env(&self) -> Vec<(&'static str, String)> {
         let text = |path: &Path| path.display().to_string();
-        vec![
+        let mut variables = vec![
             ("LD_PRELOAD", text(&self.fabric.join(LIBRARY_LINK))),
             ("SYSFS_PATH", text(&self.root().join("sys"))),
             (FABRIC_VARIABLE, text(&self.fabric)),
             (HOST_VARIABLE, serde_json::to_string(&self.host).expect("a host is plain data")),
             ("FABBENCH_ROOT", text(self.root())),
-        ]
+        ];
+        if !self.host.gpus.is_empty() {
+            let own = self.root().join(GPU_LIBRARIES);
+            let rest = env::var("LD_LIBRARY_PATH").map_or(String::new(), |rest| format!(":{rest}"));
+            variables.push(("LD_LIBRARY_PATH", text(&own) + &rest));
+        }
+        variables
     }
 
     /// The folder that holds this host's made-up `sys`, `dev` and `proc`.

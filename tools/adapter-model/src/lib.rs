@@ -22,7 +22,7 @@ mod report;
 mod tree;
 
 pub use fabbench_model_spec::{
-    Device, Event, Fault, Gid, GidType, Host, Kind, Link, LinkLayer, Port, Rule, Speed, Stage,
+    Device, Event, Fault, Gid, GidType, Gpu, Host, Kind, Link, LinkLayer, Port, Rule, Speed, Stage,
     UNROUTED,
 };
 pub use fabric::{Fabric, Node};

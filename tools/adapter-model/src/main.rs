@@ -18,6 +18,9 @@ struct Args {
     /// Make the ports RoCE ports, not InfiniBand ports
     #[arg(long)]
     roce: bool,
+    /// Give each adapter a GPU of the stand-in CUDA driver
+    #[arg(long)]
+    gpus: bool,
     /// Limit the ports to 100, 200, 400 or 800 Gb/s
     #[arg(long)]
     gbps: Option<u64>,
@@ -36,6 +39,9 @@ fn main() -> std::io::Result<ExitCode> {
     let mut host = Host { moves_data: !args.no_data, ..Host::new("model").rails(args.adapters) };
     if args.roce {
         host = host.roce();
+    }
+    if args.gpus {
+        host = host.with_gpus();
     }
     if let Some(gigabits) = args.gbps {
         host = host.timed(gigabits, args.delay);

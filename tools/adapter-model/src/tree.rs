@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use fabbench_mockhost::Tree;
-use fabbench_model_spec::{GidType, Host, Link, LinkLayer, Port, Speed};
+use fabbench_model_spec::{GidType, Gpu, Host, Link, LinkLayer, Port, Speed};
 
 const FURTHER_COUNTERS: [&str; 11] = [
     "link_downed",
@@ -23,6 +23,7 @@ const FURTHER_COUNTERS: [&str; 11] = [
 
 /// The PCI identifiers of a ConnectX-7, by which libibverbs chooses libmlx5.
 const MODALIAS: &str = "pci:v000015B3d00001021sv000015B3sd00000041bc02sc07i00";
+const CONNECTX_7: [&str; 3] = ["15b3", "1021", "0207"];
 /// The number of `/dev/full`, which the model opens in place of each device's own file.
 const DEVICE_NUMBER: &str = "1:7";
 
@@ -41,8 +42,18 @@ pub(crate) fn write(root: &Path, host: &Host) {
     ] {
         symlink(Path::new("/").join(real), tree.place(real)).expect("a link in the made-up tree");
     }
+    for (place, gpu) in host.gpus.iter().enumerate() {
+        tree.add_gpu(&below_switch(place, 1), gpu.bar1_bytes);
+    }
+    if host.peer_memory {
+        tree.write("sys/module/nvidia_peermem/version", "1.0");
+    }
     for (unit, device) in host.devices.iter().enumerate() {
         let folder = format!("sys/class/infiniband/{}", device.name);
+        if !host.gpus.is_empty() {
+            let function = tree.add_pci_function(&below_switch(unit, 0), CONNECTX_7);
+            tree.link(&format!("{folder}/device"), &function);
+        }
         tree.add_device(&folder, &device.name, unit, &device.firmware, device.guid());
         tree.write(&format!("{folder}/hca_type"), "adapter model")
             .write(&format!("{folder}/board_id"), "MODEL")
@@ -62,6 +73,12 @@ pub(crate) fn write(root: &Path, host: &Host) {
             );
         }
     }
+}
+
+/// The addresses from the nth switch's root port down to its adapter (0) or its GPU (1).
+fn below_switch(n: usize, port: usize) -> [String; 4] {
+    let at = |bus, slot| format!("0000:{:02x}:{slot:02x}.0", 0x18 + 8 * n + bus);
+    [at(0, 0), at(1, 0), at(2, port), if port == 0 { at(3, 0) } else { Gpu::pci_address(n) }]
 }
 
 fn write_port(tree: &Tree, folder: &str, netdev: &str, port: &Port) {

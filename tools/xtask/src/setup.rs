@@ -9,7 +9,8 @@ use crate::pypi;
 use crate::shell::{at_root, succeed};
 
 const PACKAGES: &str = include_str!("../packages.txt");
-const PYTHON_PACKAGES: [&str; 2] = ["hdrhistogram==0.10.3", "ruff==0.17.8"];
+const PYTHON_PACKAGES: [&str; 3] =
+    ["hdrhistogram==0.10.3", "nvidia-cuda-runtime-cu12==12.9.79", "ruff==0.17.8"];
 
 pub fn run() -> Result<()> {
     debian_packages()?;

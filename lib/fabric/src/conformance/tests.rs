@@ -64,8 +64,8 @@ impl Registration for () {
 }
 
 impl Rma for DelayedWrites {
-    fn expose(&mut self, buffer: Buffer) -> Result<Exposed> {
-        Ok(Exposed::new(buffer, Box::new(()), 0))
+    fn expose(&mut self, mut buffer: Buffer) -> Result<Exposed> {
+        Ok(Exposed::new(buffer.owned(), Box::new(()), 0))
     }
     fn access(
         &mut self,

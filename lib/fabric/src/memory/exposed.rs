@@ -1,7 +1,7 @@
 //! Memory that peers may read and write.
 
-use super::{Buffer, Region, Registration};
-use crate::{Burst, Result};
+use super::{Buffer, MemoryKind, Owned, Region, Registration};
+use crate::{Burst, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
@@ -54,9 +54,10 @@ impl Drop for RemoteAccess {
 }
 
 impl Exposed {
-    /// `registration` must be the only one that grants remote access to `buffer`.
-    pub(crate) fn new(buffer: Buffer, registration: Box<dyn Registration>, key: u64) -> Self {
-        let region = buffer.0;
+    /// `registration` must be the only one that grants remote access to `buffer`, which the caller
+    /// must then drop.
+    pub(crate) fn new(buffer: Owned, registration: Box<dyn Registration>, key: u64) -> Self {
+        let region = Rc::clone(buffer.0);
         let remote = Remote { address: region.start as u64, len: region.len, key };
         Self { access: RemoteAccess(Some((registration, Rc::clone(&region)))), region, remote }
     }
@@ -73,25 +74,36 @@ impl Exposed {
         self.remote
     }
 
-    /// Ends remote access and gives the buffer back.
+    /// The kind of memory that holds the bytes.
+    pub fn kind(&self) -> MemoryKind {
+        self.region.mapping.kind()
+    }
+
+    /// Ends remote access and gives the buffer back. A GPU's memory is freed, which is an error.
     pub fn revoke(mut self) -> Result<Buffer> {
         self.access.end()?;
+        if self.kind() == MemoryKind::Gpu {
+            return Err(Error::new(ErrorKind::InvalidInput, "a GPU's memory gives no Buffer"));
+        }
         Ok(Buffer(self.region))
     }
 
     /// The byte at `offset`, with acquire ordering.
     ///
     /// # Panics
-    /// If `offset` is out of bounds.
+    /// If `offset` is out of bounds, or the buffer is on a GPU.
     #[inline]
     pub fn load(&self, offset: usize) -> u8 {
-        assert!(offset < self.region.len);
+        assert!(offset < self.region.host_len);
         // SAFETY: in bounds, and this process reaches exposed memory by atomics alone.
         unsafe { AtomicU8::from_ptr(self.region.start.add(offset)) }.load(Ordering::Acquire)
     }
 
     /// Copies bytes out, from `offset`. A write that is under way may show in part.
     pub fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        if self.kind() == MemoryKind::Gpu {
+            return self.region.copy_from_gpu(offset, into);
+        }
         let (words, bytes) = self.cells(offset, into.len())?;
         let (head, tail) = into.split_at_mut(words.len() * 8);
         for (word, out) in words.iter().zip(head.as_chunks_mut().0) {
@@ -105,6 +117,9 @@ impl Exposed {
 
     /// Copies bytes in, at `offset`.
     pub fn copy_in(&self, offset: usize, from: &[u8]) -> Result<()> {
+        if self.kind() == MemoryKind::Gpu {
+            return self.region.copy_to_gpu(offset, from);
+        }
         let (words, bytes) = self.cells(offset, from.len())?;
         let (head, tail) = from.split_at(words.len() * 8);
         for (word, value) in words.iter().zip(head.as_chunks().0) {
@@ -118,7 +133,7 @@ impl Exposed {
 
     /// The range as whole words, if it starts on one, and the bytes left over.
     fn cells(&self, offset: usize, len: usize) -> Result<(&[AtomicU64], &[AtomicU8])> {
-        Burst::of(len).at(offset).check(self.region.len)?;
+        Burst::of(len).at(offset).check(self.region.host_len)?;
         let start = self.region.start.wrapping_add(offset);
         // SAFETY: in bounds, and this process reaches exposed memory by atomics alone.
         let bytes = unsafe { std::slice::from_raw_parts(start.cast::<AtomicU8>(), len) };

@@ -12,6 +12,8 @@ pub enum MemoryKind {
     Host,
     /// The host's memory, in reserved pages of 2 MiB.
     HugePages,
+    /// A GPU's memory, as a [`GpuBuffer`](crate::GpuBuffer) has.
+    Gpu,
 }
 
 impl fmt::Display for MemoryKind {
@@ -19,6 +21,7 @@ impl fmt::Display for MemoryKind {
         f.write_str(match self {
             Self::Host => "host memory",
             Self::HugePages => "2 MiB huge pages",
+            Self::Gpu => "GPU memory",
         })
     }
 }

@@ -1,20 +1,24 @@
 //! Memory, and who may touch it.
 //!
 //! One region passes between three owners. Only a [`Buffer`] gives slices. A [`Lent`] buffer can be
-//! posted, and an [`Exposed`] one can be written by peers.
+//! posted, and an [`Exposed`] one can be written by peers. A [`GpuBuffer`] stands in the first one's
+//! place for a GPU's memory, which no owner gives slices of.
 //!
 //! A transport holds a reference to a region for as long as a device may use it, so a region in
 //! flight is neither reclaimed nor freed. Forgetting the transport leaks the region, which is safe.
 
 mod exposed;
+mod gpu;
 mod kind;
 mod mapping;
 
 pub use exposed::{Exposed, Remote};
+pub use gpu::GpuBuffer;
 pub use kind::MemoryKind;
 pub(crate) use mapping::Mapping;
 
-use crate::{Error, ErrorKind, Result};
+use crate::gpu::Gpu;
+use crate::{Burst, Error, ErrorKind, Result};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut};
@@ -30,30 +34,64 @@ pub(crate) trait Registration {
 
 /// The most verbs ports that one rank uses at a time.
 pub(crate) const MAX_PORTS: usize = 16;
+/// Each port has a key for domains that take a GPU's memory, and one for the others.
+pub(crate) const VERBS_KEYS: usize = 2 * MAX_PORTS;
 
 /// What transports need to name a region in a post.
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
     /// The verbs local key for each port of a rank. The adapter itself refuses a key from another
     /// protection domain.
-    pub(crate) verbs: [Option<u32>; MAX_PORTS],
+    pub(crate) verbs: [Option<u32>; VERBS_KEYS],
     /// On iWARP, the key for reads into the region, once there has been one.
-    pub(crate) verbs_read_target: [Cell<Option<u32>>; MAX_PORTS],
+    pub(crate) verbs_read_target: [Cell<Option<u32>>; VERBS_KEYS],
     /// The libfabric descriptor, after the domain that it belongs to.
     pub(crate) ofi: Option<(NonNull<c_void>, *mut c_void)>,
 }
 
+/// The bytes that a transport is asked to register.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent<'a> {
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
+    pub(crate) gpu: Option<&'a Gpu>,
+}
+
+/// A [`Buffer`] or a [`GpuBuffer`], as registration takes them.
+pub(crate) struct Owned<'a>(&'a mut Rc<Region>);
+
 struct Region {
     start: *mut u8,
     len: usize,
+    /// The bytes that the CPU can reach: all of them or, on a GPU, none.
+    host_len: usize,
     keys: Keys,
     registrations: RefCell<Vec<Box<dyn Registration>>>,
     mapping: Rc<Mapping>,
-    /// Set when a peer may read the region at any later time.
+    /// Set when a peer may read the region at any later time, and on a GPU.
     never_reclaimed: Cell<bool>,
 }
 
 impl Region {
+    fn new(mapping: Rc<Mapping>, offset: usize, len: usize) -> Rc<Self> {
+        let on_gpu = mapping.gpu().is_some();
+        Rc::new(Self {
+            start: mapping.address().wrapping_add(offset),
+            len,
+            host_len: if on_gpu { 0 } else { len },
+            keys: Keys::default(),
+            registrations: RefCell::default(),
+            mapping,
+            never_reclaimed: Cell::new(on_gpu),
+        })
+    }
+
+    /// A GPU's memory is registered in whole pages.
+    fn extent(&self) -> Extent<'_> {
+        let gpu = self.mapping.gpu();
+        Extent { start: self.start, len: gpu.map_or(self.len, |_| self.mapping.len()), gpu }
+    }
+
     fn leak(&self) {
         mem::forget(Rc::clone(&self.mapping));
     }
@@ -97,15 +135,7 @@ impl Buffer {
     /// # Safety
     /// The range must lie in `mapping`, be writable, and be written through this buffer alone.
     pub(crate) unsafe fn within(mapping: Rc<Mapping>, offset: usize, len: usize) -> Self {
-        let start = mapping.address().wrapping_add(offset);
-        Self(Rc::new(Region {
-            start,
-            len,
-            keys: Keys::default(),
-            registrations: RefCell::default(),
-            mapping,
-            never_reclaimed: Cell::new(false),
-        }))
+        Self(Region::new(mapping, offset, len))
     }
 
     /// Gives up access to the bytes so that the buffer can be posted.
@@ -128,13 +158,19 @@ impl Buffer {
         Lent(self.0)
     }
 
+    pub(crate) fn owned(&mut self) -> Owned<'_> {
+        Owned(&mut self.0)
+    }
+}
+
+impl Owned<'_> {
+    pub(crate) fn extent(&self) -> Extent<'_> {
+        self.0.extent()
+    }
+
     /// Ties a registration to the region, which releases it before unmapping.
-    pub(crate) fn attach(
-        &mut self,
-        registration: Box<dyn Registration>,
-        set: impl FnOnce(&mut Keys),
-    ) {
-        let region = Rc::get_mut(&mut self.0).expect("a Buffer is its region's only owner");
+    pub(crate) fn attach(self, registration: Box<dyn Registration>, set: impl FnOnce(&mut Keys)) {
+        let region = Rc::get_mut(self.0).expect("a buffer is its region's only owner");
         set(&mut region.keys);
         region.registrations.get_mut().push(registration);
     }
@@ -169,7 +205,8 @@ impl DerefMut for Buffer {
 pub struct Lent(Rc<Region>);
 
 impl Lent {
-    /// Takes the buffer back, unless a post that uses it has yet to be seen complete.
+    /// Takes the buffer back, unless a post that uses it has yet to be seen complete, or it is
+    /// on a GPU.
     #[inline]
     pub fn reclaim(self) -> Result<Buffer, Self> {
         if self.in_flight() { Err(self) } else { Ok(Buffer(self.0)) }
@@ -188,10 +225,62 @@ impl Lent {
     #[inline]
     pub fn borrow_back(&mut self) -> Result<&mut [u8]> {
         if self.in_flight() {
-            return Err(Error::new(ErrorKind::InvalidInput, "the buffer is still in flight"));
+            return Err(self.out_of_reach());
         }
         // SAFETY: no post holds the region, and a new one would need to borrow `self`.
         Ok(unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) })
+    }
+
+    #[cold]
+    fn out_of_reach(&self) -> Error {
+        let on_gpu = self.is_idle_on_gpu();
+        let why = if on_gpu { "on a GPU, and gives only copies" } else { "still in flight" };
+        Error::new(ErrorKind::InvalidInput, format_args!("the buffer is {why}"))
+    }
+
+    /// Copies bytes in at `offset`, whatever the kind of memory, unless a post is in flight.
+    pub fn copy_in(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        if self.is_idle_on_gpu() {
+            return self.0.copy_to_gpu(offset, from);
+        }
+        Burst::of(from.len()).at(offset).check(self.len())?;
+        self.borrow_back().map(|bytes| bytes[offset..][..from.len()].copy_from_slice(from))
+    }
+
+    /// Copies bytes out from `offset`, in the same way.
+    pub fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        if self.is_idle_on_gpu() {
+            return self.0.copy_from_gpu(offset, into);
+        }
+        Burst::of(into.len()).at(offset).check(self.len())?;
+        if self.in_flight() {
+            return Err(self.out_of_reach());
+        }
+        // SAFETY: in bounds, no post holds the region, and none can start during this call.
+        into.copy_from_slice(unsafe {
+            slice::from_raw_parts(self.0.start.add(offset), into.len())
+        });
+        Ok(())
+    }
+
+    fn is_idle_on_gpu(&self) -> bool {
+        self.kind() == MemoryKind::Gpu && Rc::strong_count(&self.0) == 1
+    }
+
+    /// The kind of memory that holds the bytes.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.0.mapping.kind()
+    }
+
+    /// The bounds for a transport that copies with the CPU. On a GPU, no message fits them.
+    #[inline]
+    pub(crate) fn host_len(&self) -> usize {
+        self.0.host_len
+    }
+
+    pub(crate) fn extent(&self) -> Extent<'_> {
+        self.0.extent()
     }
 
     /// The size of the buffer in bytes.
@@ -280,7 +369,7 @@ mod tests {
         }
         let mut buffer = Buffer::new(8).unwrap();
         let mapping = Rc::downgrade(&buffer.0.mapping);
-        buffer.attach(Box::new(Stuck), |_| ());
+        buffer.owned().attach(Box::new(Stuck), |_| ());
         drop(buffer);
         assert!(mapping.upgrade().is_some());
     }

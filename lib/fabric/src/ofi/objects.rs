@@ -134,7 +134,7 @@ impl Domain {
         // SAFETY: the region is open.
         let descriptor = unsafe { (*object.raw()).mem_desc };
         let region = Box::new(Region { object, _domain: Rc::clone(self) });
-        buffer.attach(region, |keys| keys.ofi = Some((self.identity(), descriptor)));
+        buffer.owned().attach(region, |keys| keys.ofi = Some((self.identity(), descriptor)));
         Ok(())
     }
 }

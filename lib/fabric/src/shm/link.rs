@@ -73,7 +73,7 @@ impl Link {
             ));
         }
         if self.sends.bursts.is_empty() && burst.count <= self.rings.room() {
-            burst.check(buffer.len())?;
+            burst.check(buffer.host_len())?;
             // SAFETY: the burst is in bounds and, if large, in the arena; the ring has room.
             unsafe { Self::publish(&mut self.rings, &mut self.uncopied, buffer, burst) };
             self.sends.posted += burst.count;

@@ -28,7 +28,7 @@ impl Message<'_> {
     /// The first of `len` bytes that lie within the buffer.
     #[inline]
     pub(crate) fn address(&self) -> Result<*mut u8> {
-        Burst::of(self.len).at(self.offset).check(self.buffer.len())?;
+        Burst::of(self.len).at(self.offset).check(self.buffer.host_len())?;
         Ok(self.buffer.address().wrapping_add(self.offset))
     }
 }

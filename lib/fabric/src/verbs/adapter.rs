@@ -8,6 +8,7 @@ use super::{
     CompletionQueue, Config, Device, MemoryOptions, Network, Path, Port, ProtectionDomain,
     QueueOptions, QueuePair, SharedReceiveQueue,
 };
+use crate::gpu::Gpu;
 use crate::{Buffer, Description, MemoryKind, Result};
 use fabbench_sys::verbs::{ibv_odp_transport_cap_bits as Paging, ibv_qp_type};
 use std::collections::BTreeMap;
@@ -87,7 +88,10 @@ impl Adapter {
         };
         let Config { on_demand_paging, relaxed_ordering, .. } = config;
         let memory = MemoryOptions { on_demand_paging, relaxed_ordering };
-        let domain = ProtectionDomain::for_port(&device, place)?;
+        let mut domain = ProtectionDomain::for_port(&device, place)?;
+        if let Some(gpu) = config.gpu {
+            domain = domain.with_gpu(&Gpu::open(gpu)?, config.gpu_registration)?;
+        }
         let mut adapter = Self {
             completions,
             domain,
@@ -101,6 +105,9 @@ impl Adapter {
         };
         adapter.record_settings();
         adapter.record_path();
+        if let Some((gpu, way)) = adapter.domain.gpu() {
+            gpu.describe(way, &mut adapter.description);
+        }
         Ok(adapter)
     }
 

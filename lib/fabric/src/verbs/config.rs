@@ -2,6 +2,7 @@
 
 use super::handle::{invalid, unsupported};
 use crate::Result;
+use crate::gpu::{GpuId, GpuRegistration};
 use serde::{Deserialize, Serialize};
 
 /// Settings for [`RcTransport`](super::RcTransport) and [`UdTransport`](super::UdTransport).
@@ -71,6 +72,10 @@ pub struct Config {
     pub strict_ordering: bool,
     /// Posts through `ibv_post_send` even on ConnectX and soft-RoCE, where `ibv_wr_*` is used.
     pub classic_posting: bool,
+    /// The GPU whose memory the transport takes, besides the host's. Then nothing is sent inline.
+    pub gpu: Option<GpuId>,
+    /// How that memory is registered. By default by dma-buf, else by peer memory.
+    pub gpu_registration: Option<GpuRegistration>,
 }
 
 impl Config {
@@ -96,8 +101,23 @@ impl Config {
                     .advise(format_args!("Use {} to {}", range.start(), range.end())));
             }
         }
+        if self.gpu.is_some() {
+            self.check_for_gpu()?;
+        }
         let both = self.relaxed_ordering && self.strict_ordering;
         refuse_any("relaxed ordering", &[("strict ordering", both)])
+    }
+
+    /// Refuses what cannot be done with a GPU's memory.
+    pub fn check_for_gpu(&self) -> Result<()> {
+        refuse_any(
+            "GPU memory",
+            &[
+                ("inline data", self.inline > Some(0)),
+                ("huge pages", self.huge_pages),
+                ("on-demand paging", self.on_demand_paging),
+            ],
+        )
     }
 
     /// The variables that a process should start with, if each of its transports stays on one
@@ -118,6 +138,7 @@ impl Config {
                 ("a shared receive queue", self.shared_receive_queue),
                 ("rdma_cm", self.rdma_cm),
                 ("receive credits", self.credits),
+                ("GPU memory", self.gpu.is_some()),
             ],
         )
     }

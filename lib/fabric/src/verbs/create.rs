@@ -2,6 +2,7 @@
 
 use super::device::extended_verb;
 use super::domain::refused;
+use super::gpu::WithoutScatter;
 use super::handle::{Handle, invalid, unsupported};
 use super::post::{Batching, Poster};
 use super::slots::{MAX_DEPTH, Role};
@@ -99,6 +100,10 @@ impl Parts<'_> {
             return Err(invalid("a queue pair's domain and queues must be made for each other"));
         }
         options.check(device)?;
+        if self.domain.gpu().is_some() {
+            super::config::refuse_any("GPU memory", &[("inline data", options.inline > Some(0))])?;
+            return self.with_inline(0);
+        }
         let Some(inline) = options.inline else { return self.with_most_inline() };
         self.with_inline(inline).or_else(|_| {
             let works = self.with_most_inline()?.1.batching.inline;
@@ -140,17 +145,22 @@ impl Parts<'_> {
             signal_every,
             inline: inline.min(granted.max_inline_data),
         };
-        if let Some((handle, extended, granted)) = self.extended(&wanted) {
+        let for_gpu = self.domain.gpu().map_or(Ok(None), |_| WithoutScatter::of(device))?;
+        if let Some((handle, extended, granted)) = self.extended(&wanted, for_gpu) {
             return Ok((handle, Poster::extended(extended, batching(granted))));
         }
         let post_send = device.operation("ibv_post_send", |ops| ops.post_send)?;
         let asked = wanted.cap;
         // SAFETY: the domain and queues are live, and the new queue pair keeps them so.
-        let handle =
-            unsafe { self.own((device.verbs().ibv_create_qp)(self.domain.raw(), &mut wanted)) }
-                .map_err(|error| {
-                    refused(device, format_args!("ibv_create_qp with {asked:?}"), error)
-                })?;
+        let handle = unsafe {
+            self.own(match for_gpu {
+                Some(mlx5) => mlx5.create(device, &mut self.with_domain(&wanted)),
+                None => (device.verbs().ibv_create_qp)(self.domain.raw(), &mut wanted),
+            })
+        };
+        let handle = handle.map_err(|error| {
+            refused(device, format_args!("ibv_create_qp with {asked:?}"), error)
+        })?;
         let poster = Poster::classic(handle.raw(), post_send, batching(wanted.cap));
         Ok((handle, poster))
     }
@@ -159,29 +169,37 @@ impl Parts<'_> {
     fn extended(
         &self,
         plain: &ibv_qp_init_attr,
+        for_gpu: Option<WithoutScatter>,
     ) -> Option<(Handle<ibv_qp>, *mut ibv_qp_ex, ibv_qp_cap)> {
         let device = &self.domain.device;
         let wanted = !self.options.classic_posting && device.provider().builds_lists_of_requests();
         let create = extended_verb!(device, create_qp_ex).filter(|_| wanted)?;
         let extend = device.verbs().ibv_qp_to_qp_ex?;
-        let mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD
-            | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        let mut wanted = ibv_qp_init_attr_ex {
+        let mut wanted = self.with_domain(plain);
+        wanted.comp_mask |= ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS.0;
+        wanted.send_ops_flags = self.operations().0.into();
+        // SAFETY: the domain and queues are live, and the new queue pair keeps them so.
+        unsafe {
+            let raw = match for_gpu {
+                Some(mlx5) => mlx5.create(device, &mut wanted),
+                None => create(device.raw(), &mut wanted),
+            };
+            let handle = self.own(raw).ok()?;
+            let extended = extend(handle.raw());
+            (!extended.is_null()).then_some((handle, extended, wanted.cap))
+        }
+    }
+
+    fn with_domain(&self, plain: &ibv_qp_init_attr) -> ibv_qp_init_attr_ex {
+        ibv_qp_init_attr_ex {
             send_cq: plain.send_cq,
             recv_cq: plain.recv_cq,
             srq: plain.srq,
             cap: plain.cap,
             qp_type: plain.qp_type,
-            comp_mask: mask.0,
+            comp_mask: ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0,
             pd: self.domain.raw(),
-            send_ops_flags: self.operations().0.into(),
             ..Default::default()
-        };
-        // SAFETY: the domain and queues are live, and the new queue pair keeps them so.
-        unsafe {
-            let handle = self.own(create(device.raw(), &mut wanted)).ok()?;
-            let extended = extend(handle.raw());
-            (!extended.is_null()).then_some((handle, extended, wanted.cap))
         }
     }
 

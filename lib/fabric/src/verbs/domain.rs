@@ -1,10 +1,11 @@
 //! Protection domains, and the memory regions and address handles made in them.
 
-use super::handle::{Handle, unsupported};
+use super::handle::{Handle, invalid, unsupported};
 use super::request::Span;
-use super::{Device, Path};
-use crate::memory::Registration;
-use crate::{Buffer, Error, ErrorKind, Exposed, Lent, Result};
+use super::{Device, Path, gpu};
+use crate::gpu::{Gpu, GpuRegistration};
+use crate::memory::{Extent, MAX_PORTS, Owned, Registration};
+use crate::{Buffer, Error, ErrorKind, Exposed, GpuBuffer, Lent, Result};
 use fabbench_sys::verbs::{ibv_access_flags as Flags, *};
 use rustix::process::{Resource, getrlimit};
 use std::rc::Rc;
@@ -31,8 +32,10 @@ pub struct ProtectionDomain {
     handle: Rc<Handle<ibv_pd>>,
     /// Memory for the requests of empty messages to name, and its key.
     spare: Rc<(Lent, u32)>,
-    /// Which of a buffer's keys is this domain's: the place of its port among the rank's.
+    /// The place of its port among the rank's.
     pub(super) place: usize,
+    /// The GPU whose memory it takes, and how.
+    gpu: Option<(Gpu, GpuRegistration)>,
 }
 
 /// Two cache lines: one that is sent from, and one that is received into.
@@ -52,8 +55,60 @@ impl ProtectionDomain {
         };
         let handle = Rc::new(handle.map_err(|error| refused(device, "ibv_alloc_pd", error))?);
         let mut spare = Buffer::new(SPARE_BYTES)?;
-        let key = Region::attach(device, &handle, place, &mut spare, MemoryOptions::default())?;
-        Ok(Self { device: device.clone(), handle, spare: Rc::new((spare.lend(), key)), place })
+        let owner = Owner { device, handle: &handle, place, gpu: None };
+        let key = Region::attach(owner, spare.owned(), MemoryOptions::default())?;
+        Ok(Self {
+            device: device.clone(),
+            handle,
+            spare: Rc::new((spare.lend(), key)),
+            place,
+            gpu: None,
+        })
+    }
+
+    /// Allocates a domain that also takes the memory of `gpu`, which a registration proves.
+    ///
+    /// Without a `way`, it tries dma-buf and then peer memory. The domain's queue pairs send nothing
+    /// inline and take no payload inside a completion, since the CPU would copy those.
+    pub fn for_gpu(device: &Device, gpu: &Gpu, way: Option<GpuRegistration>) -> Result<Self> {
+        Self::new(device)?.with_gpu(gpu, way)
+    }
+
+    /// The domain must have no queue pair yet.
+    pub(super) fn with_gpu(self, gpu: &Gpu, way: Option<GpuRegistration>) -> Result<Self> {
+        gpu::check_support(gpu)?;
+        let (trial, mut tried) = (GpuBuffer::new(gpu, 1)?.lend(), Vec::new());
+        let ways = [GpuRegistration::DmaBuf, GpuRegistration::PeerMemory];
+        for way in ways.into_iter().filter(|&one| way.is_none_or(|way| way == one)) {
+            let domain = Self { gpu: Some((gpu.clone(), way)), ..self.clone() };
+            let access = domain.remote_access() | Flags::IBV_ACCESS_LOCAL_WRITE;
+            // SAFETY: the region goes before the buffer does, and nobody learns its keys.
+            match unsafe { Region::on_gpu(domain.owner(), (gpu, way), trial.extent(), access) } {
+                Ok(_) => return Ok(domain),
+                Err(error) => tried.push((way, error)),
+            }
+        }
+        Err(gpu::failure(&self.device, gpu, &tried))
+    }
+
+    /// The GPU whose memory the domain takes, and how it registers that.
+    pub fn gpu(&self) -> Option<&(Gpu, GpuRegistration)> {
+        self.gpu.as_ref()
+    }
+
+    /// Which of a buffer's keys is this domain's. Those for a GPU's memory lie apart, so that no queue
+    /// pair that sends inline finds one.
+    pub(super) fn key_place(&self) -> usize {
+        self.place + if self.gpu.is_some() { MAX_PORTS } else { 0 }
+    }
+
+    fn owner(&self) -> Owner<'_> {
+        Owner {
+            device: &self.device,
+            handle: &self.handle,
+            place: self.key_place(),
+            gpu: self.gpu.as_ref(),
+        }
     }
 
     /// Makes `buffer` fit for posting on this domain's queue pairs, for as long as it lives.
@@ -61,34 +116,43 @@ impl ProtectionDomain {
     /// A buffer has one key, so the adapter refuses it on any domain that registered it earlier.
     /// On iWARP, the first read into it opens it to remote writes: read only from trusted peers.
     pub fn register(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<()> {
-        Region::attach(&self.device, &self.handle, self.place, buffer, options).map(drop)
+        Region::attach(self.owner(), buffer.owned(), options).map(drop)
+    }
+
+    /// The same for the memory of the domain's GPU.
+    pub fn register_gpu(&self, buffer: &mut GpuBuffer, options: MemoryOptions) -> Result<()> {
+        Region::attach(self.owner(), buffer.owned(), options).map(drop)
     }
 
     /// Opens `buffer` to the peers of this domain's queue pairs.
     pub fn expose(&self, mut buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
-        let region = self.remote_region(&mut buffer, options)?;
-        let key = region.remote_key();
-        Ok(Exposed::new(buffer, Box::new(region), key.into()))
+        self.open_to_peers(None, buffer.owned(), options)
     }
 
-    /// The same on two domains. The low half of the remote key is this one's.
-    pub(super) fn expose_with(
+    /// The same for the memory of the domain's GPU.
+    pub fn expose_gpu(&self, mut buffer: GpuBuffer, options: MemoryOptions) -> Result<Exposed> {
+        self.open_to_peers(None, buffer.owned(), options)
+    }
+
+    /// With a `second` domain, the high half of the remote key is that one's. The caller must then
+    /// drop the buffer.
+    pub(super) fn open_to_peers(
         &self,
-        other: &Self,
-        mut buffer: Buffer,
+        second: Option<&Self>,
+        buffer: Owned,
         options: MemoryOptions,
     ) -> Result<Exposed> {
-        let low = self.remote_region(&mut buffer, options)?;
-        let high = other.remote_region(&mut buffer, options)?;
-        let key = u64::from(high.remote_key()) << u32::BITS | u64::from(low.remote_key());
-        Ok(Exposed::new(buffer, Box::new([low, high]), key))
-    }
-
-    /// The region must be released before the buffer is given up, as `Exposed` does.
-    fn remote_region(&self, buffer: &mut Buffer, options: MemoryOptions) -> Result<Region> {
-        let (memory, access) = ((buffer.as_mut_ptr(), buffer.len()), self.remote_access());
-        // SAFETY: both callers own the buffer, and release the region first.
-        unsafe { Region::new(&self.device, &self.handle, memory, access, options) }
+        // SAFETY: `Exposed` releases the regions before it gives up the buffer.
+        let region = |domain: &Self| unsafe {
+            Region::new(domain.owner(), buffer.extent(), domain.remote_access(), options)
+        };
+        let (low, high) = (region(self)?, second.map(region).transpose()?);
+        let key = u64::from(high.as_ref().map_or(0, Region::remote_key)) << u32::BITS
+            | u64::from(low.remote_key());
+        Ok(match high {
+            Some(high) => Exposed::new(buffer, Box::new([low, high]), key),
+            None => Exposed::new(buffer, Box::new(low), key),
+        })
     }
 
     /// All that the device lets a peer do.
@@ -102,17 +166,16 @@ impl ProtectionDomain {
     /// The first call for a buffer registers it a second time. The key goes only to the peer's adapter.
     #[inline(never)]
     pub(super) fn read_target_key(&self, buffer: &Lent) -> Result<u32> {
-        if let Some(key) = buffer.keys().verbs_read_target[self.place].get() {
+        if let Some(key) = buffer.keys().verbs_read_target[self.key_place()].get() {
             return Ok(key);
         }
-        let (memory, access) = ((buffer.address(), buffer.len()), Flags::IBV_ACCESS_REMOTE_WRITE);
+        let (memory, access) = (buffer.extent(), Flags::IBV_ACCESS_REMOTE_WRITE);
         // SAFETY: the buffer releases the region before it is unmapped.
-        let region = unsafe {
-            Region::new(&self.device, &self.handle, memory, access, MemoryOptions::default())
-        }?;
+        let region =
+            unsafe { Region::new(self.owner(), memory, access, MemoryOptions::default()) }?;
         let key = region.local_key();
         buffer.attach(Box::new(region));
-        buffer.keys().verbs_read_target[self.place].set(Some(key));
+        buffer.keys().verbs_read_target[self.key_place()].set(Some(key));
         Ok(key)
     }
 
@@ -136,6 +199,15 @@ impl ProtectionDomain {
     }
 }
 
+/// What a region needs of its domain.
+#[derive(Clone, Copy)]
+struct Owner<'a> {
+    device: &'a Device,
+    handle: &'a Rc<Handle<ibv_pd>>,
+    place: usize,
+    gpu: Option<&'a (Gpu, GpuRegistration)>,
+}
+
 /// A memory region. It belongs to its buffer, so that neither can go before the other.
 struct Region {
     handle: Handle<ibv_mr>,
@@ -146,19 +218,31 @@ impl Region {
     /// # Safety
     /// The memory must stay mapped until the region is released, and allow this access.
     unsafe fn new(
-        device: &Device,
-        domain: &Rc<Handle<ibv_pd>>,
-        (start, len): (*mut u8, usize),
+        owner: Owner,
+        memory: Extent,
         access: Flags,
         options: MemoryOptions,
     ) -> Result<Self> {
+        let Owner { device, handle: domain, .. } = owner;
         let verbs = device.verbs();
         let mut access = access | Flags::IBV_ACCESS_LOCAL_WRITE;
+        if let Some(gpu) = memory.gpu {
+            let Some(&(_, way)) = owner.gpu.filter(|(own, _)| own.info() == gpu.info()) else {
+                let cause = format!("{} was not set up for GPU {}", device.name(), gpu.info());
+                return Err(invalid(cause).advise("Name that GPU in the transport's settings"));
+            };
+            if options.relaxed_ordering && verbs.ibv_reg_mr_iova2.is_some() {
+                access |= Flags::IBV_ACCESS_RELAXED_ORDERING;
+            }
+            // SAFETY: the caller's promise.
+            let region = unsafe { Self::on_gpu(owner, (gpu, way), memory, access) };
+            return region.map_err(|error| gpu::failure(device, gpu, &[(way, error)]));
+        }
         if options.on_demand_paging {
             access |= Flags::IBV_ACCESS_ON_DEMAND;
         }
         // Adapters refuse an empty region, and an empty buffer is never read or written.
-        let (start, len) = (start.cast(), len.max(1));
+        let (start, len) = (memory.start.cast(), memory.len.max(1));
         // SAFETY: the caller's promise.
         let handle = unsafe {
             let raw = if options.relaxed_ordering {
@@ -185,18 +269,30 @@ impl Region {
         Ok(Self { handle, locked })
     }
 
+    /// # Safety
+    /// As for [`Region::new`], and the memory must be that GPU's.
+    unsafe fn on_gpu(
+        Owner { device, handle: domain, .. }: Owner,
+        gpu: (&Gpu, GpuRegistration),
+        Extent { start, len, .. }: Extent,
+        access: Flags,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise. A GPU buffer's extent is whole pages.
+        let handle = unsafe {
+            let raw = gpu::register((device, domain.raw()), gpu, (start as u64, len), access)?;
+            Handle::new(raw, device.verbs().ibv_dereg_mr, Rc::clone(domain))
+        };
+        Ok(Self {
+            handle: handle.map_err(|error| refused(device, "ibv_reg_mr", error))?,
+            locked: 0,
+        })
+    }
+
     /// Ties a new region to `buffer`, for local access, and returns its key.
-    fn attach(
-        device: &Device,
-        domain: &Rc<Handle<ibv_pd>>,
-        place: usize,
-        buffer: &mut Buffer,
-        options: MemoryOptions,
-    ) -> Result<u32> {
-        let memory = (buffer.as_mut_ptr(), buffer.len());
+    fn attach(owner: Owner, buffer: Owned, options: MemoryOptions) -> Result<u32> {
         // SAFETY: the buffer releases the region before it is unmapped.
-        let region = unsafe { Self::new(device, domain, memory, Flags(0), options) }?;
-        let key = region.local_key();
+        let region = unsafe { Self::new(owner, buffer.extent(), Flags(0), options) }?;
+        let (key, place) = (region.local_key(), owner.place);
         buffer.attach(Box::new(region), |keys| {
             (keys.verbs[place], keys.verbs_read_target[place]) = (Some(key), None.into());
         });

@@ -30,6 +30,7 @@ mod create;
 mod device;
 mod discovery;
 mod domain;
+mod gpu;
 mod handle;
 mod names;
 mod path;

@@ -113,7 +113,7 @@ impl<K: Kind> QueuePair<K, Reset> {
         let limits = Limits {
             empty_send: padded.then(|| domain.spare_source()),
             reads_are_remote_writes: device.is_iwarp(),
-            place: domain.place,
+            place: domain.key_place(),
             ..Limits::default()
         };
         let core = Core {

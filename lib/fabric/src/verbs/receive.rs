@@ -50,7 +50,7 @@ impl ReceiveQueue {
         let chain = Chain::new(BATCH as usize, |request: &mut ibv_recv_wr, next, scatter| {
             (request.next, request.sg_list, request.num_sge) = (next, scatter, 1);
         });
-        Self { slots, target, chain, spare: domain.spare_sink(), place: domain.place }
+        Self { slots, target, chain, spare: domain.spare_sink(), place: domain.key_place() }
     }
 
     /// Posts receives, if there is [`room`](Self::room), and returns how many were ever posted.

@@ -1,7 +1,7 @@
 //! A burst, checked and resolved to the addresses and keys that an adapter takes.
 
 use super::handle::{invalid, unsupported};
-use crate::memory::MAX_PORTS;
+use crate::memory::VERBS_KEYS;
 use crate::{Access, Burst, Error, Lent, Remote, Result};
 use fabbench_sys::verbs::{ibv_ah, ibv_sge};
 
@@ -31,7 +31,7 @@ impl Span {
         places.check(buffer.len())?;
         let stride = if places.count > 1 { burst.stride as u64 } else { 0 };
         let cycles = places.count < burst.count && stride > 0;
-        match buffer.keys().verbs[place % MAX_PORTS] {
+        match buffer.keys().verbs[place % VERBS_KEYS] {
             Some(key) if burst.len <= max_message => Ok(Self {
                 start: buffer.address() as u64 + burst.offset as u64,
                 offset: 0,

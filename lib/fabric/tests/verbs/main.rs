@@ -3,6 +3,7 @@
 mod discovery;
 mod examples;
 mod faults;
+mod gpu;
 mod lab;
 mod model;
 mod wrappers;

@@ -17,6 +17,7 @@ macro_rules! layouts {
     }};
 }
 
+mod gpu;
 mod libraries;
 mod mpi;
 mod verbs;
@@ -33,6 +34,7 @@ fn objections(headers: &[&str], claims: &[(String, usize)]) -> Option<String> {
         Command::new("cc").args(["-fsyntax-only", "-w"]).arg(file).output().ok()
     };
     let mut source = String::from("#include <stddef.h>\n");
+    source += "#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n";
     source.extend(headers.iter().map(|header| format!("#include <{header}>\n")));
     compile(&source).filter(|output| output.status.success())?;
     source.extend(

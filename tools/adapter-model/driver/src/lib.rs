@@ -7,7 +7,7 @@
 //!
 //! - `process`, `shared`, `dma`, `events`: configuration, shared records, copies, event pipes.
 //! - `rings`: the queues that libmlx5 keeps in the program's memory.
-//! - `port`, `region`, `queues`, `endpoint`: the records, and what any process may do to them.
+//! - `port`, `gpu`, `region`, `queues`, `endpoint`: the records, and what any process may do to them.
 //! - `transition`, `request`, `transfer`: the rules for modifying, posting and delivering.
 //! - `timing`: the shorter way for a host that moves no data.
 //! - `pair`, `adapter`: what only the owning process knows, and the thread that retries.
@@ -19,6 +19,7 @@ mod dma;
 mod doorbells;
 mod endpoint;
 mod events;
+mod gpu;
 mod kernel;
 mod pair;
 mod port;

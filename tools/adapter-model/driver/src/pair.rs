@@ -9,7 +9,8 @@ use fabbench_sys::verbs::{ibv_wc_status as Status, *};
 use crate::endpoint::Endpoint;
 use crate::port::{Direction, LocalPort, book, bytes_on_wire};
 use crate::process::{Errno, now, record};
-use crate::queues::{Completion, complete};
+use crate::queues::{Completion, Receives, complete};
+use crate::region::gpu_wire;
 use crate::request::{Operation, Request};
 use crate::rings::{CompletionEntry, SendRing};
 use crate::shared::Shared;
@@ -210,14 +211,21 @@ fn schedule(from: &Endpoint, request: &Request) -> (u64, u64) {
         Operation::Datagram(to) => to.qp_num,
         _ => from.attr.dest_qp_num,
     };
-    let (near, far) =
-        (from.port.id, Shared::<Endpoint>::find(responder).map_or(0, |to| to.get().port.id));
+    let to = Shared::<Endpoint>::find(responder).map(|to| to.get());
+    let far_gpu = match request.operation {
+        Operation::Write(target) | Operation::Read(target) => gpu_wire(target.rkey),
+        _ => to.and_then(|to| Shared::<Receives>::find(to.receives)?.get().gpu_wire),
+    };
+    let near = (from.port.id, request.list.first().and_then(|entry| gpu_wire(entry.lkey)));
+    let far = (to.map_or(0, |to| to.port.id), far_gpu);
     let (source, sink) = if request.operation.fetches() { (far, near) } else { (near, far) };
     let bytes = bytes_on_wire(request.length, from.port.mtu);
     let (leaving, entering) =
-        (book(source, Direction::Out, bytes), book(sink, Direction::In, bytes));
+        (book(source.0, Direction::Out, bytes), book(sink.0, Direction::In, bytes));
+    let gpus = [(source.1, Direction::Out), (sink.1, Direction::In)].into_iter();
+    let gpus = gpus.filter_map(|(wire, way)| Some(book(wire?, way, request.length).0));
     let delay = leaving.1.max(entering.1);
-    (leaving.0.max(entering.0).max(now()) + delay, delay)
+    (gpus.fold(leaving.0.max(entering.0).max(now()), u64::max) + delay, delay)
 }
 
 /// InfiniBand's timer codes run 0.01, 0.02, 0.03, 0.04, 0.06, 0.08 ms and so on. Code 0 is the longest.

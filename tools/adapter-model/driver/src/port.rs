@@ -132,6 +132,11 @@ fn strikes(fault: Fault, nth: u64, length: u64, datagram: bool) -> bool {
     }
 }
 
+/// Adds a wire that belongs to no port, for [`book`].
+pub fn add_wire(id: u32, bytes_per_second: Option<u64>) -> io::Result<()> {
+    Shared::find_or_create(id, Wire { bytes_per_second, ..Wire::default() }, 0).map(drop)
+}
+
 /// Whether the port with this id carries traffic, or `None` if no process has opened it.
 pub fn is_up(id: u32) -> Option<bool> {
     Shared::<Wire>::find(id).map(|wire| !wire.get().pulled)

@@ -5,6 +5,8 @@ use fabbench_sys::verbs::*;
 
 use crate::events;
 use crate::process::broke;
+use crate::process::process;
+use crate::region::gpu_wire;
 use crate::rings::{CompletionEntry, ReceiveRing};
 use crate::shared::{Shared, record};
 
@@ -67,6 +69,8 @@ pub struct Receives {
     pub domain: u32,
     /// An event is raised, once, when fewer than this many are left.
     pub limit: u32,
+    /// The wire of the GPU that the latest receive is on.
+    pub gpu_wire: Option<u32>,
 }
 record!(Receives, Receive);
 
@@ -92,6 +96,9 @@ impl Shared<Receives> {
             let mut entries = [ibv_sge::default(); MAX_SGE];
             let places = entries.iter_mut().zip(ring.list(index));
             let count = places.map(|(place, entry)| *place = entry).count();
+            if !process().host.gpus.is_empty() {
+                queue.gpu_wire = gpu_wire(entries[0].lkey);
+            }
             assert!(
                 queue.push(Receive { index, entries, count }),
                 "the record is as long as the ring"

@@ -17,6 +17,8 @@ pub struct Region {
     /// The address by which requests name the first byte.
     pub iova: u64,
     pub access: u32,
+    /// The wire of the GPU that holds the memory.
+    pub gpu_wire: Option<u32>,
 }
 record!(Region, ());
 
@@ -26,6 +28,11 @@ impl Region {
         (offset.checked_add(length)? <= self.memory.length)
             .then(|| Span { address: self.memory.address + offset, length })
     }
+}
+
+/// The wire of the GPU behind a local or remote key.
+pub fn gpu_wire(key: u32) -> Option<u32> {
+    Shared::<Region>::find(key & !REMOTE_KEY_BIT)?.get().gpu_wire
 }
 
 /// Memory that passed its checks. Its regions cannot be deregistered while this lives.

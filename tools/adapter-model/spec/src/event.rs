@@ -22,6 +22,8 @@ pub enum Kind {
     DatagramDropped,
     /// Memory was registered. The detail is its length in bytes.
     Registered { relaxed_ordering: bool, remote_write: bool },
+    /// That memory was a GPU's.
+    RegisteredOnGpu { dma_buf: bool },
     /// Memory was opened to peers. The detail is its length in bytes.
     Exposed,
     /// A [`Fault`](crate::Fault) took effect.

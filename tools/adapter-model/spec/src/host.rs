@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Gpu;
+
 /// The adapters that one process sees.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -12,6 +14,10 @@ pub struct Host {
     pub name: String,
     /// One device per rail.
     pub devices: Vec<Device>,
+    /// The GPUs that the stand-in CUDA driver shows. With none, there is no such driver.
+    pub gpus: Vec<Gpu>,
+    /// Whether a peer-memory module is loaded, so that `ibv_reg_mr` takes a GPU's addresses.
+    pub peer_memory: bool,
     /// If not, messages only take the link's time. That is cheap enough to time tools on, but nothing
     /// that is posted is checked, and no fault strikes it.
     pub moves_data: bool,
@@ -39,6 +45,8 @@ pub struct Device {
     pub max_message: u32,
     /// Whether a write's last byte lands last. If not, it lands first.
     pub writes_in_order: bool,
+    /// Whether its driver imports dma-bufs.
+    pub dma_buf: bool,
 }
 
 /// One port.
@@ -177,6 +185,8 @@ impl Default for Host {
         Self {
             name: "model".into(),
             devices: vec![Device::default()],
+            gpus: Vec::new(),
+            peer_memory: false,
             moves_data: true,
             honours_memlock: false,
             root: None,
@@ -194,6 +204,7 @@ impl Default for Device {
             max_request_bytes: 1024,
             max_message: 1 << 30,
             writes_in_order: false,
+            dma_buf: true,
         }
     }
 }
@@ -229,6 +240,17 @@ impl Host {
     pub fn rails(self, count: usize) -> Self {
         let device = |rail| Device { name: format!("model{rail}"), ..Device::default() };
         Self { devices: (0..count).map(device).collect(), ..self }
+    }
+
+    /// Gives each device a healthy GPU.
+    pub fn with_gpus(self) -> Self {
+        Self { gpus: vec![Gpu::default(); self.devices.len()], ..self }
+    }
+
+    /// Changes one GPU.
+    pub fn gpu(mut self, place: usize, change: impl FnOnce(&mut Gpu)) -> Self {
+        change(&mut self.gpus[place]);
+        self
     }
 
     /// Changes one device.

@@ -9,6 +9,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod gpus;
 mod machines;
 mod tree;
 
@@ -18,6 +19,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
+pub use gpus::GpuLayout;
 pub use machines::Machine;
 pub use tree::Tree;
 
@@ -163,7 +165,8 @@ impl MockHost {
             self.write(&format!("{folder}/{which}_link_speed"), format!("{speed:.1} GT/s PCIe"))
                 .write(&format!("{folder}/{which}_link_width"), lanes);
         };
-        let mut parent = format!("sys/devices/pci{}", &slot.bridges[0].0[..7]);
+        let top = slot.bridges.first().map_or(&slot.address, |(address, ..)| address);
+        let mut parent = format!("sys/devices/pci{}", &top[..7]);
         for (address, [vendor, device], link) in &slot.bridges {
             parent = format!("{parent}/{address}");
             self.write(&format!("{parent}/vendor"), format!("0x{vendor}"))
@@ -222,8 +225,7 @@ impl MockHost {
 
     /// Links one path under the root to another, relatively, as sysfs does.
     pub fn link(&self, path: &str, target: &str) -> &Self {
-        let target = "../".repeat(path.matches('/').count()) + target;
-        std::os::unix::fs::symlink(target, self.tree.place(path)).expect("a new link");
+        self.tree.link(path, target);
         self
     }
 

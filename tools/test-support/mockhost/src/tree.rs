@@ -21,6 +21,13 @@ impl Tree {
         self
     }
 
+    /// Links one path to another, relatively, as sysfs does.
+    pub fn link(&self, path: &str, target: &str) -> &Self {
+        let target = "../".repeat(path.matches('/').count()) + target;
+        std::os::unix::fs::symlink(target, self.place(path)).expect("a new link");
+        self
+    }
+
     /// Describes a channel adapter in `folder`, and gives it the device node `uverbs<unit>`.
     pub fn add_device(&self, folder: &str, name: &str, unit: usize, firmware: &str, guid: u64) {
         self.write(&format!("{folder}/node_type"), "1: CA")

@@ -31,7 +31,7 @@ impl Posts {
     /// Notes a burst, and returns whether its messages are large.
     #[inline]
     fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<bool> {
-        burst.check(buffer.len())?;
+        burst.check(buffer.host_len())?;
         let first = self.posted;
         // A count that wrapped would report pending messages as complete.
         self.posted = first.checked_add(burst.count).ok_or_else(too_many_messages)?;

@@ -11,9 +11,11 @@ use super::request::{Request, Verb};
 use super::send_backlog::{ReadyPair, SendBacklog};
 use super::state::Reliable;
 use super::{Config, MemoryOptions, Network};
+use crate::gpu::Gpu;
+use crate::memory::Owned;
 use crate::{
-    Access, Buffer, Burst, Description, Error, Exposed, Lent, Mailbox, Messaging, Received, Remote,
-    Result, Rma, Sent, Transport,
+    Access, Buffer, Burst, Description, Error, Exposed, GpuBuffer, Lent, Mailbox, Messaging,
+    Received, Remote, Result, Rma, Sent, Transport,
 };
 use credits::Credits;
 use receive_backlog::ReceiveBacklog;
@@ -95,11 +97,11 @@ impl RcTransport {
         Ok(())
     }
 
-    fn expose_as(&self, buffer: Buffer, options: MemoryOptions) -> Result<Exposed> {
+    fn expose_as(&self, buffer: Owned, options: MemoryOptions) -> Result<Exposed> {
         let Adapters { first, further } = &self.adapters;
         match &further[..] {
-            [] => first.domain.expose(buffer, options),
-            [second] => first.domain.expose_with(&second.domain, buffer, options),
+            [] => first.domain.open_to_peers(None, buffer, options),
+            [second] => first.domain.open_to_peers(Some(&second.domain), buffer, options),
             _ => Err(unsupported(format_args!(
                 "one-sided operations can use {EXPOSING_PORTS} ports of a rank, and its peers need {}",
                 further.len() + 1
@@ -169,6 +171,16 @@ impl Transport for RcTransport {
         self.adapters.register(buffer)
     }
 
+    fn gpu(&self) -> Option<&Gpu> {
+        self.adapters.first.domain.gpu().map(|(gpu, _)| gpu)
+    }
+
+    fn register_gpu(&mut self, buffer: &mut GpuBuffer) -> Result<()> {
+        self.adapters
+            .iter()
+            .try_for_each(|adapter| adapter.domain.register_gpu(buffer, adapter.memory))
+    }
+
     #[inline]
     fn progress(&mut self) -> Result<()> {
         if !self.busy.is_empty() {
@@ -217,8 +229,12 @@ unsafe impl Messaging for RcTransport {
 }
 
 impl Rma for RcTransport {
-    fn expose(&mut self, buffer: Buffer) -> Result<Exposed> {
-        self.expose_as(buffer, self.adapters.first.memory)
+    fn expose(&mut self, mut buffer: Buffer) -> Result<Exposed> {
+        self.expose_as(buffer.owned(), self.adapters.first.memory)
+    }
+
+    fn expose_gpu(&mut self, mut buffer: GpuBuffer) -> Result<Exposed> {
+        self.expose_as(buffer.owned(), self.adapters.first.memory)
     }
 
     #[inline]
@@ -245,9 +261,9 @@ impl Rma for RcTransport {
         self.adapters.first.port.network != Network::Iwarp
     }
 
-    fn expose_for_polling(&mut self, buffer: Buffer) -> Result<Exposed> {
+    fn expose_for_polling(&mut self, mut buffer: Buffer) -> Result<Exposed> {
         let ordered = MemoryOptions { relaxed_ordering: false, ..self.adapters.first.memory };
-        self.expose_as(buffer, ordered)
+        self.expose_as(buffer.owned(), ordered)
     }
 
     fn longest_polled_write(&self, link: usize) -> usize {

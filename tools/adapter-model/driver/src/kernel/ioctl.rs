@@ -3,18 +3,22 @@
 //! `<rdma/ib_user_ioctl_cmds.h>` and `<rdma/mlx5_user_ioctl_cmds.h>`.
 
 use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
 use std::slice;
 
 use super::abi::{IoctlAttribute, IoctlHeader};
-use super::{Context, Reply, device};
+use super::{Context, Reply, device, memory};
+use crate::dma::Span;
 use crate::events;
 use crate::process::{Errno, INVALID};
+use crate::region::Region;
 use crate::syscalls::File;
 
 // Each is an object and a method.
 const GET_CONTEXT: (u16, u16) = (0, 3);
 const QUERY_GID_TABLE: (u16, u16) = (0, 5);
 const QUERY_GID_ENTRY: (u16, u16) = (0, 6);
+const REGISTER_DMA_BUF: (u16, u16) = (7, 4);
 const OPEN_ASYNC_EVENTS: (u16, u16) = (0x10, 0);
 const FIRMWARE_COMMAND: (u16, u16) = (0x1000, 0x1000);
 const FIRMWARE_QUERY: (u16, u16) = (0x1001, 0x1003);
@@ -81,6 +85,21 @@ pub unsafe fn ioctl(context: u32, command: *mut c_void) -> Result<(), Errno> {
                 }
                 reply.set_all(&table);
                 attributes.reply(count)?.set(table.len() as u64);
+            }
+            REGISTER_DMA_BUF if device.dma_buf => {
+                let mut value = |id| attributes.get(id).map(|attribute| attribute.data);
+                let (domain, memory) =
+                    (value(1)? as u32, Span { address: value(2)?, length: value(3)? });
+                let (iova, file, access) = (value(4)?, value(5)? as i32, value(6)? as u32);
+                if file < 0 {
+                    return Err(Errno(libc::EBADF));
+                }
+                let region = Region { domain, memory, iova, access, gpu_wire: None };
+                let [handle, local_key, remote_key] =
+                    memory::register_dma_buf(region, BorrowedFd::borrow_raw(file))?;
+                attributes.get(0)?.data = handle.into();
+                attributes.reply(7)?.set(local_key);
+                attributes.reply(8)?.set(remote_key);
             }
             FIRMWARE_COMMAND if device.writes_in_order => {
                 attributes.reply(0x1001)?.set(only_bit(DEVICE_IN_ORDER_BIT))

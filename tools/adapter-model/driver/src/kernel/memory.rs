@@ -1,5 +1,6 @@
 //! Protection domains, memory regions and address handles.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 
 use fabbench_model_spec::{Kind, Rule};
@@ -11,6 +12,7 @@ use super::Context;
 use super::abi::{AddressReply, CreateAddress, RegisterMemory};
 use crate::adapter::{Owner, adapter, release};
 use crate::dma::Span;
+use crate::gpu;
 use crate::process::{Errno, INVALID, UNSUPPORTED, broke, process, record, require};
 use crate::region::{REMOTE_KEY_BIT, Region};
 use crate::request::Destination;
@@ -23,7 +25,7 @@ pub fn create_domain() -> Result<u32, Errno> {
     Ok(id)
 }
 
-fn check_region(Span { address, length }: Span, access: u32) -> Result<(), Errno> {
+fn check_access(length: u64, access: u32) -> Result<(), Errno> {
     let has = |rights: Access| access & rights.0 != 0;
     let remote_write = has(Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_ATOMIC);
     let consistent = has(Access::IBV_ACCESS_LOCAL_WRITE) || !remote_write;
@@ -37,6 +39,10 @@ fn check_region(Span { address, length }: Span, access: u32) -> Result<(), Errno
     if has(Access::IBV_ACCESS_ON_DEMAND | Access::IBV_ACCESS_ZERO_BASED) {
         return Err(UNSUPPORTED);
     }
+    Ok(())
+}
+
+fn check_host_memory(Span { address, length }: Span) -> Result<(), Errno> {
     let into_page = address % rustix::param::page_size() as u64;
     let start = ptr::with_exposed_provenance_mut((address - into_page) as usize);
     // SAFETY: an asynchronous msync changes nothing; it only fails where nothing is mapped.
@@ -52,29 +58,57 @@ fn check_region(Span { address, length }: Span, access: u32) -> Result<(), Errno
     if process().host.honours_memlock && over_limit() {
         return Err(Errno(libc::ENOMEM));
     }
+    Ok(())
+}
+
+/// Gives the handle, the local key and the remote key.
+fn create_region(region: Region) -> Result<[u32; 3], Errno> {
+    let (has, length) = (|rights: Access| region.access & rights.0 != 0, region.memory.length);
+    let remote_write = has(Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_ATOMIC);
     let relaxed_ordering = has(Access::IBV_ACCESS_RELAXED_ORDERING);
     record(Kind::Registered { relaxed_ordering, remote_write }, length);
     if remote_write || has(Access::IBV_ACCESS_REMOTE_READ) {
         record(Kind::Exposed, length);
     }
-    Ok(())
+    let id = Shared::create(region, 0)?.id;
+    adapter().adopt(id, Owner::NoEvents, vec![region.domain]);
+    Ok([id, id, id | REMOTE_KEY_BIT])
 }
 
-/// Gives the handle, the local key and the remote key.
 pub fn register(asked: &RegisterMemory) -> Result<[u32; 3], Errno> {
     let (memory, access) =
         (Span { address: asked.start, length: asked.length }, asked.access_flags);
-    check_region(memory, access)?;
-    let id =
-        Shared::create(Region { domain: asked.pd_handle, memory, iova: asked.hca_va, access }, 0)?
-            .id;
-    adapter().adopt(id, Owner::NoEvents, vec![asked.pd_handle]);
-    Ok([id, id, id | REMOTE_KEY_BIT])
+    check_access(memory.length, access)?;
+    let region =
+        Region { domain: asked.pd_handle, memory, iova: asked.hca_va, access, gpu_wire: None };
+    match gpu::pages(memory) {
+        None => check_host_memory(memory).and_then(|()| create_region(region)),
+        Some(file) if process().host.peer_memory => on_gpu(region, file.as_fd(), 0, false),
+        Some(_) => Err(Errno(libc::EFAULT)),
+    }
+}
+
+/// In `region`, the memory's address is its offset in `file`.
+pub fn register_dma_buf(region: Region, file: BorrowedFd) -> Result<[u32; 3], Errno> {
+    let Span { address: offset, length } = region.memory;
+    check_access(length, region.access)?;
+    let agree = (offset ^ region.iova).is_multiple_of(rustix::param::page_size() as u64);
+    require!(agree, AttributeValue, INVALID, "a dma-buf's offset and iova differ within a page");
+    on_gpu(region, file, offset, true)
+}
+
+fn on_gpu(region: Region, file: BorrowedFd, offset: u64, dma_buf: bool) -> Result<[u32; 3], Errno> {
+    let (memory, wire) = gpu::map(file, offset, region.memory.length)?;
+    record(Kind::RegisteredOnGpu { dma_buf }, memory.length);
+    create_region(Region { memory, gpu_wire: Some(wire), ..region })
 }
 
 pub fn deregister(id: u32) -> Result<(), Errno> {
     let _locked = release(id, "a memory region")?;
-    Shared::<Region>::find(id).inspect(|region| region.retire());
+    if let Some(region) = Shared::<Region>::find(id) {
+        region.retire();
+        gpu::unmap(region.get().memory);
+    }
     Ok(())
 }
 

@@ -74,8 +74,10 @@ fn add_receive_queue(
     count: u32,
     ring: ReceiveRing,
 ) -> Result<u32, Errno> {
-    let shared =
-        Shared::create(Receives { context: context.id, domain, limit: 0 }, count as usize)?;
+    let shared = Shared::create(
+        Receives { context: context.id, domain, limit: 0, gpu_wire: None },
+        count as usize,
+    )?;
     let id = shared.id;
     adapter().receive_queues.insert(id, ReceiveQueue { shared, ring });
     Ok(id)
