@@ -63,6 +63,7 @@ impl State {
                 *self = Self::default();
                 Reply::FinishMpi(mpi::finish()?.into())
             }
+            Request::ListGpus(driver) => Reply::ListGpus(driver.0.list()?.into()),
             Request::ReadCounters(at) => {
                 Reply::ReadCounters(Counters::read(&default_root(), &at.device, at.port).into())
             }

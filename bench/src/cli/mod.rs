@@ -1,10 +1,12 @@
 //! The arguments that measuring commands share.
 
+mod memory;
 mod mpirun;
 mod per_host;
 mod sizes;
 mod verbs;
 
+pub use memory::Memory;
 pub use per_host::{Cpus, PerHost};
 pub use sizes::{Sizes, parse_size};
 pub use verbs::{Verbs as VerbsArgs, parse_pkey};
@@ -37,6 +39,9 @@ pub struct JobArgs {
     /// Adapter, a list such as mlx5_[0-7] or ^mlx5_2, or an interface for tcp; per host as a=mlx5_0,b=mlx5_1:2
     #[arg(long, value_name = "NAME[:PORT]")]
     pub device: Vec<PerHost<Device>>,
+    /// Where messages are: host, cuda or cuda:N; per host as a=cuda,b=host [default: host; accept tests both]
+    #[arg(long, value_name = "KIND")]
+    pub memory: Vec<PerHost<Memory>>,
     /// CPUs for each host's ranks, such as 2,4-7; per host as a=2,b=6 [default: near the adapter]
     #[arg(long, value_name = "LIST")]
     pub cpu: Vec<PerHost<Cpus>>,
@@ -99,8 +104,14 @@ impl JobArgs {
 
     fn check_hosts(&self, hosts: &[&str]) -> Result<(), Failure> {
         PerHost::check_among(&self.device, "--device", hosts)?;
+        PerHost::check_among(&self.memory, "--memory", hosts)?;
         PerHost::check_among(&self.cpu, "--cpu", hosts)?;
         PerHost::check_among(&self.verbs.gid_index, "--gid-index", hosts)
+    }
+
+    /// Whether `--memory` names a GPU for any host.
+    pub fn names_gpu(&self) -> bool {
+        PerHost::values(&self.memory).any(|memory| memory.api().is_some())
     }
 
     pub fn transport_options(&self) -> Options {
@@ -109,6 +120,7 @@ impl JobArgs {
             provider: self.provider.clone(),
             refuse_sockets: false,
             needs_adapter: false,
+            gpu_memory: self.names_gpu(),
             batch: self.batch,
             names_mpi_library: self.mpi_library.is_some(),
             verbs: self.verbs.any_given().then(|| self.verbs.config()),

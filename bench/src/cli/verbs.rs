@@ -1,6 +1,7 @@
 //! The options of the `rc` and `ud` transports. The short help leaves them out.
 
 use super::PerHost;
+use fabbench_fabric::gpu::GpuRegistration;
 use fabbench_fabric::verbs::Config;
 
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
@@ -66,6 +67,9 @@ pub struct Verbs {
     /// Post through ibv_post_send even on ConnectX and soft-RoCE, where ibv_wr_* is used
     #[arg(long, hide_short_help = true)]
     classic_posting: bool,
+    /// How GPU memory is registered: dma-buf or peer-memory [default: the first that works]
+    #[arg(long, value_name = "WAY", value_parser = parse_registration, hide_short_help = true)]
+    pub gpu_registration: Option<GpuRegistration>,
 }
 
 impl Verbs {
@@ -95,8 +99,17 @@ impl Verbs {
             relaxed_ordering: self.relaxed_ordering,
             strict_ordering: self.no_relaxed_ordering,
             classic_posting: self.classic_posting,
+            gpu_registration: self.gpu_registration,
             ..Config::default()
         }
+    }
+}
+
+fn parse_registration(text: &str) -> Result<GpuRegistration, &'static str> {
+    match &*text.to_lowercase().replace(['-', '_'], "") {
+        "dmabuf" => Ok(GpuRegistration::DmaBuf),
+        "peermemory" | "peermem" => Ok(GpuRegistration::PeerMemory),
+        _ => Err("expected dma-buf or peer-memory"),
     }
 }
 

@@ -31,6 +31,10 @@ pub fn run(Args { job: args }: &Args) -> Result<Status, Failure> {
             "selftest runs between two ranks, not {ranks}. Name two hosts, or give --ranks 2"
         ),
     )?;
+    refuse_if(
+        args.names_gpu(),
+        "selftest checks host memory; to verify a GPU's, use p2p --memory",
+    )?;
     args.check(&placement)?;
     let mut job = Job::start(args, &placement, "selftest", Purpose::default())?;
     job.pin(&RANKS, false)?;

@@ -34,7 +34,7 @@ impl Job {
         // Containers on one kernel each have a limit, but share its memory.
         let kernel = |rank: usize| &self.launcher.ranks()[rank].identity.boot_id;
         let (mut on_hosts, mut on_kernels) = (BTreeMap::new(), HashMap::new());
-        for (rank, bytes) in needs {
+        for (rank, bytes) in needs.into_iter().filter(|(rank, _)| self.gpu(*rank).is_none()) {
             let on_kernel: &mut u64 = on_kernels.entry(kernel(rank)).or_default();
             for total in [on_hosts.entry(self.ranks[rank].host).or_default(), on_kernel] {
                 *total = total.saturating_add(bytes);

@@ -1,6 +1,7 @@
 //! A job's ranks, surveyed and ready to connect: their hosts, their transport and their CPUs.
 
 mod affinity;
+mod gpus;
 mod memory;
 mod mpi;
 mod preflight;
@@ -40,6 +41,7 @@ struct RankState {
     device: Option<Device>,
     /// Which of its host's best ports it prefers, if the host's ranks spread over them.
     rail: Option<usize>,
+    gpus: gpus::RankGpus,
     /// What it said when it last connected.
     connected: Option<Connected>,
     /// In the current test.
@@ -94,7 +96,7 @@ impl Job {
         let refuse_sockets = purpose.tests_fabric || transport == TransportName::Auto;
         let options = Options {
             refuse_sockets,
-            needs_adapter: purpose.tests_fabric,
+            needs_adapter: purpose.tests_fabric || args.names_gpu(),
             ..args.transport_options()
         };
         if transport == TransportName::Auto {
@@ -111,7 +113,9 @@ impl Job {
             transport = choice.transport;
             notes.push(choice.reason);
         }
-        options.check(transport)?;
+        // A missing driver is the first thing to tell, so the transport's own lack comes later.
+        let gpu_memory = options.gpu_memory && transport.capabilities().gpu_memory;
+        Options { gpu_memory, ..options.clone() }.check(transport)?;
         refuse_if(
             purpose.tests_fabric && transport.capabilities().needs_mpi,
             "accept tests the fabric itself, and not an MPI. Name another --transport",
@@ -134,6 +138,7 @@ impl Job {
             job.start_mpi()?;
         }
         job.spread_over_rails();
+        job.place_on_gpus(on_fault)?;
         Ok(job)
     }
 
@@ -180,7 +185,7 @@ impl Job {
         let mut config =
             self.config.for_rank(self.label(rank), self.named_device(rank), gid_index, needs);
         config.verbs_mut().into_iter().for_each(|verbs| verbs.rail = self.ranks[rank].rail);
-        config
+        config.on_gpu(self.gpu(rank))
     }
 
     fn named_device(&self, rank: usize) -> Option<&Device> {
@@ -206,7 +211,10 @@ impl Job {
     }
 
     pub fn note_connected(&mut self, replies: Vec<(usize, Connected)>) {
-        replies.into_iter().for_each(|(rank, reply)| self.ranks[rank].connected = Some(reply));
+        for (rank, reply) in replies {
+            self.ranks[rank].connected = Some(reply);
+            self.record_gpu_distance(rank);
+        }
     }
 
     /// Gives a CPU to each of the ranks that will work at once. With `read_counters`, one connected

@@ -131,7 +131,7 @@ impl Job {
     }
 
     pub fn warnings(&self, ranks: &[usize]) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.gpu_warning(ranks));
         if let [first, _, ..] = *ranks
             && ranks.iter().all(|&rank| self.share_a_host(rank, first))
         {

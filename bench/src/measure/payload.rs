@@ -1,10 +1,12 @@
 //! Message contents that the receiver can work out for itself.
 
-use fabbench_fabric::{Error, ErrorKind, Exposed, Result};
+use fabbench_fabric::{Error, ErrorKind, Exposed, Lent, MemoryKind, Result};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 const CHUNK: usize = 8 << 10;
+/// Each copy to or from a GPU costs microseconds, so it takes this much.
+const GPU_CHUNK: usize = 1 << 20;
 /// With `--touch`, one byte in this many is written and read.
 const TOUCH_STEP: usize = 64;
 
@@ -32,6 +34,53 @@ pub struct Payload {
 pub enum Area<'a> {
     Own(&'a mut [u8]),
     Exposed(&'a Exposed),
+    Gpu(&'a mut Lent),
+}
+
+impl<'a> Area<'a> {
+    /// A buffer that has no post in flight.
+    #[inline]
+    pub fn of(buffer: &'a mut Lent) -> Result<Self> {
+        match buffer.kind() {
+            MemoryKind::Gpu => Ok(Self::Gpu(buffer)),
+            _ => buffer.borrow_back().map(Self::Own),
+        }
+    }
+
+    /// The eight bytes at `offset`, as an atomic leaves them.
+    #[inline]
+    pub fn word_at(&self, offset: usize) -> Result<u64> {
+        let mut word = [0; 8];
+        self.copy_out(offset, &mut word).map(|()| u64::from_ne_bytes(word))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        match self {
+            Self::Own(_) => false,
+            Self::Exposed(exposed) => exposed.kind() == MemoryKind::Gpu,
+            Self::Gpu(_) => true,
+        }
+    }
+
+    #[inline]
+    fn copy_in(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        match self {
+            Self::Own(own) => own[offset..][..from.len()].copy_from_slice(from),
+            Self::Exposed(exposed) => exposed.copy_in(offset, from)?,
+            Self::Gpu(buffer) => buffer.copy_in(offset, from)?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Own(own) => into.copy_from_slice(&own[offset..][..into.len()]),
+            Self::Exposed(exposed) => exposed.copy_out(offset, into)?,
+            Self::Gpu(buffer) => buffer.copy_out(offset, into)?,
+        }
+        Ok(())
+    }
 }
 
 impl Payload {
@@ -63,33 +112,69 @@ impl Payload {
     }
 
     pub fn fill(self, area: &mut Area, range: Range<usize>) -> Result<()> {
-        self.in_chunks(range, |offset, bytes| match area {
-            Area::Own(own) => {
-                own[offset..][..bytes.len()].copy_from_slice(bytes);
+        if area.is_on_gpu() {
+            return self.fill_gpu(area, range);
+        }
+        self.in_chunks(range, |offset, bytes| area.copy_in(offset, bytes))
+    }
+
+    #[inline(never)]
+    fn fill_gpu(self, area: &mut Area, range: Range<usize>) -> Result<()> {
+        let mut copy = Vec::new();
+        gpu_chunks(range).try_for_each(|part| {
+            copy.clear();
+            self.in_chunks(part.clone(), |_, bytes| {
+                copy.extend_from_slice(bytes);
                 Ok(())
-            }
-            Area::Exposed(exposed) => exposed.copy_in(offset, bytes),
+            })?;
+            area.copy_in(part.start, &copy)
         })
     }
 
     /// Fails unless `range`, which is one message, holds this payload.
     pub fn check(self, area: &Area, range: Range<usize>) -> Result<()> {
+        if area.is_on_gpu() {
+            return self.check_gpu(area, range);
+        }
         self.in_chunks(range.clone(), |offset, expected| {
             let mut copy;
             let found = match area {
                 Area::Own(own) => &own[offset..][..expected.len()],
-                Area::Exposed(exposed) => {
+                _ => {
                     copy = [0; CHUNK];
-                    exposed.copy_out(offset, &mut copy[..expected.len()])?;
+                    area.copy_out(offset, &mut copy[..expected.len()])?;
                     &copy[..expected.len()]
                 }
             };
-            if found == expected {
-                Ok(())
-            } else {
-                Err(self.mismatch(&range, offset, found, expected))
-            }
+            self.compare(&range, offset, found, expected)
         })
+    }
+
+    #[inline(never)]
+    fn check_gpu(self, area: &Area, range: Range<usize>) -> Result<()> {
+        let mut copy = vec![0; range.len().min(GPU_CHUNK)];
+        gpu_chunks(range.clone()).try_for_each(|part| {
+            area.copy_out(part.start, &mut copy[..part.len()])?;
+            self.in_chunks(part.clone(), |offset, expected| {
+                let found = &copy[offset - part.start..][..expected.len()];
+                self.compare(&range, offset, found, expected)
+            })
+        })
+    }
+
+    #[inline]
+    fn compare(
+        self,
+        message: &Range<usize>,
+        offset: usize,
+        found: &[u8],
+        expected: &[u8],
+    ) -> Result<()> {
+        if found == expected {
+            Ok(())
+        } else {
+            Err(self.mismatch(message, offset, found, expected))
+        }
     }
 
     fn in_chunks(
@@ -135,6 +220,11 @@ impl Payload {
         };
         verification_failed(what)
     }
+}
+
+fn gpu_chunks(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range.step_by(GPU_CHUNK).map(move |start| start..end.min(start + GPU_CHUNK))
 }
 
 /// Writes one byte in `TOUCH_STEP` of a message. Whole lines come apart, so that the loop unrolls.

@@ -10,6 +10,7 @@ pub mod probe;
 use crate::measure::meter::Costs;
 use crate::measure::timer::ClockFacts;
 use crate::transport::Config;
+use fabbench_fabric::gpu::{Api, GpuInfo};
 use fabbench_fabric::psm2::Environment;
 use fabbench_fabric::{Description, ErrorKind, conformance};
 use fabbench_inventory::{Counters, Inventory};
@@ -59,6 +60,7 @@ requests! {
     Survey(TakeSurvey) -> Survey;
     StartMpi(StartMpi) -> ();
     FinishMpi(FinishMpi) -> ();
+    ListGpus(ListGpus) -> Vec<GpuInfo>;
     ReadCounters(ReadCounters) -> Counters;
     Examine(probe::Examine) -> fabbench_doctor::Host;
     Reach(probe::Reach) -> Vec<(usize, probe::EndResult)>;
@@ -147,6 +149,10 @@ pub struct Survey {
     /// What a batch job or a container allows.
     pub memory_limit: Option<u64>,
 }
+
+/// Loads a GPU driver.
+#[derive(Serialize, Deserialize)]
+pub struct ListGpus(pub Api);
 
 #[derive(Serialize, Deserialize)]
 pub struct StartMpi {

@@ -4,6 +4,7 @@ use super::{Device, Options, TransportName};
 use crate::exit::Failure;
 use fabbench_doctor::ProbePort;
 use fabbench_fabric::collective::Executor;
+use fabbench_fabric::gpu::GpuId;
 use fabbench_fabric::psm2::{Devices, Environment};
 use fabbench_fabric::{
     Datagram, Error, ErrorKind, Messaging, Result, Rma, mpi, ofi, psm2, shm, tcp, verbs,
@@ -143,6 +144,15 @@ impl Config {
             }
         }
         own
+    }
+
+    /// Puts the rank's messages on a GPU. The table says which transports allow that.
+    pub fn on_gpu(mut self, gpu: Option<GpuId>) -> Self {
+        match &mut self {
+            Self::Rc(config) => config.gpu = gpu,
+            _ => assert!(gpu.is_none(), "the job has checked the transport"),
+        }
+        self
     }
 
     /// The settings of one end of `doctor`'s transfer.

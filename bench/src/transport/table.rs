@@ -52,6 +52,8 @@ pub struct Capabilities {
     pub own_collectives: bool,
     /// MPI's launcher must start the ranks, and they must start and end MPI together.
     pub needs_mpi: bool,
+    /// Its messages may be on a GPU.
+    pub gpu_memory: bool,
 }
 
 impl TransportName {
@@ -65,8 +67,13 @@ impl TransportName {
             ..none
         };
         match self {
-            Self::Auto => Capabilities { one_sided: true, ..none },
-            Self::Rc => Capabilities { one_sided: true, needs_posted_receives: true, ..verbs },
+            Self::Auto => Capabilities { one_sided: true, gpu_memory: true, ..none },
+            Self::Rc => Capabilities {
+                one_sided: true,
+                needs_posted_receives: true,
+                gpu_memory: true,
+                ..verbs
+            },
             Self::Ud => Capabilities { datagrams: true, ..verbs },
             Self::Psm2 => Capabilities { interface: Some(Interface::Psm2), ..none },
             Self::Ofi => {
@@ -111,6 +118,8 @@ pub struct Options {
     pub refuse_sockets: bool,
     /// Whether `auto` takes an adapter even for ranks on one host.
     pub needs_adapter: bool,
+    /// Whether `--memory` names a GPU.
+    pub gpu_memory: bool,
     pub batch: Option<usize>,
     pub names_mpi_library: bool,
     /// Present if any verbs option was given.
@@ -136,11 +145,15 @@ impl Options {
             let config = self.verbs_config();
             let checked = if can.datagrams { config.check_for_datagrams() } else { config.check() };
             checked.map_err(Failure::bad_input)?;
+            if self.gpu_memory {
+                config.check_for_gpu().map_err(Failure::bad_input)?;
+            }
         }
         let names_port = self.devices.iter().any(|device| device.port.is_some());
         let names_other = self.devices.iter().any(|device| device.hfi_unit().is_none());
         let ignored = [
             (self.verbs.is_some() && !on_verbs, "a verbs option"),
+            (self.gpu_memory && !can.gpu_memory, "GPU memory"),
             (self.provider.is_some() && !transport.uses(Interface::Ofi), "--provider"),
             (self.batch > Some(1) && !can.batches, "--batch above 1"),
             (!self.devices.is_empty() && (can.shared_memory || can.needs_mpi), "--device"),

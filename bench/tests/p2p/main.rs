@@ -4,6 +4,7 @@
 pub mod support;
 
 mod arguments;
+mod gpu;
 mod intervals;
 mod kubernetes;
 mod model;

@@ -16,7 +16,7 @@ use crate::output::Output;
 use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Setup, Step};
 use crate::transport::Needs;
 use fabbench_fabric::verbs;
-use fabbench_results::{Condition, Round, Series, text};
+use fabbench_results::{Condition, Memory, Round, Series, text};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -84,7 +84,10 @@ impl<'a> PairBenchmark<'a> {
         let mut conditions = handling.conditions(job.capabilities().shared_memory);
         conditions.insert_if(self.planned.default_window, Condition::DefaultWindow);
         conditions.extend(self.rate().map(Condition::Paced));
+        let [near, far] = [&leaders, &followers].map(|side| job.memory_kind(side));
+        let (src, dst) = if *op == Op::Read { (far, near) } else { (near, far) };
         Series {
+            memory: Memory { src, dst },
             test: test.name.to_owned(),
             op: name_of(op),
             src: job.labels(&leaders),
@@ -148,7 +151,8 @@ impl<'a> PairBenchmark<'a> {
     fn most_in_flight(&self, job: &Job) -> u64 {
         let each = in_flight::locked_bytes(job.capabilities().datagrams);
         let fitting = self.roles.iter().filter_map(|(rank, role)| {
-            let spare = job.memlock(*rank)?.saturating_sub(self.memory(role) as u64);
+            let locked = if job.gpu(*rank).is_some() { 0 } else { self.memory(role) };
+            let spare = job.memlock(*rank)?.saturating_sub(locked as u64);
             Some(spare / each)
         });
         let on_adapter = job.max_in_flight(&self.ranks()).is_some();
@@ -268,6 +272,7 @@ impl Benchmark for PairBenchmark<'_> {
     }
 
     fn prepare(&mut self, job: &mut Job, output: &mut Output) -> Result<(), Failure> {
+        [true, false].iter().try_for_each(|&leads| job.check_memory_kind(&self.side(leads)))?;
         job.check_memory(self.roles.iter().map(|(rank, role)| (*rank, self.memory(role) as u64)))?;
         let leaders = self.roles.iter().filter(|(_, role)| role.leads && job.hosts.len() > 1);
         let mut pairs = leaders.map(|(rank, role)| (*rank, role.partners[0]));

@@ -95,6 +95,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
 
 fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
     let placement = args.job.hosts.resolve(DefaultRanks::EverySlot)?;
+    crate::exit::refuse_if(args.job.names_gpu(), "coll reduces with the CPU; leave out --memory")?;
     args.job.check(&placement)?;
     output.check(&placement)?;
     let plan = Plan::new(args, placement.size())?;

@@ -48,6 +48,7 @@ impl Plan {
             args.touch && handling.verify == Verify::All,
             "--verify all already touches every byte; leave out --touch",
         )?;
+        check_gpu_memory(args, &tests)?;
         Ok(Self {
             tests,
             rounds: args.measure.rounds,
@@ -66,6 +67,29 @@ impl Plan {
     pub fn least_ranks(&self) -> usize {
         self.tests.iter().map(|planned| planned.test.least_ranks()).max().unwrap_or(2)
     }
+}
+
+/// Refuses whatever needs the CPU to reach the messages.
+fn check_gpu_memory(args: &Args, tests: &[Planned]) -> Result<(), Failure> {
+    if !args.job.names_gpu() {
+        let has_way = args.job.verbs.gpu_registration.is_some();
+        return refuse_if(has_way, "--gpu-registration applies only to --memory cuda");
+    }
+    let exchange = tests.iter().map(|planned| planned.test).find(|test| test.pattern().is_some());
+    let needs_cpu = [
+        (args.touch, "--touch"),
+        (args.measure.verify == Verify::All, "--verify all"),
+        (args.cold_cache.is_some(), "--cold-cache"),
+        (exchange.is_some(), exchange.map_or("", |test| test.name)),
+    ];
+    needs_cpu.into_iter().try_for_each(|(given, what)| {
+        refuse_if(
+            given,
+            format_args!(
+                "{what} needs messages that the CPU can reach; leave it out, or pass --memory host"
+            ),
+        )
+    })
 }
 
 impl Planned {

@@ -6,7 +6,7 @@ use crate::catalog::Op;
 use crate::measure::payload::Verify;
 use crate::measure::payload::{Area, Payload, read_touched, verification_failed, write_touched};
 use crate::protocol::pair::{Handling, Step};
-use fabbench_fabric::{Buffer, Burst, Exposed, Lent, Messaging, Remote, Result};
+use fabbench_fabric::{Burst, Exposed, Lent, Messaging, Remote, Result};
 
 /// Buffers that take turns, so that one can be handled while the next is posted. Often just one.
 pub struct Alternating<B>(pub Vec<B>);
@@ -78,7 +78,7 @@ impl PeerBuffers {
     ) -> Result<Self> {
         let mut allocate = |count| {
             (0..count)
-                .map(|_| transport.allocate(capacity).map(Buffer::lend))
+                .map(|_| transport.allocate_payload(capacity))
                 .collect::<Result<_>>()
                 .map(Alternating)
         };
@@ -108,10 +108,10 @@ impl PeerBuffers {
             } else {
                 contents.own.generation(turn as u64 % generations)
             };
-            payload.fill(&mut Area::Own(outgoing.borrow_back()?), extent.clone())?;
+            payload.fill(&mut Area::of(outgoing)?, extent.clone())?;
         }
         for incoming in &mut self.receive_buffers.0 {
-            poison.fill(&mut Area::Own(incoming.borrow_back()?), extent.clone())?;
+            poison.fill(&mut Area::of(incoming)?, extent.clone())?;
         }
         self.exposed.0.iter().try_for_each(|exposed| match contents.op {
             op if op.is_atomic() => contents
@@ -182,7 +182,7 @@ impl PeerBuffers {
 
     fn check_delivered(&mut self, contents: &Contents, index: u64, payload: Payload) -> Result<()> {
         let area = match (self.receive_buffers.0.is_empty(), self.exposed.0.is_empty()) {
-            (false, _) => Area::Own(self.receive_buffers.get_mut(index).borrow_back()?),
+            (false, _) => Area::of(self.receive_buffers.get_mut(index))?,
             (_, false) => Area::Exposed(self.exposed.get(index)),
             _ => return Ok(()),
         };
@@ -191,10 +191,9 @@ impl PeerBuffers {
 
     /// Checks what this rank's own reads or atomics of window `index` brought back.
     pub fn check_fetched(&mut self, contents: &Contents, index: u64) -> Result<()> {
-        let bytes = self.send_buffers.get_mut(index).borrow_back()?;
+        let area = Area::of(self.send_buffers.get_mut(index))?;
         let mut messages = contents.layout.messages(index);
         if contents.op == Op::Read {
-            let area = Area::Own(bytes);
             return messages.try_for_each(|message| contents.partners.check(&area, message));
         }
         // Several queue pairs can reorder what is in flight together, and nothing else.
@@ -203,7 +202,7 @@ impl PeerBuffers {
         let span = contents.counter(index + overlap + 1).wrapping_sub(first);
         let (mut sum, mut count) = (0, 0);
         for message in messages {
-            let value = bytes[message].first_chunk().map_or(0, |word| u64::from_ne_bytes(*word));
+            let value = area.word_at(message.start)?;
             if value.wrapping_sub(first) >= span {
                 return Err(verification_failed(format_args!(
                     "an atomic returned {value:#x}, not one of the {span} values from {first:#x}"

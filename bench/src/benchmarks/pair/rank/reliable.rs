@@ -123,15 +123,15 @@ impl Reliable {
         let may_poll = *op == Op::Write
             && role.pattern.is_ping_pong()
             && !handling.touches_data()
-            && handling.cold_bytes == 0;
+            && handling.cold_bytes == 0
+            && context.transport.gpu().is_none();
         let longest = if may_poll { context.transport.longest_polled_write(0) } else { 0 };
         self.build(context, step, 1 + usize::from(longest > 0))?;
         let remotes =
             |own: &Alternating<Exposed>| Vec::from_iter(own.0.iter().map(Exposed::remote));
         for buffers in &mut self.partners {
             for _ in 0..role.buffers(*op, *handling).1 {
-                let buffer = context.transport.allocate_unregistered(step.capacity)?;
-                buffers.exposed.0.push(context.transport.expose(buffer)?);
+                buffers.exposed.0.push(context.transport.expose_payload(step.capacity)?);
             }
             if longest > 0 {
                 let buffer = context.transport.allocate_unregistered(step.capacity.min(longest))?;
