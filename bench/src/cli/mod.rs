@@ -145,6 +145,8 @@ impl JobArgs {
         Requirements {
             gid_index: PerHost::get(&self.verbs.gid_index, host).copied(),
             pkey: self.verbs.config().pkey,
+            // The job's own connections try the GPUs that it uses.
+            gpu_memory: Some(false),
             ..transport.requirements(device.filter(|_| !transport.capabilities().own_device_names))
         }
     }

@@ -3,6 +3,7 @@
 #[path = "../support/wiring.rs"]
 pub mod cabling;
 mod command;
+mod gpu;
 mod lab;
 mod libraries;
 mod model;

@@ -91,6 +91,8 @@ pub struct Requirements {
     pub gid_index: Option<u8>,
     /// The partition that hosts must be in.
     pub pkey: Option<u16>,
+    /// Whether GPU memory must work, or is left unchecked. By default it is checked where there are GPUs.
+    pub gpu_memory: Option<bool>,
 }
 
 impl Requirements {

@@ -57,6 +57,13 @@ pub enum Probe {
     AllProviders,
     /// Sends data through a port and back.
     Loopback(ProbePort),
+    /// Registers a GPU's memory with an adapter.
+    GpuMemory {
+        /// The GPU's PCI address.
+        gpu: String,
+        /// The adapter's name.
+        device: String,
+    },
 }
 
 impl Probe {
@@ -75,6 +82,7 @@ impl Probe {
                 .map(|&interface| ProbePort::new(inventory, &port, interface, requirements));
             probes.extend(transfers.map(Self::Loopback));
         }
+        probes.extend(crate::host::gpu::probes(inventory, requirements));
         probes
     }
 
@@ -106,6 +114,8 @@ pub struct ProbeError {
     pub message: String,
     /// The first message size that failed, if the connection itself was made.
     pub failed_bytes: Option<usize>,
+    /// The next step, if the library knows one.
+    pub remedy: Option<String>,
     /// As [`ProbeOutput::reached`], if all ports were tried before the failure.
     pub reached: Option<Vec<[(String, u8); 2]>>,
 }

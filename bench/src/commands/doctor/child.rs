@@ -60,9 +60,12 @@ fn spawn(task: &Task, mail: Option<UnixStream>, output: &File) -> io::Result<Chi
 
 /// Waits for the child, and returns its status (`None` if it had to be ended) and how long it slept.
 fn watch(child: &mut Child, task: &Task) -> io::Result<(Option<ExitStatus>, Duration)> {
-    // The end of a transfer sleeps, rightly, while it waits for the other.
-    let most_sleep =
-        if matches!(task.probe, Probe::Loopback(_)) { task.timeout } else { MOST_SLEEP };
+    // The end of a transfer sleeps, rightly, while it waits for the other. So does a GPU's driver.
+    let most_sleep = if matches!(task.probe, Probe::Loopback(_) | Probe::GpuMemory { .. }) {
+        task.timeout
+    } else {
+        MOST_SLEEP
+    };
     let (started, mut asleep) = (Instant::now(), Duration::ZERO);
     while started.elapsed() < task.timeout && asleep < most_sleep {
         let polled = Instant::now();

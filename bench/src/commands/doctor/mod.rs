@@ -6,13 +6,14 @@
 mod against;
 mod child;
 mod examine;
+mod gpu;
 pub mod probe;
 pub mod rank;
 mod transfer;
 
 pub use examine::examine;
 
-use crate::cli::{PerHost, parse_pkey, parse_time};
+use crate::cli::{Memory, PerHost, parse_pkey, parse_time};
 use crate::control::{Launcher, OnFault};
 use crate::exit::{Failure, Status, print};
 use crate::protocol::probe::Examine;
@@ -52,6 +53,9 @@ pub struct Args {
     /// The adapter that must work; per host as a=mlx5_0,b=mlx5_1:2 [default: any]
     #[arg(long, value_name = "NAME[:PORT]")]
     device: Vec<PerHost<Device>>,
+    /// With cuda, GPU memory must work; with host, GPUs are not checked [default: check any GPUs]
+    #[arg(long, value_name = "KIND")]
+    memory: Vec<PerHost<Memory>>,
     /// The GID index that must work
     #[arg(long, value_name = "N")]
     gid_index: Option<u8>,
@@ -110,6 +114,7 @@ impl Args {
         let placement =
             if job.is_joined() { job } else { one_each.resolve(DefaultRanks::OnePerHost)? };
         PerHost::check(&self.device, "--device", &placement)?;
+        PerHost::check(&self.memory, "--memory", &placement)?;
         let implied = messages.iter().find_map(|message| message.known.interface);
         let request = |host: &str| {
             let asked = self.transport.requirements(PerHost::get(&self.device, host));
@@ -118,6 +123,7 @@ impl Args {
                 interface: asked.interface.or(implied),
                 gid_index: self.gid_index,
                 pkey: self.pkey,
+                gpu_memory: PerHost::get(&self.memory, host).map(|memory| memory.api().is_some()),
                 ..asked
             };
             Examine { root: self.root.clone(), live: self.live, requirements }

@@ -51,13 +51,15 @@ fn answer(task: &str) -> io::Result<()> {
         Probe::Discover(stack) => (discover(*stack), false),
         Probe::AllProviders => (discover(Stack::Libfabric), false),
         Probe::Loopback(port) => transfer::run(port, &task),
+        Probe::GpuMemory { gpu, device } => (super::gpu::register(gpu, device), false),
     };
     let line = format!("\n{ANSWER_MARK}{}\n", serde_json::to_string(&outcome)?);
     io::stdout().write_all(line.as_bytes())
 }
 
 pub(super) fn refusal(error: &Error) -> ProbeError {
-    ProbeError { message: error.cause().to_owned(), ..ProbeError::default() }
+    let remedy = error.remedy().map(str::to_owned);
+    ProbeError { message: error.cause().to_owned(), remedy, ..ProbeError::default() }
 }
 
 /// Does what a program that uses the library does as it starts.

@@ -3,6 +3,7 @@
 
 mod classes;
 mod environment;
+pub(crate) mod gpu;
 mod libraries;
 mod link;
 mod live;
@@ -115,5 +116,6 @@ pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
     checks.libraries();
     checks.environment();
     checks.live();
+    checks.gpus();
     checks.checks
 }

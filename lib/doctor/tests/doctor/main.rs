@@ -2,6 +2,7 @@
 
 mod cluster;
 mod explain;
+mod gpus;
 mod host;
 mod machines;
 mod settings;

@@ -1,5 +1,6 @@
 //! NVIDIA GPUs on the PCI bus, and the way from each to the adapters.
 
+mod obstacles;
 mod pairing;
 mod route;
 
