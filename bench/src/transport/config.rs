@@ -150,6 +150,7 @@ impl Config {
     pub fn on_gpu(mut self, gpu: Option<GpuId>) -> Self {
         match &mut self {
             Self::Rc(config) => config.gpu = gpu,
+            Self::Ofi(config) => config.gpu = gpu,
             _ => assert!(gpu.is_none(), "the job has checked the transport"),
         }
         self

@@ -76,9 +76,12 @@ impl TransportName {
             },
             Self::Ud => Capabilities { datagrams: true, ..verbs },
             Self::Psm2 => Capabilities { interface: Some(Interface::Psm2), ..none },
-            Self::Ofi => {
-                Capabilities { interface: Some(Interface::Ofi), own_device_names: true, ..none }
-            }
+            Self::Ofi => Capabilities {
+                interface: Some(Interface::Ofi),
+                own_device_names: true,
+                gpu_memory: true,
+                ..none
+            },
             Self::Mpi => Capabilities { own_collectives: true, needs_mpi: true, ..none },
             Self::Shm => Capabilities { shared_memory: true, ..none },
             Self::Tcp => {

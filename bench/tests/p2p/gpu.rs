@@ -139,6 +139,18 @@ fn what_a_host_lacks_is_named() {
     }
 }
 
+/// Debian builds its libfabric without CUDA.
+#[test]
+fn a_libfabric_without_cuda_is_named() {
+    fabbench_testkit::require!(has_library("libfabric.so.1"), "libfabric");
+    let mut fabric = Fabric::new();
+    let node = fabric.add(gpu_host("a"));
+    for provider in ["shm", "tcp"] {
+        let mut command = fabbench(&format!("p2p --memory cuda --provider {provider} --sizes 8"));
+        run(command.envs(node.env())).assert_failed(3, &["libfabric", "GPU", "built with CUDA"]);
+    }
+}
+
 #[test]
 fn what_cannot_work_is_refused_by_name() {
     for (arguments, phrase) in [

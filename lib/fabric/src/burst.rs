@@ -129,7 +129,18 @@ impl Backlog {
     /// Queues a burst after checking its bounds, and returns the number of messages ever posted.
     #[inline]
     pub(crate) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
-        burst.check(buffer.host_len())?;
+        self.push_within(buffer, burst, buffer.host_len())
+    }
+
+    /// The same for a transport that can reach `capacity` bytes of the buffer.
+    #[inline]
+    pub(crate) fn push_within(
+        &mut self,
+        buffer: &Lent,
+        burst: Burst,
+        capacity: usize,
+    ) -> Result<u64> {
+        burst.check(capacity)?;
         if burst.count > 0 {
             self.bursts.push_back(Cursor { buffer: buffer.hold(), rest: burst });
             self.posted = self.posted.saturating_add(burst.count);

@@ -241,7 +241,7 @@ pub trait Datagram: Transport {
 }
 
 #[cold]
-fn no_gpu_memory() -> Error {
+pub(crate) fn no_gpu_memory() -> Error {
     Error::new(ErrorKind::Unsupported, "this transport cannot carry GPU memory")
 }
 

@@ -8,6 +8,9 @@ use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
+pub(super) const WITH_CUDA: &str =
+    "Use a libfabric that was built with CUDA, and put libcudart.so in LD_LIBRARY_PATH";
+
 /// What libfabric has on this host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Providers {
@@ -70,6 +73,15 @@ fn ranked_offers(config: &Config) -> Result<Vec<Offer>> {
     if offers.is_empty() {
         let found = summarize(library, library.offers(None, false)?)?;
         return Err(no_match(config, &found, std::env::var("FI_PROVIDER").ok()));
+    }
+    if config.gpu.is_some() {
+        let (found, mut library) = (list(offers.iter().map(Offer::core)), library);
+        library.needs_hmem = true;
+        offers = library.offers(provider.as_deref(), !config.one_host)?;
+        if offers.is_empty() {
+            let cause = format!("libfabric cannot carry GPU memory: FI_HMEM is in none of {found}");
+            return Err(Error::new(ErrorKind::Unavailable, cause).advise(WITH_CUDA));
+        }
     }
     if config.refuse_sockets {
         let found = list(offers.iter().map(Offer::core));

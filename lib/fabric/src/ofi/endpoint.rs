@@ -1,13 +1,14 @@
 //! A reliable datagram endpoint with tagged messages.
 
 use super::Config;
-use super::choose::{choose, socket_interfaces};
+use super::choose::{WITH_CUDA, choose, socket_interfaces};
 use super::completions::Completions;
 use super::info::{Rules, dotted};
 use super::objects::{Domain, Object, call};
 use super::quirks;
+use crate::gpu::Gpu;
 use crate::tagged::{MatchedQueue, Message, Peer, Posted, environment};
-use crate::{Buffer, Description, Error, ErrorKind, Lent, Result};
+use crate::{Buffer, Description, Error, ErrorKind, GpuBuffer, Lent, Result};
 use fabbench_sys::ofi::*;
 use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, c_void};
@@ -36,6 +37,7 @@ pub struct Endpoint {
     capacity: usize,
     name: Vec<u8>,
     peers: Vec<fi_addr_t>,
+    gpu: Option<Gpu>,
 }
 
 /// An endpoint's name, which only the same provider can read.
@@ -102,6 +104,25 @@ impl Endpoint {
         }
     }
 
+    /// Providers offer `FI_HMEM` also where libfabric was built without CUDA.
+    fn try_gpu(&mut self) -> Result<()> {
+        let Some(gpu) = self.gpu.clone() else { return Ok(()) };
+        self.register_gpu(&mut GpuBuffer::new(&gpu, 1)?).map_err(|error| {
+            let (provider, gpu) = (&self.domain.offer.provider, gpu.info());
+            let cause = format!(
+                "libfabric's {provider} cannot register the memory of GPU {gpu}: {}",
+                error.cause()
+            );
+            Error::new(ErrorKind::Unavailable, cause).advise(WITH_CUDA)
+        })
+    }
+
+    /// A registered buffer may be on the GPU. Any other must be where the CPU can copy it.
+    #[inline]
+    fn reach(&self, buffer: &Lent) -> usize {
+        if self.needs_registration() { buffer.len() } else { buffer.host_len() }
+    }
+
     fn needs_registration(&self) -> bool {
         self.rules.mr_mode & FI_MR_LOCAL != 0
     }
@@ -144,13 +165,18 @@ unsafe impl MatchedQueue for Endpoint {
     }
 
     fn open(config: &Config, links: usize, _: Duration) -> Result<Self> {
+        let gpu = config.gpu.map(Gpu::open).transpose()?;
         let offer = choose(config)?;
         let selection = std::env::var(quirks::OPX_SELECT).ok();
         let device =
             quirks::device(offer.core(), &offer.domain, config.domain.as_deref(), selection)?;
         let domain = Domain::open(offer)?;
-        let (library, rules, raw) =
+        let (library, mut rules, raw) =
             (domain.offer.library(), domain.offer.rules(), domain.object.raw());
+        if gpu.is_some() {
+            // Only a descriptor tells the provider where a buffer is, and an inject has none.
+            (rules.inject_size, rules.mr_mode) = (0, rules.mr_mode | FI_MR_LOCAL);
+        }
         let capacity = rules.queue_size.min(CAPACITY).max(links).max(1);
         let completions = Completions::open(&domain, 2 * capacity)?;
         let mut vector =
@@ -166,8 +192,9 @@ unsafe impl MatchedQueue for Endpoint {
             (av, ep)
         };
         let (name, peers) = Default::default();
-        let mut this = Self { ep, av, completions, domain, device, rules, capacity, name, peers };
-        this.start().map(|()| this)
+        let mut this =
+            Self { ep, av, completions, domain, device, rules, capacity, name, peers, gpu };
+        this.start().and_then(|()| this.try_gpu()).map(|()| this)
     }
 
     fn address(&self) -> Address {
@@ -203,7 +230,7 @@ unsafe impl MatchedQueue for Endpoint {
         settings.extend(chosen.map(|(name, value)| (name.into(), value)));
         let sockets = format!("libfabric's {} provider uses sockets, not RDMA.", offer.core());
         let (firmware, mtu) = offer.adapter();
-        Description {
+        let mut description = Description {
             device: Some(format!("{}/{}", offer.core(), self.device)),
             firmware,
             line_rate: offer.line_rate(),
@@ -212,7 +239,9 @@ unsafe impl MatchedQueue for Endpoint {
             settings,
             notes: offer.uses_sockets().then_some(sockets).into_iter().collect(),
             ..Description::default()
-        }
+        };
+        self.gpu.iter().for_each(|gpu| gpu.describe(&"FI_HMEM", &mut description));
+        description
     }
 
     fn capacity(&self) -> usize {
@@ -220,7 +249,20 @@ unsafe impl MatchedQueue for Endpoint {
     }
 
     fn register(&mut self, buffer: &mut Buffer) -> Result<()> {
-        if self.needs_registration() { self.domain.register(buffer, &self.ep) } else { Ok(()) }
+        if self.needs_registration() {
+            self.domain.register(buffer.owned(), &self.ep)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn gpu(&self) -> Option<&Gpu> {
+        self.gpu.as_ref()
+    }
+
+    fn register_gpu(&mut self, buffer: &mut GpuBuffer) -> Result<()> {
+        self.gpu.as_ref().ok_or_else(crate::transport::no_gpu_memory)?;
+        self.domain.register(buffer.owned(), &self.ep)
     }
 
     fn check_message(&self, buffer: &Lent, len: usize) -> Result<()> {
@@ -230,7 +272,8 @@ unsafe impl MatchedQueue for Endpoint {
     #[inline(always)]
     fn send(&mut self, to: Peer, message: Message<'_>) -> Result<Posted> {
         let (ep, peer, tag) = (self.ep.raw(), self.peers[to.0], message.tag.into());
-        let (bytes, len) = (message.address()?.cast(), message.len);
+        let (bytes, len) =
+            (message.address_within(self.reach(message.buffer))?.cast(), message.len);
         let descriptor = self.descriptor(message.buffer, len)?;
         if len <= self.rules.inject_size {
             // SAFETY: the bytes are in bounds, and are not read after the call.
@@ -246,7 +289,8 @@ unsafe impl MatchedQueue for Endpoint {
     #[inline(always)]
     fn recv(&mut self, message: Message<'_>) -> Result<Posted> {
         let (ep, tag) = (self.ep.raw(), message.tag.into());
-        let (bytes, len) = (message.address()?.cast(), message.len);
+        let (bytes, len) =
+            (message.address_within(self.reach(message.buffer))?.cast(), message.len);
         let descriptor = self.descriptor(message.buffer, len)?;
         // SAFETY: the bytes are in bounds, and held until the post completes or the endpoint closes.
         self.completions.start("fi_trecv", &message, true, |context| unsafe {

@@ -19,6 +19,8 @@ const NEWEST: u32 = 1 << 16 | 18;
 pub(super) struct Library {
     pub(super) calls: &'static sys::Ofi,
     version: u32,
+    /// Whether offers must take a device's memory.
+    pub(super) needs_hmem: bool,
 }
 
 /// A list of `fi_info`, freed on drop.
@@ -44,7 +46,7 @@ impl Library {
                 .advise("Install libfabric1 (Debian, Ubuntu) or libfabric (RHEL, Rocky)")
         })?;
         // SAFETY: the call has no preconditions.
-        let this = Self { calls, version: unsafe { (calls.fi_version)() } };
+        let this = Self { calls, version: unsafe { (calls.fi_version)() }, needs_hmem: false };
         if this.version < OLDEST {
             let cause = format!("libfabric {} is too old", this.version());
             return Err(Error::new(ErrorKind::Unsupported, cause)
@@ -116,6 +118,10 @@ impl Library {
             domain.mr_mode =
                 (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT)
                     as c_int;
+            if self.needs_hmem {
+                info.caps |= FI_HMEM;
+                domain.mr_mode |= FI_MR_HMEM as c_int;
+            }
             (*info.fabric_attr).prov_name =
                 provider.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));
         }

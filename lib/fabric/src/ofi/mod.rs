@@ -23,6 +23,7 @@ pub use explain::explain_output;
 pub(crate) use quirks::adapter_of_domain;
 
 use crate::Result;
+use crate::gpu::GpuId;
 use crate::mailbox::new_token;
 use crate::tagged::environment;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,8 @@ pub struct Config {
     pub refuse_sockets: bool,
     /// Keeps jobs apart on Omni-Path's providers. Every rank needs the same one.
     pub job_key: Option<[u8; 16]>,
+    /// The GPU whose memory the endpoint takes, besides the host's. The provider needs `FI_HMEM`.
+    pub gpu: Option<GpuId>,
 }
 
 impl Config {

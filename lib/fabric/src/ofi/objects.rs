@@ -2,8 +2,9 @@
 
 use super::info::{Library, Offer};
 use super::quirks;
-use crate::memory::Registration;
-use crate::{Buffer, Error, ErrorKind, Result};
+use crate::gpu::{Api, GpuId};
+use crate::memory::{Extent, Owned, Registration};
+use crate::{Error, ErrorKind, Result};
 use fabbench_sys::ofi::*;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -111,20 +112,33 @@ impl Domain {
         NonNull::from(self).cast()
     }
 
-    pub(super) fn register(
-        self: &Rc<Self>,
-        buffer: &mut Buffer,
-        ep: &Object<fid_ep>,
-    ) -> Result<()> {
+    pub(super) fn register(self: &Rc<Self>, buffer: Owned, ep: &Object<fid_ep>) -> Result<()> {
         let (library, raw) = (self.offer.library(), self.object.raw());
+        let Extent { start, len, gpu } = buffer.extent();
         // Even an empty buffer has a page behind it.
-        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len().max(1));
+        let (start, len) = (start.cast(), len.max(1));
         let (access, key) = (u64::from(FI_SEND | FI_RECV), self.next_key.get());
         self.next_key.set(key + 1);
         // SAFETY: the domain is open, and the buffer closes the region before it is unmapped.
         let object = unsafe {
             Object::open(library, &format!("fi_mr_reg of {len} bytes"), |out| {
-                call!((*raw).mr, reg(raw.cast(), start, len, access, 0, key, 0, out, null_mut()))
+                let Some(GpuId { api: Api::Cuda, ordinal }) = gpu.map(|gpu| gpu.info().id) else {
+                    return call!(
+                        (*raw).mr,
+                        reg(raw.cast(), start, len, access, 0, key, 0, out, null_mut())
+                    );
+                };
+                let range = libc::iovec { iov_base: start, iov_len: len };
+                let attributes = MrAttributes {
+                    mr_iov: &range,
+                    iov_count: 1,
+                    access,
+                    requested_key: key,
+                    iface: FI_HMEM_CUDA,
+                    device: [ordinal as c_int, 0],
+                    ..std::mem::zeroed()
+                };
+                call!((*raw).mr, regattr(raw.cast(), (&raw const attributes).cast(), 0, out))
             })
         }?;
         if self.offer.rules().mr_mode & FI_MR_ENDPOINT != 0 {
@@ -134,7 +148,7 @@ impl Domain {
         // SAFETY: the region is open.
         let descriptor = unsafe { (*object.raw()).mem_desc };
         let region = Box::new(Region { object, _domain: Rc::clone(self) });
-        buffer.owned().attach(region, |keys| keys.ofi = Some((self.identity(), descriptor)));
+        buffer.attach(region, |keys| keys.ofi = Some((self.identity(), descriptor)));
         Ok(())
     }
 }

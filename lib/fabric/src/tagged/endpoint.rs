@@ -1,6 +1,7 @@
 //! What an endpoint of either library offers.
 
-use crate::{Buffer, Burst, Description, Lent, Result};
+use crate::gpu::Gpu;
+use crate::{Buffer, Burst, Description, GpuBuffer, Lent, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
@@ -25,10 +26,16 @@ pub struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// The first of `len` bytes that lie within the buffer.
+    /// The first of `len` bytes that lie within the buffer, and in host memory.
     #[inline]
     pub(crate) fn address(&self) -> Result<*mut u8> {
-        Burst::of(self.len).at(self.offset).check(self.buffer.host_len())?;
+        self.address_within(self.buffer.host_len())
+    }
+
+    /// The same for a library that can reach `capacity` bytes of the buffer.
+    #[inline]
+    pub(crate) fn address_within(&self, capacity: usize) -> Result<*mut u8> {
+        Burst::of(self.len).at(self.offset).check(capacity)?;
         Ok(self.buffer.address().wrapping_add(self.offset))
     }
 }
@@ -85,6 +92,16 @@ pub unsafe trait MatchedQueue: Sized {
 
     /// Makes a buffer fit for posting.
     fn register(&mut self, buffer: &mut Buffer) -> Result<()>;
+
+    /// The GPU that the endpoint was set up for.
+    fn gpu(&self) -> Option<&Gpu> {
+        None
+    }
+
+    /// Makes a buffer on that GPU fit for posting.
+    fn register_gpu(&mut self, _: &mut GpuBuffer) -> Result<()> {
+        Err(crate::transport::no_gpu_memory())
+    }
 
     /// Fails if no message of `len` bytes in `buffer` could be posted.
     fn check_message(&self, buffer: &Lent, len: usize) -> Result<()>;

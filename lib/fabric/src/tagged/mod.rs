@@ -213,6 +213,14 @@ impl<Q: MatchedQueue> Transport for Tagged<Q> {
         self.endpoint.register(buffer)
     }
 
+    fn gpu(&self) -> Option<&crate::gpu::Gpu> {
+        self.endpoint.gpu()
+    }
+
+    fn register_gpu(&mut self, buffer: &mut crate::GpuBuffer) -> Result<()> {
+        self.endpoint.register_gpu(buffer)
+    }
+
     fn progress(&mut self) -> Result<()> {
         for _ in 0..MAX_DEPTH {
             if !self.step()? {

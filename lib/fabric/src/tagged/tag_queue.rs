@@ -74,7 +74,7 @@ impl TagQueue {
     }
 
     pub(super) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<()> {
-        self.backlog.push(buffer, burst).map(drop)
+        self.backlog.push_within(buffer, burst, buffer.len()).map(drop)
     }
 
     /// Starts waiting messages: at most a window's worth, since small ones never fill it.

@@ -5,6 +5,30 @@ mod types;
 
 pub use types::*;
 
+/// The capability of messages in a device's memory.
+pub const FI_HMEM: u64 = 1 << 47;
+/// The mode in which such memory must be registered.
+pub const FI_MR_HMEM: u32 = 1 << 10;
+pub const FI_HMEM_CUDA: libc::c_uint = 1;
+
+/// The fields of [`fi_mr_attr`]. Later releases add more, which must be zero.
+#[repr(C)]
+pub struct MrAttributes {
+    pub mr_iov: *const libc::iovec,
+    pub iov_count: usize,
+    pub access: u64,
+    pub offset: u64,
+    pub requested_key: u64,
+    pub context: *mut libc::c_void,
+    pub auth_key_size: usize,
+    pub auth_key: *mut u8,
+    pub iface: libc::c_uint,
+    pub padding: u32,
+    /// A union, whose member for CUDA is the first of these.
+    pub device: [libc::c_int; 2],
+    pub later: [u64; 8],
+}
+
 use libc::{c_char, c_int, c_void};
 
 /// Stands for any peer. The header gives it as a cast, which bindgen skips.

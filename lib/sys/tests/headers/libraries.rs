@@ -37,6 +37,16 @@ fn libfabric_layouts_match_the_header() {
         fi_ops_tagged.send, fi_ops_tagged.inject, fi_ops_cq.strerror, fi_ops_domain.endpoint,
         fid_nic.link_attr, fi_device_attr.firmware, fi_link_attr.speed
     }
+    macro_rules! mr_attributes {
+        ($($field:ident),*) => {$(claims.push((
+            format!("offsetof(struct fi_mr_attr, {})", stringify!($field)),
+            offset_of!(MrAttributes, $field),
+        ));)*};
+    }
+    mr_attributes!(mr_iov, iov_count, access, requested_key, auth_key, iface, device);
+    claims.push(("FI_HMEM".into(), FI_HMEM as usize));
+    claims.push(("FI_MR_HMEM".into(), FI_MR_HMEM as usize));
+    claims.push(("FI_HMEM_CUDA".into(), FI_HMEM_CUDA as usize));
     claims.push(("FI_ADDR_UNSPEC + 1".into(), FI_ADDR_UNSPEC.wrapping_add(1) as usize));
     check(&["rdma/fi_tagged.h", "rdma/fi_cm.h"], &claims);
 }
