@@ -5,6 +5,7 @@ use crate::control::{Fault, OnFault, Phase, Replies, Requests};
 use crate::exit::Failure;
 use crate::job::Job;
 use crate::protocol::{Call, Disconnect};
+use std::time::Duration;
 
 /// Groups are known by their index. Those with a fault are left out of all later requests.
 pub struct Driver<'a, B> {
@@ -33,6 +34,25 @@ impl<'a, B: Benchmark> Driver<'a, B> {
             self.job.note_connected(replies);
         }
         Ok(())
+    }
+
+    pub fn reconnect(&mut self, mut groups: Vec<usize>) -> Result<(), Failure> {
+        self.disconnect(&groups)?;
+        groups.retain(|&group| self.faults[group].is_none());
+        self.connect(&groups)
+    }
+
+    /// The round trip on the idle links of each healthy group that needs it.
+    pub fn round_trips(&mut self) -> Result<Vec<(usize, Duration)>, Failure> {
+        let counts = Counts { warm_up: 2, kind: StepKind::RoundTrip, ..Counts::new(0, 8) };
+        let groups = self.healthy().into_iter();
+        let groups = groups.filter(|&group| self.benchmarks[group].needs_round_trip());
+        let steps = self.measure(&Vec::from_iter(groups.map(|group| (group, counts))))?;
+        let median = |(group, _, step): (usize, Counts, Measured)| {
+            let picos = step.round.samples.percentile_picos(50.0).unwrap_or(0);
+            (group, Duration::from_nanos(picos / 1000))
+        };
+        Ok(steps.into_iter().map(median).collect())
     }
 
     /// Measures one round on each of the listed groups. Returns those that had no fault.

@@ -2,7 +2,7 @@
 //! of the size.
 
 use super::calibration::{CaseState, Pace};
-use super::{Adjustment, Benchmark, Case, Counts, Driver, StepKind};
+use super::{Adjustment, Benchmark, Case, Driver};
 use crate::control::{Fault, OnFault};
 use crate::exit::{Failure, FailureKind};
 use crate::job::Job;
@@ -10,7 +10,6 @@ use crate::output::{Output, first_of};
 use fabbench_results::{Round, Series, text};
 use serde::Serialize;
 use std::ops::Range;
-use std::time::Duration;
 
 /// Runs one test of `plan` on groups that share no rank, at the same time, and writes its rows.
 /// With [`OnFault::Continue`], returns each group's fault.
@@ -55,12 +54,8 @@ fn measure_round_trips<B: Benchmark>(
     driver: &mut Driver<B>,
     cases: &mut [Vec<Case>],
 ) -> Result<(), Failure> {
-    let counts = Counts { warm_up: 2, kind: StepKind::RoundTrip, ..Counts::new(0, 8) };
-    let groups = driver.healthy().into_iter();
-    let steps = groups.filter(|&group| driver.benchmarks[group].needs_round_trip());
-    for (group, _, step) in driver.measure(&Vec::from_iter(steps.map(|group| (group, counts))))? {
-        let nanos = step.round.samples.percentile_picos(50.0).unwrap_or(0) / 1000;
-        driver.benchmarks[group].note_round_trip(Duration::from_nanos(nanos), &mut cases[group]);
+    for (group, round_trip) in driver.round_trips()? {
+        driver.benchmarks[group].note_round_trip(round_trip, &mut cases[group]);
     }
     Ok(())
 }
@@ -158,9 +153,7 @@ impl<'a, B: Benchmark> Sweep<'a, B> {
             if probes.is_empty() && reconnecting.is_empty() {
                 return Ok(());
             }
-            self.driver.disconnect(&reconnecting)?;
-            reconnecting.retain(|&index| self.driver.faults[index].is_none());
-            self.driver.connect(&reconnecting)?;
+            self.driver.reconnect(reconnecting)?;
             for (index, counts, measured) in self.driver.measure(&probes)? {
                 let group = &mut self.groups[index];
                 group.pace = Some(group.cases[case].note_probe(counts, measured.wall_time));

@@ -3,6 +3,7 @@
 use crate::support::{Ended, FABBENCH, Running, eventually, has_library, run, signal};
 use crate::{alone, assert_blames};
 use fabbench_lab::{Cluster, Rate};
+use fabbench_mockhost::{Card, MockHost};
 use fabbench_testkit::require;
 use std::fs;
 use std::process::Command;
@@ -183,6 +184,19 @@ fn libfabric_is_tested_on_sockets_only_where_they_are_named() {
         rows.iter().all(|row| row.transport == "ofi" && row.size_bytes <= 64 << 10),
         "{rows:?}"
     );
+}
+
+/// The made-up hosts say that the provider's interface is an adapter of 100 Gb/s.
+#[test]
+fn with_libfabric_a_link_is_held_to_its_adapters_rate() {
+    require!(Cluster::slurm_available(), Cluster::NEEDS_SLURM);
+    require!(has_library("libfabric.so.1"), "libfabric");
+    let (_alone, cluster) = (alone(), Cluster::with_slurm(2).unwrap());
+    let mock = MockHost::bare(1).with("eth0", &Card::EFA);
+    let mut command = cluster.command("node01", "salloc").unwrap();
+    command.env("FABBENCH_ROOT", mock.root()).args(["-N2", FABBENCH, "accept"]);
+    let ended = run(command.args("--provider tcp --duration 5ms --timeout 30s".split(' ')));
+    ended.assert_printed(1, &["of the 90.00 Gb/s that the hardware allows"]);
 }
 
 #[test]

@@ -82,8 +82,7 @@ mod wiring {
     #[ignore = "long: guests"]
     fn a_routed_address_is_found_on_iwarp() {
         require!(Guests::available(), Guests::NEEDS);
-        let script =
-            "sysctl -qw net.ipv4.conf.eth0.arp_ignore=1; ip addr del 192.0.2.$n/24 dev eth0
+        let script = "ip addr del 192.0.2.$n/24 dev eth0
             ip addr add 10.8.$n.1/24 dev eth0; ip addr add 10.100.$n.1/24 dev eth0
             ip route add unreachable 10.8.0.0/16; ip route add 10.100.0.0/16 dev eth0";
         let (_alone, guests) = (alone(), wired(2, Driver::Siw, script));
@@ -94,7 +93,9 @@ mod wiring {
     #[ignore = "long: guests"]
     fn two_ports_in_one_subnet_are_named_as_the_cause() {
         require!(Guests::available(), Guests::NEEDS);
-        let (_alone, guests) = (alone(), wired(2, Driver::Rxe, "add_port m1 rxe1 192.0.2.1$n/24"));
+        // Both interfaces answer ARP for both addresses. Here the wrong one always wins that race.
+        let script = "add_port m1 rxe1 192.0.2.1$n/24; sysctl -qw net.ipv4.conf.m1.arp_ignore=8";
+        let (_alone, guests) = (alone(), wired(2, Driver::Rxe, script));
         let cause = ["subnet 192.0.2.0/24", "arp_ignore"];
         expect(&guests, &format!("p2p {BRIEF} --device rxe1"), 3, &cause);
         expect(&guests, "doctor --transport rc", 1, &cause);

@@ -1,9 +1,11 @@
 //! Two rails on the adapter model.
 
+use crate::cabling::join;
 use crate::support::{Ended, fabbench, run, run_on_model};
-use crate::{alone, assert_blames};
+use crate::{accept_any_speed, alone, assert_blames};
 use fabbench_model::{Fabric, Fault, Host, Link, Port, Speed};
 use std::fs;
+use std::time::Duration;
 
 const BYTES_PER_SECOND: u64 = 40_000_000;
 /// The model carries far less than its ports claim, and a busy machine moves its figures.
@@ -112,6 +114,36 @@ fn a_partition_fails_the_host_that_lacks_it_and_is_refused_if_all_do() {
     };
     accept("b").assert_printed(1, &["b model0:1", "is not in partition 0x8012"]);
     accept("abcd").assert_failed(2, &["lacks partition key 0x8012"]);
+}
+
+#[test]
+fn a_long_link_gets_more_in_flight() {
+    let long = |port: &mut Port| {
+        (port.speed, port.bytes_per_second) = (Speed::Sdr, Some(BYTES_PER_SECOND));
+        port.delay = Duration::from_millis(10);
+    };
+    let hosts = ["a", "b"].map(|name| Host::new(name).port(0, long));
+    let (_alone, (_fabric, hosts)) = (alone(), join(hosts.into()));
+    let rows = accept_any_speed(&hosts).rows();
+    assert!(rows.iter().any(|row| row.test == "bw" && row.in_flight > Some(4)), "{rows:?}");
+}
+
+/// The files are those of the real tools, for six hosts on three leaves.
+#[test]
+fn a_quick_run_with_routes_crosses_every_cable_and_names_a_switch_port() {
+    let host = |number| {
+        let host = Host::new(&format!("node0{number}")).device(0, |one| one.name = "mlx5_0".into());
+        if number == 3 { host.fault(Fault::SymbolErrors { every: 1 }) } else { host }
+    };
+    let (_alone, (_fabric, hosts)) = (alone(), join((1..=6).map(host).collect()));
+    let files = fabbench_lab::workspace_root().join("lib/accept/tests/fat-tree");
+    let file = |name| files.join(name).display().to_string();
+    let [topology, routes] = ["ibnetdiscover.txt", "dump_fts.txt"].map(file);
+    let more = ["--quick", "--topology", &topology, "--routes", &routes].map(String::from);
+    let ended = accept_any_speed(&[&hosts[..], &more].concat());
+    assert_blames(&ended.output, 1, &["node03 mlx5_0:1"]);
+    ended.assert_printed(1, &["it is cabled to leaf2 port", "the tested links cross 12 of the 12"]);
+    assert!(ended.run_folder().join("routes-1.txt").exists());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::cabling::{hosts, join, wired};
 use crate::support::{fabbench, run};
 use crate::{FABBENCH, Report, doctor};
-use fabbench_doctor::Status::Pass;
+use fabbench_doctor::Status::{Fail, Pass};
 use fabbench_lab::Cluster;
 use fabbench_model::{Gid, GidType, Host, Link, LinkLayer, UNROUTED};
 use fabbench_testkit::require;
@@ -92,6 +92,27 @@ fn routed_roce_with_a_vlan_beats_a_management_port_and_a_dead_address() {
     let p2p = run(fabbench(&format!("p2p {BRIEF}")).args(&arguments));
     p2p.assert_printed(0, &["link 200 Gb/s", "GID 2 (10.100.1.1", "GID 3 (10.100.2.1"]);
     Report::of(doctor().arg("--live").args(arguments)).passes();
+}
+
+/// The model has no ARP, so the second ports are put on networks of their own.
+#[test]
+fn two_ports_in_one_subnet_are_named_as_the_cause_of_a_stall() {
+    let in_one_subnet = |(mut host, number): (Host, u8)| {
+        for (port, last) in host.ports_mut().zip([number, 10 + number]) {
+            let address = Ipv4Addr::new(192, 0, 2, last).to_ipv6_mapped();
+            port.gids = vec![Some(Gid { address, kind: GidType::RoceV2 })];
+        }
+        host.roce()
+    };
+    let hosts = hosts(&["x lost", "x gone"]).into_iter().zip(1..);
+    let (_fabric, arguments) = join(hosts.map(in_one_subnet).collect());
+    let cause = ["subnet 192.0.2.0/24", "arp_ignore=1"];
+    let p2p = run(fabbench("p2p --device model1 --timeout 4s").args(&arguments));
+    p2p.assert_failed(3, &cause);
+    assert_eq!(
+        Report::of(doctor().arg("--live").args(arguments)).has(Fail, "reach", &cause).host,
+        "a"
+    );
 }
 
 #[test]

@@ -28,6 +28,8 @@ pub(crate) enum Location {
     /// From the first group to the second.
     Between(Vec<usize>, Vec<usize>),
     Pair,
+    /// One of several equal paths, which the links take with some flow labels only.
+    EqualPaths,
     /// Parts of the topology that the measured links cannot tell apart.
     Switches(Vec<Hop>),
 }
@@ -67,9 +69,19 @@ impl LinkGraph<'_> {
         causes
     }
 
-    /// One cause for all failing links, if no part stands out.
-    pub fn blame_everything(&self, open: &mut BTreeSet<Link>) -> Option<Cause> {
-        let links = self.is_everywhere(open).then(|| Vec::from_iter(std::mem::take(open)))?;
+    /// One cause for all failing links, if no part stands out. A few that are dead among slow ones
+    /// do stand out, and stay open.
+    pub fn blame_everything(
+        &self,
+        open: &mut BTreeSet<Link>,
+        is_broken: impl Fn(Link) -> bool,
+    ) -> Option<Cause> {
+        if !self.is_everywhere(open) {
+            return None;
+        }
+        let broken = BTreeSet::from_iter(open.iter().copied().filter(|&link| is_broken(link)));
+        let is_dead = self.is_everywhere(&broken);
+        let links = open.extract_if(.., |link| is_dead || !broken.contains(link)).collect();
         Some(Cause { location: Location::Everywhere, links })
     }
 

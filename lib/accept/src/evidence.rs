@@ -83,6 +83,17 @@ pub enum Entry {
     SlowAlone(Link, f64),
     /// A port that had passed now fails with every partner. The link starts or ends at it.
     PortFailed(usize, Link, Metric, Reading),
+    /// A link failed every time with one flow label, and passed with another.
+    BadPath {
+        /// In what.
+        metric: Metric,
+        /// Which link.
+        link: Link,
+        /// The label with which it failed.
+        bad: u32,
+        /// The other.
+        good: u32,
+    },
     /// The counters of a host's port on a rail, before any traffic.
     Baseline(usize, usize, Counters),
     /// The same counters, after all traffic.
@@ -163,6 +174,8 @@ pub struct Evidence {
     /// Errors and outages during the soak.
     pub(crate) flaps: Incidents,
     pub(crate) slow_alone: Incidents,
+    /// The flow label with which a link failed, and one with which it passed.
+    pub(crate) bad_paths: BTreeMap<(Metric, Link), (u32, u32)>,
     pub(crate) bad_intervals: Vec<(Time, Link, String)>,
     pub(crate) soaks: BTreeMap<Link, Soak>,
     /// By host.
@@ -229,6 +242,9 @@ impl Evidence {
             Entry::PortFailed(host, link, metric, ref reading) => {
                 let failed = FailedPort { link, metric, reading: reading.clone(), time };
                 self.failed_ports.entry((host, link.rail)).or_insert(failed);
+            }
+            Entry::BadPath { metric, link, bad, good } => {
+                self.bad_paths.insert((metric, link), (bad, good));
             }
             Entry::Baseline(host, rail, ref counters) => {
                 let port = self.counters.entry((host, rail)).or_default();

@@ -180,6 +180,7 @@ pub(crate) fn for_each_place(
         }
         Entry::PortFailed(host, link, ..) => link.touches(*host) && of_link(link),
         Entry::Measured { link, .. }
+        | Entry::BadPath { link, .. }
         | Entry::Outage(link, _)
         | Entry::SlowInterval(link, _)
         | Entry::SlowAlone(link, _) => of_link(link),

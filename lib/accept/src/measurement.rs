@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// What is measured on a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Metric {
     /// Gb/s from the first host to the second.
@@ -145,6 +145,9 @@ pub struct Batch {
     pub stage: Stage,
     /// How to send.
     pub tuning: Tuning,
+    /// Which of each link's [flow labels](crate::Plan::flow_label) to use, from 0 for its usual one.
+    /// With `None`, each queue pair takes a path at random.
+    pub path: Option<u8>,
     /// Whether the figures of each pair's rails will be added up.
     pub all_rails: bool,
     /// For about how long.

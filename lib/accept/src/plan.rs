@@ -1,13 +1,14 @@
 //! What an acceptance run measures, and in which rounds.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use fabbench_doctor::Check;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Layout, Link, Metric, Spec, Wiring};
+use crate::{Batch, Layout, Link, Metric, Spec, Wiring};
 
 /// The most hosts in one run. Evidence and time grow with the square.
 pub const MOST_HOSTS: usize = 2048;
@@ -17,6 +18,8 @@ const QUICK_ROUNDS: usize = 4;
 const ALL_RAILS_ROUNDS: usize = 3;
 /// A guess at what connecting and calibrating add to each measurement.
 const OVERHEAD: Duration = Duration::from_millis(50);
+/// Linux adds a flow label up to this to 49152, which gives the UDP source port.
+const MAX_FLOW_LABEL: u64 = 0x3fff;
 const LONGEST_SOAK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Everything that is settled before the first measurement.
@@ -43,6 +46,8 @@ pub struct Plan {
     pub try_strict_ordering: bool,
     /// Whether the transport has RDMA writes on several queue pairs.
     pub try_writes: bool,
+    /// Whether the transport takes flow labels.
+    pub try_flow_labels: bool,
     /// Hosts that were tested again after a repair, each with its partners in that test.
     pub retested: BTreeMap<usize, BTreeSet<usize>>,
     /// In such a test, the pairs of the bisection before it.
@@ -90,6 +95,17 @@ impl Plan {
     /// The terms of the spec for a rail.
     pub(crate) fn terms(&self, rail: usize) -> &Spec {
         self.spec.terms(self.layout.rails.get(rail).and_then(|rail| rail.class))
+    }
+
+    /// The flow label of a measurement on RoCE. Each link, direction and metric has another, so that
+    /// the run covers all equal paths. A retest has the same, so that it takes the same path.
+    pub fn flow_label(&self, batch: Batch, link: Link) -> Option<u32> {
+        let takes_one = |host| self.layout.port(host, link.rail).is_some_and(|p| p.has_flow_labels);
+        let applies = self.try_flow_labels && takes_one(link.from) && takes_one(link.to);
+        let metric = if batch.metric.is_latency() { Metric::Latency } else { batch.metric };
+        let (Link { from, to, .. }, mut hasher) = (link.for_metric(metric), DefaultHasher::new());
+        (from, to, metric, batch.path.filter(|_| applies)?).hash(&mut hasher);
+        Some((hasher.finish() % MAX_FLOW_LABEL) as u32 + 1)
     }
 
     /// The first pass: the rails, then all rails at once, then the bisection.

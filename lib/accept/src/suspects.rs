@@ -116,11 +116,11 @@ impl<'a> Suspects<'a> {
         let slow = slow
             .map(|(link, cell)| if cell.state == State::Broken { 0.0 } else { share(link, cell) });
         let good_from = median(slow) * CLEAR_LEAD;
+        let is_broken = |link| matrix.get(link).state == State::Broken;
         if !sound().any(|(link, cell)| share(link, cell) > good_from) {
-            causes.extend(graph.blame_everything(&mut open));
+            causes.extend(graph.blame_everything(&mut open, is_broken));
         }
         if let Some(wiring) = self.plan.wiring.as_ref().filter(|_| rail != layout.all_rails()) {
-            let is_broken = |link| matrix.get(link).state == State::Broken;
             causes.extend(wiring.locate(
                 &mut open,
                 sound().map(|(link, _)| link),
@@ -129,6 +129,11 @@ impl<'a> Suspects<'a> {
             ));
         }
         causes.extend(graph.reduce(open));
+        let has_good_path =
+            |&link: &Link| evidence.bad_paths.contains_key(&(thresholds.metric, link));
+        for cause in causes.iter_mut().filter(|cause| cause.links.iter().any(has_good_path)) {
+            cause.location = Location::EqualPaths;
+        }
         causes
     }
 
@@ -151,7 +156,7 @@ impl<'a> Suspects<'a> {
                 Location::Everywhere => self.rails.extend([rail, self.plan.layout.all_rails()]),
                 &Location::Host(host, _) => self.add_port(host, rail),
                 Location::Switches(hops) => self.elements[rail].extend(most_specific(hops)),
-                Location::Pair | Location::Between(..) => {
+                Location::Pair | Location::Between(..) | Location::EqualPaths => {
                     cause.links.iter().for_each(|&link| self.add_pair(link));
                 }
             }
@@ -166,8 +171,14 @@ pub(crate) fn is_settled(cell: Cell) -> bool {
 
 /// The few links that stand for a cause, so that one bad host does not cost a retest with each other.
 pub(crate) fn sample_links(evidence: &Evidence, metric: Metric, cause: &Cause) -> Vec<Link> {
-    let count =
-        if matches!(cause.location, Location::Host(..) | Location::Switches(_)) { 3 } else { 8 };
+    let count = if matches!(
+        cause.location,
+        Location::Host(..) | Location::Switches(_) | Location::EqualPaths
+    ) {
+        3
+    } else {
+        8
+    };
     let mut links = Vec::from_iter(cause.links.iter().copied().enumerate());
     // Reversed bits spread the choice evenly.
     links.sort_by_cached_key(|&(index, link)| {

@@ -91,7 +91,8 @@ pub fn check_reach(hosts: &mut [Host], pairs: &[(PairProbe, ProbeResult)]) -> Ve
         if !worked(result) && needs_way {
             checks[*blamed] = Some(failure(&hosts[*blamed].name, &hosts[*peer].name, result));
         } else if let ProbeStatus::Succeeded(answer) = &result.status {
-            let message = format!("with a neighbouring host: {}", answer.detail);
+            let port = if answer.reached.is_empty() { "" } else { ", on the best port only" };
+            let message = format!("with a neighbouring host{port}: {}", answer.detail);
             for &end in [a, b] {
                 checks[end].get_or_insert(Check::new(
                     "reach",

@@ -1,6 +1,6 @@
 //! The job's ranks, as the backend that `fabbench_accept` measures with.
 
-use super::pairs::{self, Capacity, PairResult};
+use super::pairs::{self, Capacity, Pair, PairResult};
 use super::preflight::{PortRanks, assign};
 use super::{Args, in_whole_seconds, unwritable};
 use crate::control::{Fault, FaultKind, Phase};
@@ -90,14 +90,21 @@ impl<'a> Ranks<'a> {
         pairs: &[(usize, usize)],
     ) -> Result<Vec<Option<Measurement>>, Failure> {
         let capacity = self.capacity(links.iter().map(|link| link.rail));
-        let results = pairs::measure(self.job, batch, capacity, pairs, &self.args.label)?;
+        let pair = |(&link, &ranks): (&Link, &(usize, usize))| {
+            let is_within_host = link.from == link.to;
+            let flow_label = self.plan.flow_label(batch, link).filter(|_| !is_within_host);
+            // Within a host, latency only shows which ports reach each other, and many do not.
+            Pair { ranks, flow_label, brief_discovery: is_within_host && batch.metric.is_latency() }
+        };
+        let tuned = Vec::from_iter(links.iter().zip(pairs).map(pair));
+        let results = pairs::measure(self.job, batch, capacity, &tuned, &self.args.label)?;
         self.check_options(&results)?;
         let ends = links.iter().zip(pairs).zip(results);
-        let measurements = ends.map(|((&link, &(_, to)), result)| match result {
+        let measurements = ends.map(|((&link, &ranks), result)| match result {
             Ok((series, round, longest_wait)) => {
                 Ok(Some(Measurement { reading: self.reading(batch, series, round)?, longest_wait }))
             }
-            Err(fault) => Ok(self.fault_reading(link, to, fault).map(Measurement::from)),
+            Err(fault) => Ok(self.fault_reading(link, ranks, fault).map(Measurement::from)),
         });
         measurements.collect()
     }
@@ -117,14 +124,21 @@ impl<'a> Ranks<'a> {
         }
     }
 
-    /// `to` is the rank at the far end of `link`. A lost rank says nothing about the link.
-    fn fault_reading(&self, link: Link, to: usize, fault: Fault) -> Option<Reading> {
+    /// `from` and `to` are the ranks at the ends of `link`. A lost rank says nothing about the link.
+    fn fault_reading(
+        &self,
+        link: Link,
+        (from, to): (usize, usize),
+        fault: Fault,
+    ) -> Option<Reading> {
         let (rank, error) = match fault.kind {
             FaultKind::Lost => return None,
             FaultKind::Stalled => return Some(Reading::Broken(fault.cause)),
             FaultKind::Failed { rank, error } => (rank, error),
         };
-        let message = format!("{}: {}", self.job.label(rank), error.message);
+        let (own, peer) = (self.job.label(rank), from + to - rank);
+        let message =
+            format!("{own}, with {} as rank {peer}: {}", self.job.label(peer), error.message);
         Some(match error.kind {
             ErrorKind::Corrupt if rank == to => Reading::Corrupt(link, message),
             ErrorKind::Corrupt => Reading::Corrupt(link.reversed(), message),

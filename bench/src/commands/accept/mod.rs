@@ -2,6 +2,7 @@
 
 mod backend;
 mod earlier;
+mod long_links;
 mod pairs;
 mod preflight;
 

@@ -1,5 +1,6 @@
 //! One batch: measures several independent pairs at once, each for about the same time.
 
+use super::long_links;
 use crate::benchmarks::pair::plan::{Message, Plan, Planned};
 use crate::benchmarks::pair::{PairBenchmark, roles};
 use crate::catalog::{Effort, Op, Test};
@@ -14,7 +15,7 @@ use fabbench_fabric::verbs;
 use fabbench_results::{Condition, Round, Series};
 use std::time::Duration;
 
-/// (size, window) that fill an adapter's link.
+/// (size, window) that fill an adapter's link. A long link gets more than two such windows.
 const LARGE: (usize, u64) = (512 << 10, 4);
 /// For slow or unknown links, where a large window would outlast a whole measurement.
 const SMALL: (usize, u64) = (64 << 10, 2);
@@ -39,12 +40,19 @@ pub struct Capacity {
     pub bonded_links: usize,
 }
 
+/// Two ranks, and their own settings on verbs.
+pub struct Pair {
+    pub ranks: (usize, usize),
+    pub flow_label: Option<u32>,
+    pub brief_discovery: bool,
+}
+
 /// Measures from the first rank of each pair to the second.
 pub fn measure(
     job: &mut Job,
-    batch: Batch,
+    mut batch: Batch,
     capacity: Capacity,
-    pairs: &[(usize, usize)],
+    pairs: &[Pair],
     label: &str,
 ) -> Result<Vec<PairResult>, Failure> {
     let plan = plan(batch, capacity.is_fast)?;
@@ -52,19 +60,25 @@ pub fn measure(
     let per_link = if batch.tuning == Tuning::Writes { WRITE_QUEUE_PAIRS } else { 1 };
     let queue_pairs = Some(per_link * capacity.bonded_links.max(1));
     let queue_pairs = queue_pairs.filter(|&count| count > 1 && !batch.metric.is_latency());
-    let tune = |config: &mut verbs::Config| {
-        config.strict_ordering |= batch.tuning == Tuning::StrictOrdering;
-        config.queue_pairs = config.queue_pairs.max(queue_pairs);
-    };
-    let benchmark = |&pair| {
-        let mut benchmark =
-            PairBenchmark::new(job, &plan, planned, roles::pairs(planned.test.pattern, &[pair]));
-        benchmark.tune = &tune;
+    let is_strict = batch.tuning == Tuning::StrictOrdering;
+    let tunes =
+        Vec::from_iter(pairs.iter().map(|&Pair { flow_label, brief_discovery, .. }| {
+            move |config: &mut verbs::Config| {
+                config.strict_ordering |= is_strict;
+                config.queue_pairs = config.queue_pairs.max(queue_pairs);
+                config.flow_label = config.flow_label.or(flow_label);
+                config.brief_discovery = brief_discovery;
+            }
+        }));
+    let benchmark = |(index, pair): (usize, &Pair)| {
+        let roles = roles::pairs(planned.test.pattern, &[pair.ranks]);
+        let mut benchmark = PairBenchmark::new(job, &plan, planned, roles);
+        benchmark.tune = &tunes[index];
         benchmark
     };
     let needs_tail = batch.metric.is_latency() && !job.is_oversubscribed();
     let first = Counts::new(0, if needs_tail { LEAST_EXCHANGES } else { LEAST_SAMPLES });
-    let benchmarks = pairs.iter().map(benchmark).collect();
+    let benchmarks = pairs.iter().enumerate().map(benchmark).collect();
     let mut driver = Driver::new(job, benchmarks, OnFault::Continue);
     driver.connect(&driver.healthy())?;
 
@@ -72,13 +86,20 @@ pub fn measure(
     let (mut rounds, mut is_first) = (vec![None; pairs.len()], true);
     let mut waits = vec![Duration::ZERO; pairs.len()];
     while !next.is_empty() {
-        let results = driver.measure(&std::mem::take(&mut next))?;
+        let mut results = driver.measure(&std::mem::take(&mut next))?;
+        if is_first {
+            let round_trip = long_links::fill(&mut driver, &results)?;
+            if let Effort::Time(time) = Effort::Time(batch.time).covering(round_trip, 1) {
+                batch.time = time;
+            }
+            results.retain(|(pair, ..)| driver.faults[*pair].is_none());
+        }
         let steps = results.iter().map(|(_, counts, step)| (counts.samples, step.round.elapsed));
         let samples = next_samples(batch, &Vec::from_iter(steps), std::mem::take(&mut is_first));
         for ((pair, _, measured), samples) in results.into_iter().zip(samples) {
             let longest = measured.round.samples.max_picos().unwrap_or(0) / 1000;
             waits[pair] = waits[pair].max(Duration::from_nanos(longest));
-            rounds[pair] = Some(measured.round);
+            rounds[pair] = Some((measured.round, measured.in_flight));
             // An outage during the warm-up would not be seen.
             let counts = samples.map(|samples| match batch.stage {
                 Stage::Soak => Counts { warm_up: 1, ..Counts::new(0, samples) },
@@ -93,7 +114,8 @@ pub fn measure(
         fault.map_or(Ok(()), Err)?;
         let mut series = driver.benchmarks[pair].series(driver.job, label, &planned.sizes[0]);
         series.conditions.extend(queue_pairs.map(|count| Condition::QueuePairs(count as u64)));
-        Ok((series, rounds[pair].take().expect("a pair without a fault has run"), waits[pair]))
+        let (round, in_flight) = rounds[pair].take().expect("a pair without a fault has run");
+        Ok((Series { in_flight, ..series }, round, waits[pair]))
     };
     Ok(driver.faults.into_iter().enumerate().map(result).collect())
 }
@@ -113,7 +135,7 @@ fn plan(batch: Batch, fast: bool) -> Result<Plan, Failure> {
         op: if batch.tuning == Tuning::Writes { Op::Write } else { Op::Send },
         depth: if handling.touches_data() { 1 } else { test.depth() },
         default_window: test.pattern.is_stream(),
-        fills_link: false,
+        fills_link: test.pattern.is_stream() && !handling.touches_data(),
         stepped_addresses: false,
         sizes: vec![Message { bytes, window, effort: Effort::Time(batch.time) }],
     };
@@ -153,7 +175,8 @@ mod tests {
     /// Each pair's next count, or `None` if it has ended, after a step of 100 samples.
     fn next(metric: Metric, milliseconds: [u64; 2]) -> Vec<Option<u64>> {
         let (stage, time) = (Stage::FirstPass, Duration::from_secs(1));
-        let batch = Batch { metric, stage, tuning: Tuning::Default, all_rails: false, time };
+        let batch =
+            Batch { metric, stage, tuning: Tuning::Default, path: None, all_rails: false, time };
         next_samples(batch, &milliseconds.map(|time| (100, Duration::from_millis(time))), false)
     }
 

@@ -82,10 +82,12 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
         false => Vec::from_iter(placement.hosts().map(str::to_owned)),
     };
     check_count(names.len())?;
-    refuse_if(
-        names.len() == 1 && (args.soak.is_some() || job.capabilities().sockets),
-        "--soak and tcp need at least two hosts; name them with --hosts or --hostfile",
-    )?;
+    for (is_given, what) in [(args.soak.is_some(), "--soak"), (job.capabilities().sockets, "tcp")] {
+        refuse_if(
+            names.len() == 1 && is_given,
+            format_args!("{what} needs at least two hosts; name them with --hosts or --hostfile"),
+        )?;
+    }
     let mut remarks = Remarks { notes: job.notes.clone(), problems: Vec::new() };
     let layout = lay_out(&job_args, &mut job, examined, names, &spec, &mut remarks)?;
     let (on_verbs, verbs) = (job.transport.uses(Interface::Verbs), &job_args.verbs);
@@ -100,6 +102,7 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
         soak: args.soak.unwrap_or(defaults.soak),
         try_strict_ordering: on_verbs && !verbs.relaxed_ordering && !verbs.no_relaxed_ordering,
         try_writes: on_verbs,
+        try_flow_labels: on_verbs && !verbs.config().rdma_cm && verbs.config().flow_label.is_none(),
         ..Plan::default()
     };
     let earlier = saved.map(|saved| match &repaired {

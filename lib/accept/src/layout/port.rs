@@ -24,6 +24,9 @@ pub struct Port {
     pub rate: Option<Rate>,
     /// The members of a bond that carry traffic, else 1. Each needs a queue pair of its own.
     pub links: usize,
+    /// Whether switches choose its path by the flow label, and one label can fill it. A bond needs
+    /// one for each member.
+    pub has_flow_labels: bool,
     /// The slowest PCIe link on its way to the processor.
     pub pcie: String,
     /// The payload that it should carry one way, in Gb/s.
@@ -124,6 +127,7 @@ impl Port {
             identity: text::join([&device.node_guid, &device.serial].into_iter().flatten(), " "),
             firmware: device.firmware.clone().unwrap_or_default(),
             links,
+            has_flow_labels: port.kind == Kind::Roce && links == 1,
             pcie: pcie.map(|link| link.to_string()).unwrap_or_default(),
             expected_gbps: None,
             trained_gbps: wire.map(|gbps| gbps.min(pcie.map_or(gbps, pcie_gbps))),

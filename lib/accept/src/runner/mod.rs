@@ -1,6 +1,7 @@
 //! The steps of a run: counters, the first pass, the retests, the soak, and counters again.
 
 mod one_host;
+mod paths;
 mod retest;
 mod soak;
 
@@ -19,6 +20,8 @@ use crate::{Batch, Entry, Evidence, Link, Measurement, Metric, Plan, Reading, St
 
 /// The most links that are tried to see whether sends can fill them.
 const TUNING_LINKS: usize = 3;
+/// The flow labels with which each is tried.
+const TUNING_PATHS: u8 = 6;
 /// An estimate is announced again when it is wrong by this factor, and by more than this time.
 const ESTIMATE_ERROR: (f64, Duration) = (1.3, Duration::from_secs(5));
 
@@ -143,6 +146,8 @@ impl<B: Backend> Runner<'_, B> {
             metric,
             stage,
             tuning: Tuning::Default,
+            // Where one queue pair cannot fill a link, one path may not either.
+            path: (self.evidence.tuning == Tuning::Default).then_some(0),
             all_rails: false,
             time: self.plan.time_of(metric),
         };
@@ -202,11 +207,16 @@ impl<B: Backend> Runner<'_, B> {
     fn choose_tuning(&mut self, links: &[Link]) -> Result<(), B::Error> {
         for &link in links.iter().take(TUNING_LINKS).filter(|_| self.plan.try_writes) {
             let thresholds = Thresholds::new(self.plan, self.evidence, link.rail, Metric::OneWay);
-            for tuning in [Tuning::Default, Tuning::Writes] {
+            let sends = self.batch(Metric::OneWay, Stage::Recheck);
+            // Sends may be slow only on one of several equal paths.
+            let paths = if self.plan.flow_label(sends, link).is_some() { TUNING_PATHS } else { 1 };
+            let sends =
+                (0..paths).map(|path| Batch { path: Some(path), ..sends }).collect::<Vec<_>>();
+            let writes = Batch { path: None, tuning: Tuning::Writes, ..sends[0] };
+            for batch @ Batch { tuning, .. } in sends.into_iter().chain([writes]) {
                 if thresholds.expected(link).is_none() {
                     return Ok(());
                 }
-                let batch = tuned(self.batch(Metric::OneWay, Stage::Recheck), tuning);
                 match self.measure(batch, vec![link])?.pop() {
                     Some((_, end)) if thresholds.accepts(link, &end.reading) => {
                         self.retest_tuning = tuning;

@@ -33,6 +33,7 @@ impl<B: Backend> Runner<'_, B> {
 
     fn retest_metric(&mut self, thresholds: &Thresholds) -> Result<(), B::Error> {
         let (metric, mut rechecked) = (thresholds.metric, BTreeSet::new());
+        let mut tried_other_paths = BTreeSet::new();
         for pass in 0..MOST_PASSES {
             let (proven, mut open): (Vec<_>, Vec<_>) = (self.suspects)
                 .causes(self.evidence, thresholds)
@@ -43,7 +44,13 @@ impl<B: Backend> Runner<'_, B> {
                 self.retest_causes(thresholds, &open, pass >= ATTEMPTS)?;
                 continue;
             }
-            let mut changed = self.narrow_down(thresholds, &proven)?;
+            let mut changed = false;
+            for cause in proven.iter().filter(|cause| tried_other_paths.insert(cause.links[0])) {
+                changed |= self.try_other_paths(thresholds, cause)?;
+            }
+            if changed || self.narrow_down(thresholds, &proven)? {
+                continue;
+            }
             for cause in &proven {
                 let link = cause.links[0];
                 if self.may_be_a_failed_port(cause)
@@ -142,7 +149,7 @@ impl<B: Backend> Runner<'_, B> {
         match cause.location {
             Location::Pair | Location::Between(..) => true,
             Location::Host(..) => cause.links[0].rail == self.plan.layout.all_rails(),
-            Location::Everywhere | Location::Switches(_) => false,
+            Location::Everywhere | Location::Switches(_) | Location::EqualPaths => false,
         }
     }
 

@@ -77,6 +77,8 @@ pub(super) enum Subject {
     Between(usize, Vec<usize>, Vec<usize>),
     /// A rare fault that was seen on one link only, and may be in either port or on the route.
     Link(Link),
+    /// On a rail, a path that some flow labels take.
+    EqualPaths(usize),
     /// Parts of the topology that cannot be told apart, and the rail of any host among them.
     Switches(Vec<Element>, usize),
 }
@@ -112,6 +114,7 @@ impl Blame {
             Location::Host(host, side) => (Subject::Port(host, link.rail), side),
             Location::Between(near, far) => between(near, far),
             Location::Pair => between(vec![link.from], vec![link.to]),
+            Location::EqualPaths => (Subject::EqualPaths(link.rail), Side::Both),
             Location::Switches(hops) => {
                 let elements = most_specific(&hops);
                 let side = match elements[..] {
@@ -180,6 +183,12 @@ fn finding(plan: &Plan, subject: &Subject, evidence: &[(Side, String)]) -> Findi
             let next_step = "Check both ports and their cables, and then the route between them";
             let cables = [host_cables(plan, [(from, rail), (to, rail)]), finding.cables].concat();
             (Finding { next_step, cables, ..finding }, ways)
+        }
+        Subject::EqualPaths(rail) => {
+            let next_step = "Check the cables between the switches. `fabbench p2p --flow-label N` on that link takes the same path";
+            let finding =
+                Finding::new(Part::Path, "one of several equal paths", &[], plan, next_step);
+            (finding.on(plan, rail), None)
         }
         Subject::Switches(ref elements, rail) => switches(plan, elements, rail),
     };

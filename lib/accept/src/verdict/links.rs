@@ -13,6 +13,9 @@ use crate::suspects::{is_proven, is_settled, judging_order, sample_links};
 use crate::thresholds::{Thresholds, median};
 use crate::{Link, Metric, Reading, Tuning};
 
+/// RoCE v2's source port for the flow label 0.
+const FIRST_UDP_PORT: u32 = 0xc000;
+
 impl Analysis<'_> {
     pub(super) fn link_name(&self, link: Link, directed: bool) -> String {
         let (layout, word) = (&self.plan.layout, if directed { "to" } else { "and" });
@@ -39,7 +42,12 @@ impl Analysis<'_> {
             let causes = self.suspects.causes(evidence, &thresholds);
             let (proven, open): (Vec<_>, Vec<_>) =
                 causes.into_iter().partition(|cause| is_proven(evidence, metric, cause));
-            for cause in &proven {
+            let (paths, parts): (Vec<_>, Vec<_>) =
+                proven.iter().partition(|cause| cause.location == Location::EqualPaths);
+            let links = Vec::from_iter(paths.iter().flat_map(|cause| cause.links.iter().copied()));
+            let paths =
+                (!links.is_empty()).then_some(Cause { location: Location::EqualPaths, links });
+            for cause in parts.into_iter().chain(&paths) {
                 self.add_cause(cause, metric.is_directed(), self.describe(&thresholds, cause));
             }
             if !open.is_empty() {
@@ -73,7 +81,10 @@ impl Analysis<'_> {
         let mut samples = sample_links(self.evidence, metric, cause);
         samples.retain(|&link| is_settled(cell(link)));
         samples.sort_by(|&one, &other| cell(one).best.total_cmp(&cell(other).best));
-        let (link, links) = (samples[samples.len() / 2], count(cause.links.len(), "link"));
+        let labels = |&link: &Link| Some((link, self.evidence.bad_paths.get(&(metric, link))?));
+        let bad_path = cause.links.iter().find_map(labels);
+        let link = bad_path.map_or_else(|| samples[samples.len() / 2], |(link, _)| link);
+        let links = count(cause.links.len(), "link");
         let (name, when) = (self.link_name(link, metric.is_directed()), self.when(cell(link).time));
         let such_as = if cause.links.len() > 1 { format!("{links}, such as {name}") } else { name };
         let words = match self.evidence.errors.get(&link.unordered()) {
@@ -82,9 +93,15 @@ impl Analysis<'_> {
             }
             _ => format!("{} ({such_as}, {when})", slow(thresholds, link, cell(link).best.into())),
         };
-        match cause.location {
-            Location::Everywhere => {
-                words + ". No link did well, so a single good host would not show"
+        match bad_path {
+            Some((_, (bad, good))) => {
+                let port = FIRST_UDP_PORT + bad;
+                format!(
+                    "with flow label {bad} (UDP source port {port}), {words}; that link passed with {good}"
+                )
+            }
+            None if cause.location == Location::Everywhere => {
+                words + ". No link passed, so good hosts cannot be told from bad ones"
             }
             _ => words,
         }
@@ -189,7 +206,7 @@ impl Analysis<'_> {
                 is_sound: &|_| false,
             };
             let mut open = links.iter().copied().filter(|link| link.rail == rail).collect();
-            let everywhere = graph.blame_everything(&mut open);
+            let everywhere = graph.blame_everything(&mut open, |_| false);
             for cause in everywhere.into_iter().chain(graph.reduce(open)) {
                 let times: u64 = cause.links.iter().map(|link| incidents[link].count).sum();
                 let times = count(times as usize, "time");
@@ -279,9 +296,18 @@ impl Analysis<'_> {
                 rails.filter_map(|rail| self.evidence.matrices.get(&(rail, Metric::TwoWay)));
             self.links = matrices.map(|matrix| matrix.tested().count()).sum();
         }
-        if !self.untested.is_empty() {
-            let some = self.untested.iter().take(2).map(|&link| self.link_name(link, false));
-            let (links, some) = (count(self.untested.len(), "link"), text::join(some, "; "));
+        // A link of all rails at once is made of links that may be in the list already.
+        let on_rails = |&link: &Link| {
+            self.plan
+                .layout
+                .real_rails(link.rail)
+                .into_iter()
+                .map(move |rail| Link { rail, ..link })
+        };
+        let untested = BTreeSet::from_iter(self.untested.iter().flat_map(on_rails));
+        if !untested.is_empty() {
+            let some = untested.iter().take(2).map(|&link| self.link_name(link, false));
+            let (links, some) = (count(untested.len(), "link"), text::join(some, "; "));
             self.problems.push(format!(
                 "{links} not fully tested, such as {some}. --resume tests what is missing"
             ));
@@ -291,5 +317,5 @@ impl Analysis<'_> {
 
 pub(super) fn slow(thresholds: &Thresholds, link: Link, figure: f64) -> String {
     let (metric, missed) = (thresholds.metric, thresholds.missed(link, figure).join(", "));
-    format!("{} was {} even alone, which is {missed}", metric.name(), metric.show(figure))
+    format!("{} was {} on an idle fabric, which is {missed}", metric.name(), metric.show(figure))
 }

@@ -84,6 +84,14 @@ fn a_uniformly_slow_cluster_fails_as_a_whole() {
 }
 
 #[test]
+fn a_dead_port_is_named_even_where_all_other_links_are_slow() {
+    let plan = cluster_of(3, MockHost::infiniband, |_, _| {});
+    let judged = Simulation::new(1, |at| if at.link.touches(1) { 0.0 } else { 0.5 }).judge(&plan);
+    assert_judged(&judged, &["the fabric on mlx5_0:1", "n1 mlx5_0:1"], &[]);
+    assert_judged(&Simulation::new(1, |_| 0.0).judge(&plan), &["the fabric on mlx5_0:1"], &[]);
+}
+
+#[test]
 fn a_link_that_trained_down_keeps_its_threshold() {
     let degrade = |number, host: &MockHost| {
         host.device("hca_type", "MT4119");

@@ -4,6 +4,7 @@ mod counters;
 mod findings;
 mod hardware;
 mod one_host;
+mod paths;
 mod rails;
 mod repairs;
 mod resuming;

@@ -26,7 +26,7 @@ fn a_host_that_turns_slow_is_retested_alone_and_fails() {
         assert_judged(
             &judged,
             &["n1"],
-            &["failed during the run", "at 2027-03-01 08:10", "even alone"],
+            &["failed during the run", "at 2027-03-01 08:10", "on an idle fabric"],
         );
     }
 }

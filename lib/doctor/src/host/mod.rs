@@ -31,6 +31,14 @@ impl std::fmt::Display for ActivePort<'_> {
     }
 }
 
+fn active_ports<'a>(inventory: &'a Inventory, usable: &'a [UsablePort]) -> Vec<ActivePort<'a>> {
+    let active = usable.iter().filter_map(|usable| {
+        let (device, number, software) = (&*usable.device, usable.port, usable.software);
+        Some(ActivePort { device, number, software, port: inventory.port(device, number)? })
+    });
+    active.collect()
+}
+
 /// The checks of one host so far.
 struct HostChecks<'a> {
     host: &'a Host,
@@ -94,12 +102,7 @@ pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
         port: None,
         checks: Vec::new(),
     };
-    let active: Vec<_> = (usable.iter())
-        .filter_map(|usable| {
-            let (device, number, software) = (&*usable.device, usable.port, usable.software);
-            Some(ActivePort { device, number, software, port: inventory.port(device, number)? })
-        })
-        .collect();
+    let active = active_ports(inventory, &usable);
 
     checks.stack();
     for port in &active {
@@ -110,7 +113,7 @@ pub(crate) fn check(host: &Host, hosts: usize) -> Vec<Check> {
     }
     checks.classes();
     if !usable.is_empty() {
-        checks.shared_subnets(&active);
+        checks.shared_subnets(&active_ports(inventory, &inventory.usable_ports()));
         checks.resources(hosts);
     }
     checks.libraries();

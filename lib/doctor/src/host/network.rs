@@ -116,8 +116,11 @@ impl<'a> HostChecks<'a> {
         }
     }
 
+    /// `ports` are all of the host's, since one that is not used can take another's packets too.
     pub(super) fn shared_subnets(&mut self, ports: &[ActivePort]) {
-        for (a, b) in ports.iter().tuple_combinations() {
+        let devices = &self.requirements.devices;
+        let is_used = |port: &ActivePort| devices.allows(port.device, port.number);
+        for (a, b) in ports.iter().tuple_combinations().filter(|(a, b)| is_used(a) || is_used(b)) {
             if let Some(subnet) = shared_subnet(self.inventory, a.port, b.port) {
                 let message = format!(
                     "{a} and {b} are both in subnet {subnet}, so replies can leave by the wrong port"

@@ -52,7 +52,7 @@ impl HostChecks<'_> {
         self.note(
             if needed { Status::Fail } else { Status::Warn },
             "hardware",
-            format!("this host has no RDMA hardware ({evidence})"),
+            format!("there is no RDMA hardware ({evidence})"),
             "Shared memory (`fabbench p2p`) and TCP (`--transport tcp`) can still be measured",
         );
     }

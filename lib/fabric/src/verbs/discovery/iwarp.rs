@@ -6,7 +6,6 @@ use crate::mailbox::new_token;
 use crate::verbs::rc::cm::addresses_of;
 use crate::verbs::{Endpoint, Gid, Port};
 use crate::{Error, ErrorKind};
-use socket2::SockRef;
 use std::io;
 use std::net::{IpAddr, UdpSocket};
 
@@ -70,11 +69,6 @@ pub(super) fn send_all(probes: &[Probe]) -> Option<Error> {
 fn send(Probe { path, to, number }: &Probe) -> io::Result<()> {
     let Some((own, far)) = path.gids else { return Ok(()) };
     let socket = UdpSocket::bind((own.ip(), 0))?;
-    // As with rdma_cm, a route through another interface must not count. Before Linux 5.7, only
-    // root can ask for that.
-    for interface in if_addrs::get_if_addrs()?.iter().filter(|one| one.ip() == own.ip()) {
-        let _ = SockRef::from(&socket).bind_device(Some(interface.name.as_bytes()));
-    }
     let words = [to.secret, *number].map(u32::to_le_bytes);
     let send = |_| socket.send_to(words.as_flattened(), (far.ip(), to.number as u16)).map(drop);
     (0..COPIES).try_for_each(send)
