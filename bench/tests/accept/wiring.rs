@@ -1,6 +1,6 @@
 //! Rails whose names mislead, on the adapter model.
 
-use crate::cabling::wired;
+use crate::cabling::{join, routed_roce, wired};
 use crate::support::{Ended, fabbench, run};
 use crate::{accept_any_speed, alone, assert_blames};
 use std::collections::BTreeSet;
@@ -30,6 +30,20 @@ fn each_cable_of_a_ring_without_a_switch_is_tested() {
     let ended = accept(&["ab ca", "bc ab", "ca bc"]);
     assert_blames(&ended.output, 0, &[]);
     assert_eq!(links(&ended), ["ab model0 / model1", "ac model1 / model0", "bc model0 / model1"]);
+}
+
+#[test]
+#[ignore = "long: waits for several time-outs"]
+fn routed_roce_passes_until_a_host_loses_its_vlan() {
+    let (_alone, mut hosts) = (alone(), routed_roce(3));
+    let (_fabric, arguments) = join(hosts.clone());
+    let healthy = accept_any_speed(&arguments);
+    assert_blames(&healthy.output, 0, &[]);
+    assert_eq!(links(&healthy), ["ab model1", "ac model1", "bc model1"]);
+
+    hosts[1].devices[1].ports[0].gids.pop();
+    let (_fabric, arguments) = join(hosts);
+    assert_blames(&accept_any_speed(&arguments).output, 1, &["b"]);
 }
 
 #[test]

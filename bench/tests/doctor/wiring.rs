@@ -1,11 +1,11 @@
 //! Networks in which names and addresses mislead, and only a test message finds the way.
 
-use crate::cabling::{hosts, join, wired};
+use crate::cabling::{hosts, join, routed_roce, wired};
 use crate::support::{fabbench, run};
 use crate::{FABBENCH, Report, doctor};
 use fabbench_doctor::Status::{Fail, Pass};
 use fabbench_lab::Cluster;
-use fabbench_model::{Gid, GidType, Host, Link, LinkLayer, UNROUTED};
+use fabbench_model::{Gid, GidType, Host, Link};
 use fabbench_testkit::require;
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -70,25 +70,9 @@ fn the_ranks_of_a_host_spread_over_its_rails_except_for_an_incast() {
     assert!((300.0..500.0).contains(&line_rate), "two ports of 200 Gb/s, not {line_rate}");
 }
 
-/// Only the slow port shares a subnet with its peer. Of the fast port's addresses, the first leads
-/// nowhere, and the second is routed.
 #[test]
 fn routed_roce_with_a_vlan_beats_a_management_port_and_a_dead_address() {
-    let address = |mut host: Host, number: u8| {
-        let [a, b, c] = UNROUTED;
-        let lists = [&[[192, 168, 0, number]][..], &[[a, b, c, number], [10, 100, number, 1]]];
-        for (port, list) in host.ports_mut().zip(lists) {
-            let gid =
-                |&ip| Gid { address: Ipv4Addr::from(ip).to_ipv6_mapped(), kind: GidType::RoceV2 };
-            // The indexes differ by host.
-            port.gids = vec![None; number.into()];
-            port.gids.extend(list.iter().map(gid).map(Some));
-            port.link_layer = LinkLayer::Ethernet;
-        }
-        host
-    };
-    let hosts = hosts(&["Management x"; 2]).into_iter().zip(1..);
-    let (_fabric, arguments) = join(hosts.map(|(host, number)| address(host, number)).collect());
+    let (_fabric, arguments) = join(routed_roce(2));
     let p2p = run(fabbench(&format!("p2p {BRIEF}")).args(&arguments));
     p2p.assert_printed(0, &["link 200 Gb/s", "GID 2 (10.100.1.1", "GID 3 (10.100.2.1"]);
     Report::of(doctor().arg("--live").args(arguments)).passes();

@@ -81,7 +81,9 @@ impl LinkGraph<'_> {
         }
         let broken = BTreeSet::from_iter(open.iter().copied().filter(|&link| is_broken(link)));
         let is_dead = self.is_everywhere(&broken);
-        let links = open.extract_if(.., |link| is_dead || !broken.contains(link)).collect();
+        let rest = if is_dead { BTreeSet::new() } else { broken };
+        let links = open.difference(&rest).copied().collect();
+        *open = rest;
         Some(Cause { location: Location::Everywhere, links })
     }
 

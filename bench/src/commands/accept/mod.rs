@@ -144,7 +144,7 @@ fn in_whole_seconds(time: Duration) -> humantime::FormattedDuration {
 fn save_report(verdict: &Verdict, args: &Args, info: &RunInfo, folder: &Path) -> io::Result<()> {
     let job = ["SLURM_JOB_ID", "PBS_JOBID"].into_iter().find_map(|name| std::env::var(name).ok());
     let facts = [
-        ("Command", info.command.join(" ")),
+        ("Command", shell_words::join(&info.command)),
         ("Job", job.unwrap_or_default()),
         (
             "Earlier run",

@@ -2,9 +2,10 @@
 
 use std::io;
 
-use fabbench_doctor::Status;
+use fabbench_doctor::{Check, Status};
 use fabbench_report::{Document, Findings, Section, Sheet, html};
 use fabbench_results::text;
+use itertools::Itertools;
 use maud::{Markup, PreEscaped, html};
 use serde_json::Value;
 
@@ -114,10 +115,20 @@ impl Verdict<'_> {
             Section::list("Links that were slow under load, and passed alone", &self.contention),
             Section::list(
                 "Doctor's findings, and checks that it skipped",
-                evidence.checks.iter().chain(skipped),
+                by_message(evidence.checks.iter().chain(skipped)),
             ),
         ]
     }
+}
+
+/// One line for all the hosts of which a check says the same.
+fn by_message<'a>(checks: impl Iterator<Item = &'a Check>) -> Vec<Check> {
+    let groups = checks.enumerate().into_group_map_by(|(_, check)| (&check.message, &check.remedy));
+    let line = |same: Vec<(usize, &Check)>| {
+        let host = text::some_of(same.iter().map(|(_, check)| &check.host), 16);
+        Check { host, ..same[0].1.clone() }
+    };
+    groups.into_values().sorted_by_key(|same| same[0].0).map(line).collect()
 }
 
 /// The terms that a spec sets, on one line.

@@ -7,6 +7,7 @@ use super::Analysis;
 use super::findings::Subject;
 use super::ports::PortRemarks;
 use crate::Metric;
+use crate::thresholds::Thresholds;
 use crate::topology::Element;
 
 impl Analysis<'_> {
@@ -51,11 +52,17 @@ impl Analysis<'_> {
             return Sheet::default();
         };
         let mut best = vec![[0.0_f32; 2]; wiring.cable_count()];
-        let rails = 0..self.plan.layout.rails.len();
-        for matrix in rails.filter_map(|rail| self.evidence.matrices.get(&(rail, Metric::OneWay))) {
-            for (link, cell) in matrix.measured() {
-                wiring
-                    .follow(link, |cable, end| best[cable][end] = best[cable][end].max(cell.best));
+        let mut passed = vec![[false; 2]; best.len()];
+        let is_one_way = |limits: &&Thresholds| {
+            limits.metric == Metric::OneWay && limits.rail < self.plan.layout.all_rails()
+        };
+        for limits in self.thresholds.iter().filter(is_one_way) {
+            for (link, cell) in self.evidence.matrices[&(limits.rail, limits.metric)].measured() {
+                let passes = limits.passes(link, cell.best);
+                wiring.follow(link, |cable, end| {
+                    best[cable][end] = best[cable][end].max(cell.best);
+                    passed[cable][end] |= passes;
+                });
             }
         }
         let mut verdicts = vec![None; best.len()];
@@ -70,7 +77,10 @@ impl Analysis<'_> {
         let row = |(cable, (best, verdict)): (usize, (&[f32; 2], Option<&str>))| {
             let gbps = best.iter().copied().filter(|&gbps| gbps > 0.0).reduce(f32::min);
             let ([one, other], rate) = wiring.cable(cable);
-            let verdict = verdict.unwrap_or(if gbps.is_some() { "pass" } else { "untested" });
+            // Links that fail for another reason say nothing about the cable.
+            let mut ways = best.iter().zip(passed[cable]);
+            let passes = gbps.is_some() && ways.all(|(&gbps, passed)| passed || gbps == 0.0);
+            let verdict = verdict.unwrap_or(if passes { "pass" } else { "untested" });
             let gbps = gbps.map(|gbps| figure(gbps.into())).unwrap_or_default();
             vec![
                 one,
@@ -81,6 +91,7 @@ impl Analysis<'_> {
             ]
         };
         let mut rows = Vec::from_iter(best.iter().zip(verdicts).enumerate().map(row));
+        rows.sort_by(|one, other| (one[0].len(), &one[0]).cmp(&(other[0].len(), &other[0])));
         super::tables::sort_by_verdict(&mut rows);
         let crossed = rows.iter().filter(|row| !row[4].is_empty()).count();
         self.notes.push(format!(

@@ -1,6 +1,6 @@
 //! The files in tests/fat-tree are the output of the real tools, on ibsim and OpenSM.
 
-use crate::simulation::{Simulation, assert_incomplete, assert_judged, plain, slow_if};
+use crate::simulation::{Simulation, assert_incomplete, assert_judged, plain, slow_if, verdict};
 use crate::switches::{try_wire, with_node_names};
 
 const TOPOLOGY: &str = include_str!("../fat-tree/ibnetdiscover.txt");
@@ -45,6 +45,8 @@ fn a_wrong_file_is_refused_with_the_cause() {
         (&TOPOLOGY.replace("node0", "gpu0"), None, "shows none of the hosts (node01, node02"),
         (TOPOLOGY, Some(TOPOLOGY), "no forwarding table"),
         (TOPOLOGY, Some(&ROUTES[0][..1800]), "has no way from"),
+        (TOPOLOGY, Some(&ROUTES[0].replacen("Unicast", "", 1)), "no `Unicast lids` heading"),
+        (TOPOLOGY, Some(&ROUTES[1].replace("\nUnicast", "\n")), "no `Unicast lids` heading"),
         (&stale, Some(ROUTES[0]), "to node05; save --topology and --routes at the same time"),
         ("SwitchName=a Nodes=node01", Some(ROUTES[0]), "none of its switches"),
         ("SwitchName=a Nodes=node[01", None, "line 1: "),
@@ -59,6 +61,16 @@ fn a_wrong_file_is_refused_with_the_cause() {
             try_wire(with_node_names(plain(6)), &[topology], routes.as_slice()).unwrap_err();
         assert!(error.contains(phrase), "{error}");
     }
+}
+
+#[test]
+fn a_cable_that_only_a_slow_hosts_links_cross_does_not_pass() {
+    let plan = try_wire(with_node_names(plain(6)), &[TOPOLOGY], &ROUTES[..1]).unwrap();
+    let untested = |slow| {
+        let evidence = Simulation::new(1, |at| slow_if(at.link.touches(slow))).run(&plan);
+        verdict(&plan, &evidence).html("", &[]).unwrap().contains(">untested<")
+    };
+    assert_eq!([untested(4), untested(usize::MAX)], [true, false]);
 }
 
 #[test]
