@@ -11,7 +11,7 @@ use std::time::Duration;
 
 /// Runs a line on host `a`, whose peer is `b`.
 fn on_a(hosts: [Host; 2], command: &mut Command) -> (Ended, Fabric) {
-    let mut fabric = Fabric::new();
+    let mut fabric = Fabric::new_in("/dev/shm".as_ref());
     let [a, _] = hosts.map(|host| fabric.add(host));
     (run(command.envs(a.env()).arg("--ssh").arg(fabric.ssh())), fabric)
 }
@@ -206,12 +206,15 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 /// Prints each figure beside perftest's. Both run on a link that is slow enough for any CPU to fill.
 #[test]
 #[ignore = "long: times real perftest, on an idle machine"]
-fn bandwidth_agrees_with_real_perftest() {
+fn figures_agree_with_real_perftest() {
     require!(
         Command::new("ib_write_bw").arg("-V").output().is_ok(),
         "perftest (cargo xtask setup)"
     );
-    let timed = |name| Host::new(name).timed(100, Duration::from_micros(1)).without_data();
+    // Only where writes arrive in order do both tools poll memory, which costs the model a system call.
+    let ordered = |name| Host::new(name).device(0, |device| device.writes_in_order = true);
+    let timed = |name| ordered(name).timed(100, Duration::from_micros(1)).without_data();
+    let mut differing = Vec::new();
     for (program, flags, size) in [
         ("ib_write_bw", "", 65536),
         ("ib_read_bw", "-n 5000", 65536),
@@ -220,10 +223,16 @@ fn bandwidth_agrees_with_real_perftest() {
         ("ib_write_bw", "-b -s 1M -n 500", 1 << 20),
         ("ib_write_bw", "-m 1024 -x 0 -S 1 --tclass 96 --perform_warm_up", 65536),
         ("ib_write_bw", "-D 2 -f 0 -q 2", 65536),
+        ("ib_send_lat", "-s 65536", 65536),
+        ("ib_read_lat", "-s 65536", 65536),
+        ("ib_write_lat", "-s 65536", 65536),
+        ("ib_send_lat", "-s 1M", 1 << 20),
+        ("ib_read_lat", "-s 1M", 1 << 20),
+        ("ib_write_lat", "-s 1M", 1 << 20),
     ] {
         let flags = format!("-F --report_gbits {flags}");
         let theirs = || {
-            let mut fabric = Fabric::new();
+            let mut fabric = Fabric::new_in("/dev/shm".as_ref());
             let [a, b] = ["a", "b"].map(|name| fabric.add(timed(name)));
             let port =
                 std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -244,16 +253,23 @@ fn bandwidth_agrees_with_real_perftest() {
                 .output
                 .stdout
         };
-        // Interference only ever lowers a figure.
+        // The peak and the average, or the minimum and the median.
+        let is_latency = program.ends_with("_lat");
+        let compared = if is_latency { [3, 5] } else { [3, 4] };
+        // Interference only ever makes a figure worse.
+        let merit = |row: &Vec<f64>| if is_latency { -row[5] } else { row[4] };
         let best = |measure: &dyn Fn() -> String| {
-            (0..3).map(|_| fields(&measure(), size)).max_by(|a, b| a[4].total_cmp(&b[4])).unwrap()
+            let rows = (0..3).map(|_| fields(&measure(), size));
+            rows.max_by(|a, b| merit(a).total_cmp(&merit(b))).unwrap()
         };
         let (theirs, ours) = (best(&theirs), best(&ours));
         println!("{program} {flags}: {:?}, perftest {:?}", &ours[2..], &theirs[2..]);
         // perftest has no peak in a timed run.
-        for field in [3, 4].into_iter().filter(|&field| theirs[field] > 0.0) {
-            assert!((ours[field] / theirs[field] - 1.0).abs() < 0.02, "field {field}");
+        let agrees =
+            |field: usize| theirs[field] == 0.0 || (ours[field] / theirs[field] - 1.0).abs() < 0.02;
+        if !compared.into_iter().all(agrees) || !flags.contains("-D") && ours[2] != theirs[2] {
+            differing.push(format!("{program} {flags}"));
         }
-        assert!(flags.contains("-D") || ours[2] == theirs[2]);
     }
+    assert!(differing.is_empty(), "{differing:#?}");
 }
