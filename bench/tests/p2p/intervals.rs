@@ -90,11 +90,12 @@ fn what_cannot_be_followed_is_refused() {
         ("--pairs all", "--pairs ring"),
         ("--duration 500ms", "shorter than"),
         ("--iters 5", "cannot be used with"),
-        ("--prometheus /proc/probe.prom", "cannot write"),
     ] {
         let line = format!("p2p --hosts a,b --ssh false --interval 1s {arguments}");
         run(&mut fabbench(&line)).assert_failed(2, &[words]);
     }
+    run(&mut fabbench("p2p --interval 1s --prometheus stdout/probe.prom"))
+        .assert_failed(3, &["cannot write"]);
 }
 
 #[test]

@@ -121,6 +121,28 @@ fn flags_choose_the_test() {
 }
 
 #[test]
+fn use_cuda_names_the_gpu_and_the_way_of_registering() {
+    for (flags, way) in
+        [("--use_cuda=0", "peer-memory"), ("--use_cuda 0 --use_cuda_dmabuf -I 0", "dma-buf")]
+    {
+        let hosts =
+            ["a", "b"].map(|name| Host { peer_memory: true, ..Host::new(name).with_gpus() });
+        let (ended, _) =
+            on_a(hosts, &mut fabbench(&format!("ib_write_bw {flags} b -n 10 --out run")));
+        ended.assert_printed(0, &[" cuda device     : 0\n"]);
+        let run = saved(&ended);
+        assert_eq!(run.rows[0].memory.to_string(), "gpu");
+        assert!(
+            run.info.hosts.iter().all(|host| host.ranks[0]["transport"]["gpu_registration"] == way)
+        );
+        assert_rounded(
+            fields(&ended.output.stdout, 65536)[4],
+            run.rows[0].bandwidth_mb_s.map(|mb_s| mb_s / 1.048576),
+        );
+    }
+}
+
+#[test]
 fn all_sizes_end_at_what_the_transport_carries() {
     for (line, largest) in [("ib_write_lat", 8 << 20), ("ib_send_bw -c UD", 4096)] {
         let rows = saved(&typed(&format!("{line} -a -n 5 b --out run"))).rows;

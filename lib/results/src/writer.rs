@@ -22,7 +22,7 @@ const JOURNAL_FILE: &str = "rounds.jsonl";
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A run may have millions of intervals, so they leave out what its other rows tell.
-const INTERVAL_COLUMNS: &str = "time_s test transport op src dst size_bytes sample samples p50_us \
+const INTERVAL_COLUMNS: &str = "time_s test transport op src dst memory size_bytes sample samples p50_us \
     mean_us p99_us max_us bandwidth_mb_s messages_per_s lost line_rate_pct counters";
 
 /// Writes one run's folder. Until [`finish`](Self::finish), the run reads as incomplete.

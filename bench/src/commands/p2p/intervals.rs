@@ -66,8 +66,6 @@ pub fn schedule(args: &mut Args) -> Result<Option<Schedule>, Failure> {
     if args.pairs == Pairing::Ring {
         args.job.hosts.ppn = args.job.hosts.ppn.or(needs_ppn(args).then_some(2));
     }
-    // The file must be known to be writable before anything starts.
-    args.over_time.publish(&[], true)?;
     let intervals = duration.map(|all| all.as_nanos().div_ceil(interval.as_nanos()) as u32);
     Ok(Some(Schedule { interval, intervals, is_paced: test.pattern.is_paced() }))
 }
@@ -108,6 +106,7 @@ pub fn measure(
         }
         _ => vec![roles::of_job(test, job.size())],
     };
+    args.publish(&[], true)?;
     // One link's fault must not end the watch on the others.
     let on_fault = if groups.len() > 1 { OnFault::Continue } else { OnFault::Abort };
     let benchmarks = groups.into_iter().map(|roles| PairBenchmark::new(job, plan, planned, roles));
@@ -133,7 +132,7 @@ fn ring(job: &Job) -> Result<Vec<(usize, usize)>, Failure> {
 impl IntervalArgs {
     fn publish(&self, links: &[(Row, bool)], is_running: bool) -> Result<(), Failure> {
         let Some(path) = &self.prometheus else { return Ok(()) };
-        let saved = save(path, &probe_metrics(links, is_running, SystemTime::now()), METRICS_START);
-        if links.is_empty() && is_running { saved } else { saved.map_err(Failure::incomplete) }
+        let text = probe_metrics(links, is_running, SystemTime::now());
+        save(path, &text, METRICS_START).map_err(Failure::incomplete)
     }
 }

@@ -157,6 +157,10 @@ impl Perftest {
             } else {
                 ("Max inline data", number("inline"))
             },
+            (
+                "cuda device",
+                json!(setting("gpu").and_then(|id| id.strip_prefix("cuda:")?.parse::<u64>().ok())),
+            ),
             ("rdma_cm QPs", switch("rdma_cm", "true")),
         ];
         facts.retain(|(_, value)| !value.is_null() && value != "");

@@ -1,5 +1,6 @@
 //! perftest's flags, read as its `getopt_long` reads them.
 
+use crate::catalog::{Op, Test};
 use crate::cli::parse_size;
 use fabbench_results::PerftestFigure;
 use std::path::PathBuf;
@@ -94,6 +95,12 @@ pub struct Flags {
     /// The operation of ib_atomic_bw and ib_atomic_lat
     #[arg(short = 'A', long, value_name = "TYPE", value_parser = ["FETCH_AND_ADD", "CMP_AND_SWAP"])]
     pub atomic_type: Option<String>,
+    /// Use the memory of this GPU, on both hosts
+    #[arg(long, value_name = "N", value_parser = from(0, 1023))]
+    pub use_cuda: Option<u64>,
+    /// Register it as a dma-buf, and not through nvidia-peermem
+    #[arg(long, requires = "use_cuda")]
+    pub use_cuda_dmabuf: bool,
     /// Writes carry immediate data
     #[arg(long)]
     pub write_with_imm: bool,
@@ -143,6 +150,16 @@ pub struct Flags {
     /// Both ends are the same version
     #[arg(long, help_heading = NO_EFFECT)]
     dont_xchg_versions: bool,
+}
+
+impl Flags {
+    pub fn is_datagram(&self) -> bool {
+        self.connection.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("UD"))
+    }
+
+    pub fn has_receives(&self, test: Test) -> bool {
+        test.op == Some(Op::Send) || self.write_with_imm
+    }
 }
 
 /// Flags that are refused, with what to do instead: (long, short, advice).

@@ -20,6 +20,8 @@ pub const HELP: &str =
 const JSON_FILE: &str = "perftest_out.json";
 /// The most messages that are timed as one sample.
 const WINDOW: u64 = 64;
+/// perftest's default for `-r`.
+const RECEIVES: u64 = 512;
 /// Sets the ids of our own options apart from perftest's.
 const OURS: &str = "p2p ";
 
@@ -31,6 +33,8 @@ pub struct Extras {
     /// On all queue pairs together. A run for a duration has none.
     messages: Option<u64>,
     in_flight: u64,
+    /// The receives that the far end keeps posted, if it needs any.
+    receives: u64,
     /// With `-a`, sizes that the transport cannot carry are left out.
     all_sizes: bool,
 }
@@ -39,7 +43,8 @@ impl Extras {
     /// Makes a stream's windows add up to exactly the messages that were asked for.
     pub fn apply(&self, plan: &mut Plan, window_named: bool) {
         plan.sizes_named &= !self.all_sizes;
-        let in_flight = self.in_flight.min(self.messages.unwrap_or(u64::MAX));
+        let [in_flight, receives] =
+            [self.in_flight, self.receives].map(|most| most.min(self.messages.unwrap_or(u64::MAX)));
         let divides = |window: &u64| self.messages.is_none_or(|all| all.is_multiple_of(*window));
         let fitting = (1..=WINDOW.min(in_flight.div_ceil(2))).rfind(divides).unwrap_or(1);
         for planned in &mut plan.tests {
@@ -51,9 +56,9 @@ impl Extras {
                     message.effort = Effort::Samples { count, warm_up: None };
                 }
             }
-            // The send queue sets the limit, and one more window keeps it full.
+            // The send queue sets the limit. Windows beyond it keep it full, and receives posted.
             if is_ours && planned.depth > 1 {
-                planned.depth = in_flight.div_ceil(fitting) + 1;
+                planned.depth = in_flight.max(receives).div_ceil(fitting) + 1;
             }
         }
     }
@@ -102,9 +107,14 @@ pub fn translate(test: Test, words: &[OsString]) -> Result<Args, Failure> {
     args.test = vec![if flags.bidirectional { both_ways(named) } else { named }];
     args.perftest = Some(Extras {
         style: PerftestStyle { gbits: flags.report_gbits, timed, only: flags.output },
-        json: flags.out_json_file.or(flags.out_json.then(|| JSON_FILE.into())),
+        json: flags.out_json_file.clone().or(flags.out_json.then(|| JSON_FILE.into())),
         messages: (!timed).then(|| flags.iters.unwrap_or(test.perftest_messages()) * pairs),
         in_flight: flags.tx_depth * pairs,
+        receives: if flags.has_receives(test) && !flags.is_datagram() {
+            flags.rx_depth.unwrap_or(RECEIVES)
+        } else {
+            0
+        },
         all_sizes: flags.all,
     });
     Ok(args)
@@ -223,8 +233,7 @@ impl Line<'_> {
     }
 
     fn add_measurement(&mut self, test: Test, flags: &Flags) {
-        let is_datagram =
-            flags.connection.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("UD"));
+        let is_datagram = flags.is_datagram();
         self.value("transport", Some(if is_datagram { "ud" } else { "rc" }));
         // perftest's default size shrinks to what a datagram holds.
         let one_packet =
@@ -253,12 +262,18 @@ impl Line<'_> {
             .get_one::<String>(&format!("{OURS}transport"))
             .is_none_or(|name| ["rc", "ud"].contains(&&*name.to_lowercase()));
         self.value("tx-depth", (test.pattern.is_stream() && has_queues).then_some(flags.tx_depth));
-        let has_receives = test.op == Some(Op::Send) || flags.write_with_imm;
-        self.value("rx-depth", flags.rx_depth.filter(|_| has_receives));
+        self.value("rx-depth", flags.rx_depth.filter(|_| flags.has_receives(test)));
         self.value("qps", flags.qp);
         self.value("batch", flags.post_list);
         self.value("signal-every", flags.cq_mod.map(|every| every.min(flags.tx_depth)));
-        self.value("inline", flags.inline_size);
+        // From a GPU nothing is sent inline, so -I 0 asks for nothing.
+        self.value(
+            "inline",
+            flags.inline_size.filter(|&bytes| bytes > 0 || flags.use_cuda.is_none()),
+        );
+        self.value("memory", flags.use_cuda.map(|gpu| format!("cuda:{gpu}")));
+        let way = if flags.use_cuda_dmabuf { "dma-buf" } else { "peer-memory" };
+        self.value("gpu-registration", flags.use_cuda.map(|_| way));
         self.value("outstanding-reads", flags.outs);
         self.value("mtu", flags.mtu);
         let (tos, tclass) = (flags.tos, flags.tclass);
