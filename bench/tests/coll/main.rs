@@ -13,10 +13,10 @@ use std::collections::BTreeSet;
 
 /// Every algorithm of every collective, checked in every iteration, with small and large messages.
 const COLLECTIVES: &str =
-    "coll --test all --algorithm all --sizes 12,5000 --iters 2 --rounds 1 --verify all";
+    "coll --test all --algorithm all --sizes 12,9000 --iters 2 --rounds 1 --verify all";
 /// Likewise the patterns that take any number of ranks.
 const PATTERNS: &str = "p2p --test sendrecv,exchange,sendrecv_replace,unirandom,birandom,corandom \
-                        --sizes 0,300,5000 --iters 20 --rounds 1 --verify all";
+                        --sizes 0,300,9000 --iters 20 --rounds 1 --verify all";
 
 /// Checks the rows of [`COLLECTIVES`].
 #[track_caller]

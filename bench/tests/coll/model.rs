@@ -45,7 +45,7 @@ fn ranks_on_one_host_talk_through_shm() {
 fn credits_hold_when_senders_run_ahead_and_with_any_verbs_option() {
     for options in ["", "--qps 3", "--srq", "--tx-depth 2 --batch 1 --inline 0"] {
         let rows = clean(&format!(
-            "p2p --test unirandom --sizes 512,513 --iters 100 --rounds 1 {options}"
+            "p2p --test unirandom --sizes 8,8192,8193 --iters 100 --rounds 1 {options}"
         ));
         assert_eq!(rows[0].samples, Some(100));
     }

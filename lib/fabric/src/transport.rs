@@ -143,6 +143,12 @@ pub unsafe trait Messaging: Transport {
     /// Whether the messages up to `received` have arrived. If not yet, moves every link along first.
     fn poll_received(&mut self, received: Received) -> Result<bool>;
 
+    /// Lets messages on `link` be shorter than their receives, if the transport can, and returns
+    /// whether it can. Nothing then says how long a message was.
+    fn allow_short_messages(&mut self, _link: usize) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Polls until `received` is complete.
     fn wait_received(&mut self, received: Received, deadline: Instant) -> Result<()> {
         poll_until(deadline, "a receive", || self.poll_received(received))

@@ -85,7 +85,7 @@ impl Queue {
         if self.is_waiting() || burst.count > (DEPTH - self.pending) as u64 {
             return self.push(buffer, burst).and_then(|()| self.start_waiting());
         }
-        burst.check(buffer.len())?;
+        burst.check(buffer.host_len())?;
         self.backlog.posted += burst.count;
         self.start(buffer.hold(), burst)
     }
@@ -200,7 +200,7 @@ impl Queue {
         let Self { world, peer, tag, .. } = *self;
         let (send, byte, all) =
             (world.functions.MPI_Send, world.constants.byte, world.constants.comm_world);
-        burst.check(buffer.len())?;
+        burst.check(buffer.host_len())?;
         let len = int(burst.len)?;
         for message in 0..burst.count as usize {
             let data = buffer.address().wrapping_add(burst.offset + message * burst.stride);

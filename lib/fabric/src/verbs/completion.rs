@@ -216,7 +216,7 @@ impl CompletionQueue {
     fn accept(&self, entry: &ibv_wc) -> Option<&QueueState> {
         self.queue_of(entry).filter(|queue| {
             entry.status == ibv_wc_status::IBV_WC_SUCCESS
-                && (!queue.exact || fills_its_receive(entry))
+                && (!queue.exact.get() || fills_its_receive(entry))
         })
     }
 

@@ -100,6 +100,10 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    pub(super) fn allow_short_messages(&mut self) {
+        self.slots.state.exact.set(false);
+    }
+
     /// How many more receives fit.
     #[inline]
     pub fn room(&self) -> u64 {

@@ -27,7 +27,7 @@ pub(super) struct QueueState {
     early: Box<[Cell<bool>]>,
     pub(super) role: Role,
     /// Whether a message shorter than its receive is a failure.
-    pub(super) exact: bool,
+    pub(super) exact: Cell<bool>,
     pub(super) tag: usize,
     pub(super) label: String,
 }
@@ -78,7 +78,7 @@ impl Slots {
             done: Cell::new(0),
             early: vec![Cell::new(false); flags].into(),
             role,
-            exact: options.exact_lengths && role != Role::Send,
+            exact: Cell::new(options.exact_lengths && role != Role::Send),
             tag: options.tag,
             label: options.label.clone(),
         });
@@ -154,7 +154,7 @@ mod tests {
             done: Cell::new(done),
             early,
             role: Role::Send,
-            exact: false,
+            exact: Cell::new(false),
             tag: 0,
             label: String::new(),
         }

@@ -17,6 +17,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+const LARGE: usize = 2 * EAGER_BYTES;
+
 /// A receive queue that is `SLOTS` deep, and is refilled only as completions are polled.
 #[derive(Default)]
 struct Queue {
@@ -105,9 +107,9 @@ fn receive_late<T: Messaging<Config = Arc<Queues>>>(runs: &[(usize, u64)]) -> Re
         let deadline = Instant::now() + TIMEOUT;
         let peers = [1 - mailbox.rank()];
         let mut transport = T::connect(&queues, mailbox, &peers)?;
-        let mut source = transport.allocate(lens.len() + 5000)?;
+        let mut source = transport.allocate(lens.len() + LARGE)?;
         source.iter_mut().zip(bytes(0, usize::MAX)).for_each(|(byte, value)| *byte = value);
-        let (source, mut sink) = (source.lend(), transport.allocate(5000)?.lend());
+        let (source, mut sink) = (source.lend(), transport.allocate(LARGE)?.lend());
         let sent = runs.iter().try_fold(Sent::default(), |sent, &(len, count)| {
             transport.send(
                 0,
@@ -137,7 +139,7 @@ proptest! {
 
     #[test]
     fn with_credits_receives_may_be_as_late_as_they_like(
-        runs in vec((select(&[0, 1, 128, 129, EAGER_BYTES, EAGER_BYTES + 1, 5000][..]), 1..60_u64), 1..8),
+        runs in vec((select(&[0, 1, 128, 129, EAGER_BYTES, EAGER_BYTES + 1, LARGE][..]), 1..60_u64), 1..8),
     ) {
         receive_late::<Credited<Strict>>(&runs).unwrap();
     }
@@ -163,14 +165,14 @@ fn small_messages_that_nobody_receives_do_not_hold_up_a_large_one_the_other_way(
     ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let (peer, deadline) = (1 - mailbox.rank(), Instant::now() + TIMEOUT);
         let mut transport = Credited::<Strict>::connect(&queues, mailbox, &[peer]).unwrap();
-        let [small, large] = [8, 5000].map(|len| transport.allocate(len).unwrap().lend());
+        let [small, large] = [8, LARGE].map(|len| transport.allocate(len).unwrap().lend());
         if peer == 1 {
             let sent = transport.send(0, &small, Burst::of(8).times(10 * SLOTS)).unwrap();
-            let received = transport.recv(0, &large, Burst::of(5000)).unwrap();
+            let received = transport.recv(0, &large, Burst::of(LARGE)).unwrap();
             transport.wait_received(received, deadline).unwrap();
             transport.wait_sent(sent, deadline).unwrap();
         } else {
-            let sent = transport.send(0, &large, Burst::of(5000)).unwrap();
+            let sent = transport.send(0, &large, Burst::of(LARGE)).unwrap();
             transport.wait_sent(sent, deadline).unwrap();
             let received = transport.recv(0, &small, Burst::of(8).times(10 * SLOTS)).unwrap();
             transport.wait_received(received, deadline).unwrap();
@@ -184,9 +186,9 @@ fn the_count_of_posts_never_wraps() {
     ThreadMailbox::run(2, TIMEOUT, |mailbox| {
         let peer = [1 - mailbox.rank()];
         let mut transport = Credited::<Strict>::connect(&queues, mailbox, &peer).unwrap();
-        let buffer = transport.allocate(5000).unwrap().lend();
+        let buffer = transport.allocate(LARGE).unwrap().lend();
         let endless = transport.recv(0, &buffer, Burst::of(0).times(u64::MAX)).unwrap();
-        let refusal = transport.recv(0, &buffer, Burst::of(5000)).unwrap_err();
+        let refusal = transport.recv(0, &buffer, Burst::of(LARGE)).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
         assert!(!transport.poll_received(endless).unwrap());
     });

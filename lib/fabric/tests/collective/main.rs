@@ -4,6 +4,7 @@ mod allocations;
 mod credits;
 mod schedules;
 mod simulator;
+mod thresholds;
 mod transports;
 
 use fabbench_fabric::collective::{Algorithm, Collective};

@@ -78,6 +78,8 @@ impl Algorithm {
     }
 
     /// The algorithm that suits a call: few rounds for small sizes, few bytes for large ones.
+    ///
+    /// The limits are tuned on the model of RC in `tests/collective/thresholds.rs`.
     pub fn auto(call: &Call) -> Self {
         use Collective::*;
         let Call { ranks, size, .. } = *call;
@@ -86,22 +88,28 @@ impl Algorithm {
         let butterfly_fits = ranks.is_power_of_two();
         match call.collective {
             Barrier => Dissemination,
-            Bcast if ranks >= 8 && share >= 8 * KIB => Ring,
+            Bcast if ranks >= 3 && size >= 256 * KIB && share >= 20 * KIB => Ring,
+            // A root posts a dozen small messages in the time of one more hop.
+            Bcast if (4..=48).contains(&ranks) && size * ranks <= 64 * KIB => Linear,
             Reduce if ranks >= 4 && size > 16 * KIB => Rabenseifner,
             Bcast | Reduce => Binomial,
             // Two ranks move the same bytes either way, and this takes one round.
             Allreduce if ranks <= 2 || size <= 4 * KIB => RecursiveDoubling,
-            Allreduce | ReduceScatter if !butterfly_fits && share >= 8 * KIB => Ring,
+            Allreduce if ranks == 3 || !butterfly_fits && share >= 16 * KIB => Ring,
+            Allreduce if size <= 8 * KIB => RecursiveDoubling,
             Allreduce => Rabenseifner,
+            ReduceScatter if ranks == 3 => Pairwise,
+            ReduceScatter if !butterfly_fits && share >= 8 * KIB => Ring,
             ReduceScatter => RecursiveHalving,
-            Gather | Scatter if ranks > 4 && size <= 4 * KIB => Binomial,
+            Gather | Scatter if ranks > 48 && size <= KIB => Binomial,
             Gather | Scatter | Gatherv | Scatterv => Linear,
-            Allgather | Allgatherv if size >= 32 * KIB => Ring,
+            // From here on, a ring and one swap at a time cost little more, and load switches less.
+            Allgather | Allgatherv if size >= 512 * KIB => Ring,
+            Alltoall | Alltoallv if size >= 512 * KIB => Pairwise,
             Allgather | Allgatherv if butterfly_fits => RecursiveDoubling,
             Allgather | Allgatherv => Bruck,
-            Alltoall if ranks >= 8 && size <= 256 => Bruck,
-            Alltoall | Alltoallv if size <= 32 * KIB => Linear,
-            Alltoall | Alltoallv => Pairwise,
+            Alltoall if ranks >= 16 && size <= 256 => Bruck,
+            Alltoall | Alltoallv => Linear,
         }
     }
 

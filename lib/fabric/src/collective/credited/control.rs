@@ -1,42 +1,35 @@
 //! The slots of a control link, and the credits that keep them from being overrun.
 //!
-//! Each frame uses one of the peer's slots, and says how many frames its sender has taken in. The
+//! Each frame uses one of the peer's slots, and says how many its sender has posted again. The
 //! last credit is kept for a frame that returns half the slots or more, so two ends cannot both run out of credits.
 
 use super::SLOTS;
 use crate::{Burst, Lent, Messaging, Received, Result, Sent};
 
-/// The payload of a frame. A receive names its exact length, so every frame is sent whole; this
-/// much still goes inline on common adapters.
-pub(super) const PIECE_BYTES: usize = 128;
-const FRAME_BYTES: usize = size_of::<Frame>();
+const HEADER_BYTES: usize = size_of::<Header>();
+const CACHE_LINE: usize = 64;
+/// Slots are posted again once a frame has left, or at the latest when this many wait.
+const MOST_UNPOSTED: u64 = SLOTS / 4;
+/// One send in this many asks for a completion.
+const SIGNAL_EVERY: u64 = SLOTS / 2;
 
-/// Its counts are totals, modulo 256: none runs further ahead than [`SLOTS`].
-#[derive(Clone, Copy)]
+/// The start of a frame. Its counts are totals, modulo 256: none runs further ahead than [`SLOTS`].
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Frame {
-    frames_taken: u8,
-    /// Pieces that the sender has delivered to receives.
-    pub(super) pieces_taken: u8,
+pub(super) struct Header {
+    slots_posted: u8,
+    /// Small messages that the sender has delivered to receives.
+    pub(super) small_taken: u8,
     /// Receives that the sender has posted on the bulk link.
     pub(super) bulk_ready: u8,
-    /// 1 if the frame carries a piece.
-    pub(super) has_piece: u8,
-    /// The length of the whole message that the piece belongs to, in little-endian order.
-    pub(super) message_len: [u8; 4],
-    pub(super) piece: [u8; PIECE_BYTES],
+    /// 1 if a message follows.
+    has_message: u8,
+    /// Its length, in little-endian order.
+    message_len: [u8; 4],
 }
 
-impl Frame {
-    pub(super) const EMPTY: Self = Self {
-        frames_taken: 0,
-        pieces_taken: 0,
-        bulk_ready: 0,
-        has_piece: 0,
-        message_len: [0; 4],
-        piece: [0; PIECE_BYTES],
-    };
-}
+/// A header, and its message if it has one.
+pub(super) type Frame<'a> = (Header, Option<&'a [u8]>);
 
 /// Brings a total up to the value whose low byte a frame gives.
 #[inline]
@@ -49,74 +42,133 @@ pub(super) struct Control {
     memory: Lent,
     /// Where this link's incoming slots start. Its outgoing ones follow.
     start: usize,
+    /// The longest message that a slot holds.
+    pub(super) eager_bytes: usize,
+    /// Whether a frame may be shorter than its slot.
+    sends_short: bool,
     sent: u64,
-    /// How many of the frames sent the peer has taken in.
+    /// How many slots the peer has posted again.
     acknowledged: u64,
     taken: u64,
-    /// What the peer was last told of `taken`.
+    reposted: u64,
+    /// What the peer was last told of `reposted`.
     told: u64,
 }
 
 impl Control {
     /// The registered memory of one link.
-    pub(super) const BYTES: usize = 2 * SLOTS as usize * FRAME_BYTES;
+    pub(super) fn bytes(eager_bytes: usize) -> usize {
+        2 * SLOTS as usize * Self::slot_bytes(eager_bytes)
+    }
 
-    /// Posts the slots, in [`Self::BYTES`] of `memory` that nothing else uses.
+    #[inline]
+    fn slot_bytes(eager_bytes: usize) -> usize {
+        (HEADER_BYTES + eager_bytes).next_multiple_of(CACHE_LINE)
+    }
+
+    /// Posts the slots, in [`Self::bytes`] of `memory` that nothing else uses.
     pub(super) fn new(
         inner: &mut impl Messaging,
         link: usize,
-        memory: &Lent,
-        start: usize,
+        (memory, start): (&Lent, usize),
+        eager_bytes: usize,
     ) -> Result<Self> {
-        Burst::of(Self::BYTES).at(start).check(memory.len())?;
-        inner.recv(
+        Burst::of(Self::bytes(eager_bytes)).at(start).check(memory.len())?;
+        let (sends_short, memory) = (inner.allow_short_messages(link)?, memory.hold());
+        let (sent, acknowledged, taken, reposted, told) = Default::default();
+        let this = Self {
             link,
             memory,
-            Burst::of(FRAME_BYTES).at(start).times(SLOTS).spaced(FRAME_BYTES),
-        )?;
-        Ok(Self { link, memory: memory.hold(), start, sent: 0, acknowledged: 0, taken: 0, told: 0 })
+            start,
+            eager_bytes,
+            sends_short,
+            sent,
+            acknowledged,
+            taken,
+            reposted,
+            told,
+        };
+        let first = this.slot(0).0;
+        inner.recv(link, &this.memory, first.times(SLOTS).spaced(first.len))?;
+        Ok(this)
     }
 
     #[inline]
-    fn slot(&self, index: u64) -> (Burst, *mut Frame) {
-        let offset = self.start + index as usize * FRAME_BYTES;
-        (Burst::of(FRAME_BYTES).at(offset), self.memory.address().wrapping_add(offset).cast())
+    fn slot(&self, index: u64) -> (Burst, *mut u8) {
+        let len = Self::slot_bytes(self.eager_bytes);
+        let offset = self.start + index as usize * len;
+        (Burst::of(len).at(offset), self.memory.address().wrapping_add(offset))
     }
 
-    /// The next frame, if it has come. Its slot is posted again.
+    /// The next frame's header and message, if it has come.
     #[inline]
-    pub(super) fn take(&mut self, inner: &mut impl Messaging) -> Result<Option<Frame>> {
-        if !inner.poll_received(Received { link: self.link, count: self.taken + 1 })? {
-            return Ok(None);
+    pub(super) fn take(&mut self, inner: &mut impl Messaging) -> Result<Option<Frame<'_>>> {
+        if self.taken - self.reposted >= MOST_UNPOSTED {
+            self.repost(inner)?;
         }
-        let (burst, slot) = self.slot(self.taken % SLOTS);
-        // SAFETY: the slot is in bounds, its receive is complete, and any bytes are a frame.
-        let frame = unsafe { slot.read() };
-        inner.recv(self.link, &self.memory, burst)?;
+        if !inner.poll_received(Received { link: self.link, count: self.taken + 1 })? {
+            return self.repost(inner).map(|()| None);
+        }
+        let slot = self.slot(self.taken % SLOTS).1;
+        // SAFETY: the slot is in bounds, its receive is complete, and any bytes are a header.
+        let header = unsafe { slot.cast::<Header>().read() };
         self.taken += 1;
-        catch_up(&mut self.acknowledged, frame.frames_taken);
-        Ok(Some(frame))
+        catch_up(&mut self.acknowledged, header.slots_posted);
+        let len = (u32::from_le_bytes(header.message_len) as usize).min(self.eager_bytes);
+        // SAFETY: these bytes lie in the slot, which cannot be posted again while they are borrowed.
+        let message = unsafe { std::slice::from_raw_parts(slot.add(HEADER_BYTES), len) };
+        Ok(Some((header, (header.has_message != 0).then_some(message))))
+    }
+
+    #[inline]
+    fn repost(&mut self, inner: &mut impl Messaging) -> Result<()> {
+        while self.reposted < self.taken {
+            inner.recv(self.link, &self.memory, self.slot(self.reposted % SLOTS).0)?;
+            self.reposted += 1;
+        }
+        Ok(())
     }
 
     /// Whether the peer is owed enough slots for a frame to be sent for that alone.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
-        self.taken - self.told >= SLOTS / 2
+        self.reposted - self.told >= SLOTS / 2
     }
 
-    /// Sends the frame, or returns false if it must wait for credit.
+    /// Sends a frame, or returns false if it must wait for credit.
     #[inline]
-    pub(super) fn try_send(&mut self, inner: &mut impl Messaging, frame: Frame) -> Result<bool> {
+    pub(super) fn try_send(
+        &mut self,
+        inner: &mut impl Messaging,
+        [small_taken, bulk_ready]: [u8; 2],
+        message: Option<&[u8]>,
+    ) -> Result<bool> {
         let allowed = self.acknowledged + SLOTS - u64::from(!self.owes_credit());
         let last_use = Sent { link: self.link, count: (self.sent + 1).saturating_sub(SLOTS) };
         if self.sent >= allowed || !inner.poll_sent(last_use)? {
             return Ok(false);
         }
-        let (burst, slot) = self.slot(SLOTS + self.sent % SLOTS);
-        // SAFETY: the slot is in bounds, its last send is complete, and a frame needs no alignment.
-        unsafe { slot.write(Frame { frames_taken: self.taken as u8, ..frame }) };
+        let (bytes, (mut burst, slot)) =
+            (message.unwrap_or_default(), self.slot(SLOTS + self.sent % SLOTS));
+        assert!(bytes.len() <= self.eager_bytes);
+        let header = Header {
+            slots_posted: self.reposted as u8,
+            small_taken,
+            bulk_ready,
+            has_message: message.is_some().into(),
+            message_len: (bytes.len() as u32).to_le_bytes(),
+        };
+        // SAFETY: the slot is in bounds and holds both, and its last send is complete.
+        unsafe {
+            slot.cast::<Header>().write(header);
+            slot.add(HEADER_BYTES).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+        if self.sends_short {
+            burst.len = HEADER_BYTES + bytes.len();
+        }
+        (self.sent, self.told) = (self.sent + 1, self.reposted);
+        burst.unsignalled = !self.sent.is_multiple_of(SIGNAL_EVERY);
         inner.send(self.link, &self.memory, burst)?;
-        (self.sent, self.told) = (self.sent + 1, self.taken);
-        Ok(true)
+        self.repost(inner).map(|()| true)
     }
 }

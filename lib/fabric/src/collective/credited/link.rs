@@ -1,17 +1,16 @@
-//! One link's messages: small ones in pieces through the slots, large ones once the peer is ready.
+//! One link's messages: small ones through the slots, large ones once the peer is ready.
 //!
-//! Both ends know each message's length, so the two kinds need no order between them. Pieces that
+//! Both ends know each message's length, so the two kinds need no order between them. Small ones that
 //! come early are set aside, up to a window, so that they never keep a notice from getting through.
 
-use super::control::{Control, Frame, PIECE_BYTES, catch_up};
-use super::{EAGER_BYTES, SLOTS};
+use super::SLOTS;
+use super::control::{Control, catch_up};
 use crate::burst::Cursor;
 use crate::{Burst, Error, ErrorKind, Lent, Messaging, Received, Result, Sent};
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::ptr::copy_nonoverlapping;
 
-/// The most pieces that may be sent ahead of their receives.
+/// The most small messages that may be sent ahead of their receives.
 const WINDOW: u64 = SLOTS;
 
 /// The pending posts of one direction. Messages are numbered in the order posted.
@@ -20,8 +19,6 @@ struct Posts {
     posted: u64,
     /// Bursts of small messages, each after the number of its next message.
     small: VecDeque<(u64, Cursor)>,
-    /// The bytes of the oldest small message that have been moved.
-    moved: usize,
     large: VecDeque<Range<u64>>,
     large_posted: u64,
     large_done: u64,
@@ -30,12 +27,12 @@ struct Posts {
 impl Posts {
     /// Notes a burst, and returns whether its messages are large.
     #[inline]
-    fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<bool> {
+    fn push(&mut self, buffer: &Lent, burst: Burst, eager_bytes: usize) -> Result<bool> {
         burst.check(buffer.host_len())?;
         let first = self.posted;
         // A count that wrapped would report pending messages as complete.
         self.posted = first.checked_add(burst.count).ok_or_else(too_many_messages)?;
-        let large = burst.count > 0 && burst.len > EAGER_BYTES;
+        let large = burst.count > 0 && burst.len > eager_bytes;
         if large {
             self.large.push_back(first..self.posted);
             self.large_posted += burst.count;
@@ -51,24 +48,33 @@ impl Posts {
         self.large.front().map_or(small, |numbers| numbers.start.min(small))
     }
 
-    /// The place and length of the next piece, and the length of its message.
     #[inline]
-    fn next_piece(&self) -> Option<(*mut u8, usize, usize)> {
+    fn next_small(&self) -> Option<&[u8]> {
         let (_, cursor) = self.small.front()?;
-        let len = (cursor.rest.len - self.moved).min(PIECE_BYTES);
-        Some((cursor.address().wrapping_add(self.moved), len, cursor.rest.len))
+        // SAFETY: the message lies in a checked burst, whose cursor keeps the buffer from the caller.
+        Some(unsafe { std::slice::from_raw_parts(cursor.address(), cursor.rest.len) })
+    }
+
+    /// Completes the oldest small receive, if there is one.
+    #[inline]
+    fn deliver(&mut self, message: &[u8]) -> Result<bool> {
+        let Some((_, cursor)) = self.small.front() else { return Ok(false) };
+        if message.len() != cursor.rest.len {
+            return Err(Error::length_mismatch(cursor.rest.len, message.len()));
+        }
+        // SAFETY: as in `next_small`.
+        unsafe { cursor.address().copy_from_nonoverlapping(message.as_ptr(), message.len()) };
+        self.finish_small();
+        Ok(true)
     }
 
     #[inline]
-    fn finish_piece(&mut self) {
+    fn finish_small(&mut self) {
         let Some((number, cursor)) = self.small.front_mut() else { return };
-        self.moved += PIECE_BYTES;
-        if self.moved >= cursor.rest.len {
-            (self.moved, *number) = (0, *number + 1);
-            cursor.advance(1);
-            if cursor.rest.count == 0 {
-                self.small.pop_front();
-            }
+        *number += 1;
+        cursor.advance(1);
+        if cursor.rest.count == 0 {
+            self.small.pop_front();
         }
     }
 
@@ -96,8 +102,26 @@ fn too_many_messages() -> Error {
 /// What a receiver has done that lets its peer send more.
 #[derive(Clone, Copy, Default)]
 struct Room {
-    pieces_taken: u64,
+    small_taken: u64,
     bulk_ready: u64,
+}
+
+/// Small messages that have come before their receives, each in the place that its number gives.
+struct Early {
+    bytes: Box<[u8]>,
+    lens: VecDeque<usize>,
+}
+
+impl Early {
+    fn new(eager_bytes: usize) -> Self {
+        let window = WINDOW as usize;
+        Self { bytes: vec![0; window * eager_bytes].into(), lens: VecDeque::with_capacity(window) }
+    }
+
+    fn place(&mut self, number: u64, len: usize) -> &mut [u8] {
+        let start = (number % WINDOW) as usize * (self.bytes.len() / WINDOW as usize);
+        &mut self.bytes[start..start + len]
+    }
 }
 
 pub(super) struct Link {
@@ -107,9 +131,9 @@ pub(super) struct Link {
     receives: Posts,
     /// Large sends whose receives are not known to be posted.
     held: VecDeque<Cursor>,
-    early_pieces: VecDeque<Frame>,
-    pieces_sent: u64,
-    pieces_taken: u64,
+    early: Early,
+    small_sent: u64,
+    small_taken: u64,
     bulk_started: u64,
     /// What the peer has said, and what it has been told.
     peer_room: Room,
@@ -119,14 +143,14 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(control: Control, bulk: usize) -> Self {
         Self {
+            early: Early::new(control.eager_bytes),
             control,
             bulk,
             sends: Posts::default(),
             receives: Posts::default(),
             held: VecDeque::new(),
-            early_pieces: VecDeque::with_capacity(WINDOW as usize),
-            pieces_sent: 0,
-            pieces_taken: 0,
+            small_sent: 0,
+            small_taken: 0,
             bulk_started: 0,
             peer_room: Room::default(),
             told: Room::default(),
@@ -154,7 +178,7 @@ impl Link {
         buffer: &Lent,
         burst: Burst,
     ) -> Result<u64> {
-        if self.sends.push(buffer, burst)? {
+        if self.sends.push(buffer, burst, self.control.eager_bytes)? {
             // The later burst that the caller waits for may take another inner link.
             let rest = Burst { unsignalled: false, ..burst };
             self.held.push_back(Cursor { buffer: buffer.hold(), rest });
@@ -169,23 +193,32 @@ impl Link {
         buffer: &Lent,
         burst: Burst,
     ) -> Result<u64> {
-        if self.receives.push(buffer, burst)? {
+        if self.receives.push(buffer, burst, self.control.eager_bytes)? {
             inner.recv(self.bulk, buffer, burst)?;
         }
-        self.deliver()?;
+        self.deliver_early()?;
         self.transmit(inner)?;
         Ok(self.receives.posted)
     }
 
     pub(super) fn progress(&mut self, inner: &mut impl Messaging) -> Result<()> {
-        while let Some(frame) = self.control.take(inner)? {
-            catch_up(&mut self.peer_room.pieces_taken, frame.pieces_taken);
-            catch_up(&mut self.peer_room.bulk_ready, frame.bulk_ready);
-            if frame.has_piece != 0 {
-                self.early_pieces.push_back(frame);
+        while let Some((header, message)) = self.control.take(inner)? {
+            catch_up(&mut self.peer_room.small_taken, header.small_taken);
+            catch_up(&mut self.peer_room.bulk_ready, header.bulk_ready);
+            let Some(message) = message else { continue };
+            // While any are set aside, no receive is waiting.
+            if !self.receives.deliver(message)? {
+                let number = self.small_taken + self.early.lens.len() as u64;
+                self.early.place(number, message.len()).copy_from_slice(message);
+                self.early.lens.push_back(message.len());
+                continue;
+            }
+            self.small_taken += 1;
+            // One more poll would only delay the caller.
+            if self.receives.small.is_empty() {
+                break;
             }
         }
-        self.deliver()?;
         let (link, started) = (self.bulk, self.bulk_started);
         self.receives.finish_large(|count| inner.poll_received(Received { link, count }))?;
         self.sends
@@ -193,21 +226,12 @@ impl Link {
         self.transmit(inner)
     }
 
-    /// Copies the pieces that have come into the receives that await them.
-    fn deliver(&mut self) -> Result<()> {
-        while let Some(frame) = self.early_pieces.front()
-            && let Some((to, len, message_len)) = self.receives.next_piece()
+    fn deliver_early(&mut self) -> Result<()> {
+        while let Some(&len) = self.early.lens.front()
+            && self.receives.deliver(self.early.place(self.small_taken, len))?
         {
-            let arrived = u32::from_le_bytes(frame.message_len) as usize;
-            if arrived != message_len {
-                return Err(Error::length_mismatch(message_len, arrived));
-            }
-            // SAFETY: the piece lies in a checked burst, whose cursor keeps the buffer from the
-            // caller, and is no longer than a frame's.
-            unsafe { copy_nonoverlapping(frame.piece.as_ptr(), to, len) };
-            self.early_pieces.pop_front();
-            self.receives.finish_piece();
-            self.pieces_taken += 1;
+            self.early.lens.pop_front();
+            self.small_taken += 1;
         }
         Ok(())
     }
@@ -216,41 +240,22 @@ impl Link {
     fn transmit(&mut self, inner: &mut impl Messaging) -> Result<()> {
         // Receives beyond the depth of the queue underneath may not have reached the device.
         let bulk_ready = self.receives.large_posted.min(self.receives.large_done + SLOTS);
-        let room = Room { pieces_taken: self.pieces_taken, bulk_ready };
-        while self.pieces_sent < self.peer_room.pieces_taken + WINDOW
-            && let Some((from, len, message_len)) = self.sends.next_piece()
+        let room = Room { small_taken: self.small_taken, bulk_ready };
+        let counts = [room.small_taken as u8, room.bulk_ready as u8];
+        while self.small_sent < self.peer_room.small_taken + WINDOW
+            && let Some(message) = self.sends.next_small()
+            && self.control.try_send(inner, counts, Some(message))?
         {
-            let mut frame = Frame::EMPTY;
-            (frame.has_piece, frame.message_len) = (1, (message_len as u32).to_le_bytes());
-            // SAFETY: as in `deliver`.
-            unsafe { copy_nonoverlapping(from, frame.piece.as_mut_ptr(), len) };
-            if !self.try_send(inner, frame, room)? {
-                break;
-            }
-            self.sends.finish_piece();
-            self.pieces_sent += 1;
+            self.sends.finish_small();
+            (self.small_sent, self.told) = (self.small_sent + 1, room);
         }
-        if room.bulk_ready > self.told.bulk_ready
-            || room.pieces_taken - self.told.pieces_taken >= WINDOW / 2
-            || self.control.owes_credit()
-        {
-            self.try_send(inner, Frame::EMPTY, room)?;
-        }
-        self.release_held(inner)
-    }
-
-    fn try_send(
-        &mut self,
-        inner: &mut impl Messaging,
-        mut frame: Frame,
-        room: Room,
-    ) -> Result<bool> {
-        (frame.pieces_taken, frame.bulk_ready) = (room.pieces_taken as u8, room.bulk_ready as u8);
-        let sent = self.control.try_send(inner, frame)?;
-        if sent {
+        let has_news = room.bulk_ready > self.told.bulk_ready
+            || room.small_taken - self.told.small_taken >= WINDOW / 2
+            || self.control.owes_credit();
+        if has_news && self.control.try_send(inner, counts, None)? {
             self.told = room;
         }
-        Ok(sent)
+        self.release_held(inner)
     }
 
     fn release_held(&mut self, inner: &mut impl Messaging) -> Result<()> {

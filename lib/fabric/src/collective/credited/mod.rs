@@ -5,7 +5,7 @@
 //! receive is known to await it.
 //!
 //! - On the *control* link, each end keeps [`SLOTS`] receives posted, and tells the other as it
-//!   posts them anew. A message of up to [`EAGER_BYTES`] is copied through these slots at once.
+//!   posts them anew. A message of up to [`EAGER_BYTES`] is copied through one of these slots at once.
 //! - A larger one goes on the *bulk* link, uncopied, once a slot has said that its receive is posted.
 
 mod control;
@@ -13,7 +13,7 @@ mod link;
 
 use crate::{
     Buffer, Burst, Description, Error, Lent, Mailbox, Messaging, Received, Result, Sent, Transport,
-    barrier,
+    allgather, barrier,
 };
 use control::Control;
 use link::Link;
@@ -21,13 +21,25 @@ use link::Link;
 /// The most receives that are counted on to be posted on one link underneath. Its receive queue must
 /// be this deep.
 pub const SLOTS: u64 = 16;
-/// The largest message that is sent without waiting for its receive.
-pub const EAGER_BYTES: usize = 512;
+/// The largest message that is sent without waiting for its receive. See [`eager_bytes`].
+pub const EAGER_BYTES: usize = 8 << 10;
+const LEAST_EAGER_BYTES: usize = 1 << 10;
+/// A rank with up to this many links has the largest slots.
+const FEW_LINKS: usize = 8;
+
+/// The eager limit that a rank offers. Each link has the lower of its two ends' offers.
+///
+/// It falls to 1 KiB as the links grow many, since their slots take locked memory.
+pub fn eager_bytes(links: usize) -> usize {
+    (EAGER_BYTES * FEW_LINKS / links.next_power_of_two()).clamp(LEAST_EAGER_BYTES, EAGER_BYTES)
+}
 
 /// A transport whose messages never arrive before their receives. It takes the settings of `T`.
 pub struct Credited<T> {
     inner: T,
     links: Vec<Link>,
+    /// The most that this rank offers.
+    eager_bytes: usize,
     /// The links with posts pending. No other needs polling, however many there are.
     busy: Vec<usize>,
 }
@@ -51,20 +63,24 @@ impl<T: Messaging> Transport for Credited<T> {
 
     fn connect(config: &T::Config, mailbox: &mut dyn Mailbox, peers: &[usize]) -> Result<Self> {
         let twice: Vec<usize> = peers.iter().flat_map(|&peer| [peer, peer]).collect();
+        let eager_bytes = eager_bytes(peers.len());
+        let offers = allgather(mailbox, peers, &eager_bytes)?;
         let mut inner = T::connect(config, mailbox, &twice)?;
-        let slots = inner.allocate(peers.len().max(1) * Control::BYTES)?.lend();
-        let link = |link| {
-            let control = Control::new(&mut inner, 2 * link, &slots, link * Control::BYTES)?;
+        let each = Control::bytes(eager_bytes);
+        let slots = inner.allocate((peers.len() * each).max(1))?.lend();
+        let link = |(link, offer): (usize, usize)| {
+            let place = (&slots, link * each);
+            let control = Control::new(&mut inner, 2 * link, place, offer.min(eager_bytes))?;
             Ok(Link::new(control, 2 * link + 1))
         };
-        let links = (0..peers.len()).map(link).collect::<Result<_>>()?;
+        let links = offers.into_iter().enumerate().map(link).collect::<Result<_>>()?;
         barrier(mailbox, peers)?;
-        Ok(Self { inner, links, busy: Vec::with_capacity(peers.len()) })
+        Ok(Self { inner, links, eager_bytes, busy: Vec::with_capacity(peers.len()) })
     }
 
     fn describe(&self) -> Description {
         let mut description = self.inner.describe();
-        description.settings.insert("eager_bytes".into(), EAGER_BYTES.to_string());
+        description.settings.insert("eager_bytes".into(), self.eager_bytes.to_string());
         description.settings.insert("eager_slots".into(), SLOTS.to_string());
         description
     }

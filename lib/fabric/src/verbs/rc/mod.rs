@@ -221,6 +221,12 @@ unsafe impl Messaging for RcTransport {
         Ok(Received { link: index, count })
     }
 
+    fn allow_short_messages(&mut self, link: usize) -> Result<bool> {
+        let link = self.link(link)?;
+        link.receives.allow_short_messages(&mut link.pairs);
+        Ok(true)
+    }
+
     #[inline]
     fn poll_received(&mut self, received: Received) -> Result<bool> {
         Ok(self.is_received(received)?

@@ -78,6 +78,10 @@ impl ReceiveBacklog {
         Ok(self.accepted)
     }
 
+    pub(super) fn allow_short_messages(&mut self, pairs: &mut [ReadyPair<Reliable>]) {
+        queues(&mut self.shared, pairs).1.for_each(ReceiveQueue::allow_short_messages);
+    }
+
     /// Posts as much of the backlog as fits.
     pub(super) fn refill(&mut self, pairs: &mut [ReadyPair<Reliable>]) -> Result<()> {
         while let Some(next) = self.backlog.front_mut() {
