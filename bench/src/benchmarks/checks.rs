@@ -51,6 +51,10 @@ impl Visitor for Connector<'_> {
         self.open(config, checks)
     }
 
+    fn library_rma<T: Rma<Config: Clone> + 'static>(self, config: &T::Config) -> Result<Opened> {
+        self.rma::<T>(config)
+    }
+
     fn datagram<T: Datagram + 'static>(self, config: &T::Config) -> Result<Opened> {
         self.open(config, conformance::datagram_checks::<T>())
     }

@@ -15,6 +15,7 @@ fn traffic(messages: u128, size: usize) -> Option<Traffic> {
 pub fn sample_kind(pattern: Pattern, op: Op) -> SampleKind {
     match pattern {
         _ if pattern.is_stream() => SampleKind::Window,
+        _ if pattern.is_one_at_a_time() => SampleKind::Operation,
         _ if pattern.halves(op) => SampleKind::HalfRoundTrip,
         _ => SampleKind::RoundTrip,
     }

@@ -25,6 +25,7 @@ impl Layout {
         let first = match handling.addresses {
             _ if handling.cold_bytes > 0 => messages.spaced(lines),
             _ if handling.touches_data() => messages.spaced(size.next_multiple_of(8)),
+            Addresses::Apart => messages.spaced(size),
             Addresses::Stepped if in_a_page > 1 => messages.spaced(lines).cycling(in_a_page),
             Addresses::SteppedEvenly => {
                 let cycle = (1..=in_a_page).rfind(|&cycle| window.is_multiple_of(cycle.into()));

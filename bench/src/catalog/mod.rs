@@ -76,6 +76,16 @@ const fn perftest(name: &'static str, pattern: Pattern, op: Op, about: &'static 
     Test { op: Some(op), ..test(name, pattern, Shape::Pair, Style::Perftest, about) }
 }
 
+const fn one_sided(
+    name: &'static str,
+    pattern: Pattern,
+    op: Op,
+    style: Style,
+    about: &'static str,
+) -> Test {
+    Test { style, ..perftest(name, pattern, op, about) }
+}
+
 const fn exchange(name: &'static str, pattern: ExchangePattern, about: &'static str) -> Test {
     Test {
         op: Some(Op::Send),
@@ -101,10 +111,21 @@ pub const P2P_TESTS: &[Test] = {
         test("osu_bibw", TwoWay, Pair, Osu, "bibw likewise"),
         test("osu_multi_lat", PingPong, AllPairs, Osu, "multi-latency with OSU's counts"),
         test("osu_mbw_mr", Stream, AllPairs, Osu, "multi-bw over the senders' mean time, as OSU has it"),
+        one_sided("osu_put_latency", OneAtATime, Op::Write, Osu, "A write, until it is complete"),
+        one_sided("osu_get_latency", OneAtATime, Op::Read, Osu, "A read, likewise"),
+        one_sided("osu_fop_latency", OneAtATime, Op::FetchAdd, Osu, "A fetch-and-add, likewise"),
+        one_sided("osu_cas_latency", OneAtATime, Op::CmpSwap, Osu, "A compare-and-swap, likewise"),
+        one_sided("osu_put_bw", Stream, Op::Write, Osu, "osu_bw with writes, each to its own place"),
+        one_sided("osu_get_bw", Stream, Op::Read, Osu, "The same with reads"),
+        one_sided("osu_put_bibw", TwoWay, Op::Write, Osu, "osu_put_bw in both directions at once"),
         test("PingPong", PingPong, Pair, Imb, "latency with IMB's counts and its MB/s"),
         test("PingPing", PingPing, Pair, Imb, "Both ranks send at once; the whole time"),
         test("Uniband", Stream, AllPairs, Imb, "multi-bw with IMB's counts, one window of 256 at a time"),
         test("Biband", TwoWay, AllPairs, Imb, "multi-bibw likewise"),
+        one_sided("Unidir_put", OneAtATime, Op::Write, Imb, "osu_put_latency as IMB-RMA's non-aggregate mode"),
+        one_sided("Unidir_get", OneAtATime, Op::Read, Imb, "osu_get_latency likewise"),
+        one_sided("Fetch_and_op", OneAtATime, Op::FetchAdd, Imb, "osu_fop_latency likewise"),
+        one_sided("Compare_and_swap", OneAtATime, Op::CmpSwap, Imb, "osu_cas_latency likewise"),
         exchange("Sendrecv", ExchangePattern::Sendrecv, "A ring of all ranks, each sending to the next"),
         exchange("Exchange", ExchangePattern::Exchange, "A ring of all ranks, each sending to both neighbours"),
         exchange("SendRecv_Replace", ExchangePattern::Replace, "Sendrecv in one buffer; from here to Stencil3D, buffers are touched"),
@@ -190,6 +211,11 @@ impl Test {
         if is_vector && self.style == Style::Own { Spread::Uneven } else { Spread::Even }
     }
 
+    /// Whether it is one of OSU's or IMB's one-sided tests.
+    pub fn is_mpi_one_sided(&self) -> bool {
+        matches!(self.style, Style::Osu | Style::Imb) && self.op.is_some_and(|op| op != Op::Send)
+    }
+
     pub fn least_ranks(&self) -> usize {
         match self.shape {
             Shape::Loaded => 4,
@@ -241,6 +267,7 @@ impl Test {
             Style::Imb if self.pattern().is_some_and(ExchangePattern::counts_whole_job) => {
                 Some(Effort::imb(size, 100_000, 800 << 20))
             }
+            Style::Imb if self.is_mpi_one_sided() => Some(Effort::imb(size, 100, 40 << 20)),
             Style::Imb => Some(Effort::imb(size, 1000, 40 << 20)),
             Style::Perftest => {
                 let count = Self { op: Some(op), ..*self }.perftest_messages().div_ceil(window);

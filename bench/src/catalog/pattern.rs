@@ -30,6 +30,8 @@ pub enum Pattern {
     PingPong,
     /// Ping-pong at the fixed rate of `--rate`.
     Paced,
+    /// One-sided operations, each of which is complete before the next starts.
+    OneAtATime,
     /// Both ranks send one message at once.
     PingPing,
     Stream,
@@ -45,7 +47,12 @@ impl Pattern {
 
     /// Each message is answered before the next is sent.
     pub fn is_ping_pong(self) -> bool {
-        matches!(self, Self::PingPong | Self::Paced)
+        matches!(self, Self::PingPong | Self::Paced | Self::OneAtATime)
+    }
+
+    /// Even a write is answered only by its completion.
+    pub fn is_one_at_a_time(self) -> bool {
+        self == Self::OneAtATime
     }
 
     pub fn is_paced(self) -> bool {
@@ -54,7 +61,7 @@ impl Pattern {
 
     /// Whether only the leader posts data.
     pub fn is_one_way(self, op: Op) -> bool {
-        self == Self::Stream || self.is_ping_pong() && op.fetches()
+        matches!(self, Self::Stream | Self::OneAtATime) || self.is_ping_pong() && op.fetches()
     }
 
     /// Whether a sample is half of what was timed.

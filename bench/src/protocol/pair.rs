@@ -26,6 +26,8 @@ pub enum Addresses {
     /// At one address, as in OSU and IMB.
     #[default]
     Same,
+    /// End to end, as in OSU's one-sided tests.
+    Apart,
     /// Stepping through a page, as in perftest. Adapters are slower when they hit one cache line.
     Stepped,
     /// The same, using each address equally often, so that the results of atomics are known.

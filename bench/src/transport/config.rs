@@ -48,6 +48,11 @@ pub trait Visitor: Sized {
         self.messaging::<T>(config)
     }
 
+    /// For a library that was set up for one-sided operations, and that queues early messages itself.
+    fn library_rma<T: Rma<Config: Clone> + 'static>(self, _: &T::Config) -> Result<Self::Output> {
+        Err(Error::new(ErrorKind::Unsupported, "this test has no one-sided operations"))
+    }
+
     fn datagram<T: Datagram + 'static>(self, _: &T::Config) -> Result<Self::Output> {
         Err(Error::new(ErrorKind::Unsupported, "this test needs a reliable transport"))
     }
@@ -76,6 +81,9 @@ impl Config {
             Self::Ud(config) => visitor.datagram::<verbs::UdTransport>(config),
             Self::Psm2(config) => visitor.messaging::<psm2::Psm2>(config),
             Self::Ofi(config) => visitor.messaging::<ofi::Ofi>(config),
+            Self::Mpi(config) if config.window_bytes.is_some() => {
+                visitor.library_rma::<mpi::Mpi>(config)
+            }
             Self::Mpi(config) => visitor.library::<mpi::Mpi, mpi::Collectives>(config),
             Self::Shm(config) => visitor.messaging::<shm::Shm>(config),
             Self::Tcp(config) => visitor.messaging::<tcp::Tcp>(config),
@@ -135,7 +143,7 @@ impl Config {
                 (config.unit, config.port) = (device.and_then(Device::hfi_unit), port);
             }
             Self::Ofi(config) => config.domain = name,
-            Self::Mpi(_) => {}
+            Self::Mpi(config) => config.window_bytes = Some(needs.buffer_bytes),
             Self::Shm(config) => *config = needs.shm(),
             Self::Tcp(config) => {
                 config.interface = name.or(config.interface.take());
@@ -180,11 +188,13 @@ impl Config {
         }
     }
 
-    /// The same, with the calls that an MPI program would make for a test.
-    pub fn with_mpi_calls(&self, calls: mpi::Calls) -> Self {
+    /// The same, with the calls that an MPI program would make for a test, and a window only if it
+    /// is `one_sided`.
+    pub fn with_mpi_calls(&self, calls: mpi::Calls, one_sided: bool) -> Self {
         let mut own = self.clone();
         if let Self::Mpi(config) = &mut own {
             config.calls = calls;
+            config.window_bytes.take_if(|_| !one_sided);
         }
         own
     }

@@ -82,7 +82,9 @@ impl TransportName {
                 gpu_memory: true,
                 ..none
             },
-            Self::Mpi => Capabilities { own_collectives: true, needs_mpi: true, ..none },
+            Self::Mpi => {
+                Capabilities { one_sided: true, own_collectives: true, needs_mpi: true, ..none }
+            }
             Self::Shm => Capabilities { shared_memory: true, ..none },
             Self::Tcp => {
                 Capabilities { sockets: true, batches: true, own_device_names: true, ..none }

@@ -8,8 +8,9 @@ mod model;
 mod mpi;
 mod one_host;
 
-use fabbench_results::Row;
+use fabbench_results::{Row, Run};
 use std::collections::BTreeSet;
+use support::Ended;
 
 /// Every algorithm of every collective, checked in every iteration, with small and large messages.
 const COLLECTIVES: &str =
@@ -37,5 +38,28 @@ fn assert_checked(rows: &[Row], transport: &str, ranks: u64) {
             row.rank_min_us <= row.rank_avg_us && row.rank_avg_us <= row.rank_max_us,
             "{row:?}"
         );
+    }
+}
+
+/// Runs OSU's and IMB's one-sided tests, and reads their output back as those tools' logs.
+#[track_caller]
+fn assert_one_sided(run: impl Fn(&str) -> Ended) {
+    let osu = "osu_put_latency,osu_get_latency,osu_fop_latency,osu_cas_latency,osu_put_bw,osu_get_bw,osu_put_bibw";
+    let imb = "Unidir_put,Unidir_get,Fetch_and_op,Compare_and_swap";
+    for (tests, format) in [(osu, "osu"), (imb, "imb")] {
+        let ended =
+            run(&format!("p2p --test {tests} --sizes 8 --iters 3 --rounds 1 --format {format}"));
+        let (saved, log) =
+            (ended.rows(), Run::open(&ended.folder.path().join("stdout")).unwrap().rows);
+        assert!(log.iter().map(|row| &*row.test).eq(tests.split(',')), "{}", ended.output);
+        for (read, saved) in log.iter().zip(saved) {
+            let figure = |row: &Row| if row.is_stream() { row.bandwidth_mb_s } else { row.mean_us };
+            assert_eq!(read.sample, saved.sample);
+            assert!(
+                (figure(read).unwrap() - figure(&saved).unwrap()).abs() < 0.011,
+                "{}",
+                ended.output
+            );
+        }
     }
 }

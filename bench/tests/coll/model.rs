@@ -1,7 +1,7 @@
 //! RC on the adapter model, which counts every message that finds no receive.
 
 use crate::support::{Ended, run_on_model};
-use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked};
+use crate::{COLLECTIVES, PATTERNS, assert_all_collectives, assert_checked, assert_one_sided};
 use fabbench_model::{Fabric, Fault, Host};
 use fabbench_results::Row;
 use std::time::Duration;
@@ -114,5 +114,24 @@ fn every_small_collective_of_two_ranks_takes_one_crossing() {
     for (row, figures) in crossings(Duration::from_millis(3), "--test all --sizes 8,1K --iters 20")
     {
         assert!(figures.iter().all(|figure| (figure - 1.0).abs() < 0.05), "{row:?}");
+    }
+}
+
+#[test]
+fn one_sided_names_run_on_rc_and_check_their_data() {
+    let on_two = |arguments: &str, fault: Option<Fault>| {
+        let host = |name| fault.into_iter().fold(Host::new(name), Host::fault);
+        let (ended, fabric) =
+            run_on_model(["a", "b"].map(host), &format!("{arguments} --hosts a,b"));
+        if fault.is_none() {
+            fabric.report().assert_clean();
+        }
+        ended
+    };
+    assert_one_sided(|arguments| on_two(arguments, None));
+    for test in ["osu_put_latency", "osu_get_bw"] {
+        let ended =
+            on_two(&format!("p2p --test {test} --sizes 64 --iters 2"), Some(Fault::DropData));
+        ended.assert_failed(3, &["verification failed"]);
     }
 }

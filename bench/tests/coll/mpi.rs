@@ -1,14 +1,14 @@
 //! `--transport mpi`, under Debian's Open MPI and MPICH.
 
 use crate::support::{Ended, FABBENCH, fabbench, run};
-use crate::{COLLECTIVES, PATTERNS, assert_checked};
+use crate::{COLLECTIVES, PATTERNS, assert_checked, assert_one_sided};
 use fabbench_lab::workspace_root;
 use fabbench_testkit::require;
 use std::path::Path;
 use std::process::Command;
 
 const OPEN_MPI: &str = "/usr/bin/mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none \
-                        --mca btl self,vader --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo";
+                        --mca btl self,vader --mca osc sm --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo";
 const MPICH: &str = "/usr/bin/mpirun.mpich";
 const NEEDS: &str = "Open MPI and MPICH, with their headers";
 
@@ -45,6 +45,8 @@ fn passes(mpirun: &str, name: &str) {
     let pairs = "p2p --test osu_latency,PingPing,bw,osu_bibw,incast --sizes 0,70000";
     assert_eq!(rows(2, &format!("{pairs} {once}")).len(), 10);
     assert_eq!(rows(2, "p2p --test bibw --window 3000 --sizes 9000 --iters 3 --rounds 1").len(), 1);
+    assert_one_sided(|arguments| run(&mut under(mpirun, 2, arguments)));
+    assert_eq!(rows(2, &format!("p2p --op write --sizes 9000 {once}")).len(), 3);
     run(&mut under(mpirun, 2, "selftest")).assert_printed(0, &[" passed, 0 skipped"]);
 }
 

@@ -212,6 +212,11 @@ pub trait Rma: Messaging {
     /// only a [notice](Access::WriteNotify) at the peer does.
     fn complete_writes_have_arrived(&self) -> bool;
 
+    /// Whether operations may stall unless their target keeps calling [`Transport::progress`].
+    fn target_must_poll(&self) -> bool {
+        false
+    }
+
     /// Like [`expose`](Self::expose), for a buffer that this rank will poll. It may be slower.
     fn expose_for_polling(&mut self, buffer: Buffer) -> Result<Exposed> {
         self.expose(buffer)

@@ -71,6 +71,19 @@ pub(crate) const TESTS: &[Test] = &[
     test("ialltoallv", Operation, "osu_ialltoallv", "Non-blocking All-to-Allv Personalized Exchange Latency", "Ialltoallv"),
 ];
 
+/// OSU's one-sided tests: the words of the title, the program, and the operation.
+pub(crate) const OSU_ONE_SIDED: &[(&str, &str, &str)] = &[
+    ("MPI_Put Latency", "osu_put_latency", "write"),
+    ("MPI_Put Bandwidth", "osu_put_bw", "write"),
+    ("MPI_Put Bi-directional Bandwidth", "osu_put_bibw", "write"),
+    ("MPI_Get latency", "osu_get_latency", "read"),
+    ("MPI_Get Bandwidth", "osu_get_bw", "read"),
+    ("MPI_Accumulate latency", "osu_acc_latency", "accumulate"),
+    ("MPI_Get_accumulate latency", "osu_get_acc_latency", "get-accumulate"),
+    ("MPI_Fetch_and_op latency", "osu_fop_latency", "fetch-add"),
+    ("MPI_Compare_and_swap latency", "osu_cas_latency", "cmp-swap"),
+];
+
 /// Looks a test up under any tool's name, in any letter case.
 pub(crate) fn find(name: &str) -> Option<&'static Test> {
     let perftest = name.strip_prefix("ib_").and_then(|rest| rest.rsplit_once('_'));

@@ -16,7 +16,7 @@ use std::collections::BTreeSet;
 
 pub fn connect(rank: &mut Rank, setup: &Setup, plan: RankPlan) -> Result<Connection<Step, Timing>> {
     let calls = if setup.never_blocks { Calls::Test } else { Calls::Wait };
-    setup.transport.with_mpi_calls(calls).dispatch(Connector { rank, setup, plan })
+    setup.transport.with_mpi_calls(calls, false).dispatch(Connector { rank, setup, plan })
 }
 
 /// Runs one step of any kind.

@@ -5,7 +5,7 @@ use super::plan::{Message, Plan, Planned};
 use super::roles::Roles;
 use crate::benchmarks::figures;
 use crate::benchmarks::layout::Layout;
-use crate::catalog::{Effort, Op, Shape};
+use crate::catalog::{Effort, Op, Shape, Style};
 use crate::cli::name_of;
 use crate::control::{Phase, Requests, each};
 use crate::driver::{Adjustment, Benchmark, Case, Counts, FILL_RATE, Measured, SLACK, StepKind};
@@ -48,6 +48,7 @@ impl<'a> PairBenchmark<'a> {
         let addresses = match planned.stepped_addresses && job.capabilities().steps_addresses {
             true if planned.op.is_atomic() => Addresses::SteppedEvenly,
             true => Addresses::Stepped,
+            false if planned.test.is_mpi_one_sided() => Addresses::Apart,
             false => Addresses::Same,
         };
         // Shared memory has no delay to cover.
@@ -83,6 +84,14 @@ impl<'a> PairBenchmark<'a> {
             job.line_rate(&self.ranks()).filter(|_| links > 0 && test.pattern.is_stream());
         let mut conditions = handling.conditions(job.capabilities().shared_memory);
         conditions.insert_if(self.planned.default_window, Condition::DefaultWindow);
+        conditions.insert_if(
+            test.is_mpi_one_sided() && test.style == Style::Imb,
+            Condition::NonAggregate,
+        );
+        if test.is_mpi_one_sided() && test.style == Style::Osu && job.capabilities().needs_mpi {
+            conditions.insert(Condition::WindowCreation("mpi_win_allocate".into()));
+            conditions.insert(Condition::Synchronization("mpi_win_flush".into()));
+        }
         conditions.extend(self.rate().map(Condition::Paced));
         let [near, far] = [&leaders, &followers].map(|side| job.memory_kind(side));
         let (src, dst) = if *op == Op::Read { (far, near) } else { (near, far) };

@@ -40,7 +40,7 @@ pub struct Args {
     /// Show all tests
     #[arg(long)]
     list: bool,
-    /// How data moves; all but send need rc [default: send]
+    /// How data moves; all but send need rc or mpi [default: send]
     #[arg(long, value_enum, ignore_case = true)]
     op: Option<Op>,
     #[command(flatten)]

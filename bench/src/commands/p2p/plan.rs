@@ -116,7 +116,10 @@ impl Planned {
         let op = match (test.op, args.op) {
             // perftest's atomic tests take either operation.
             (Some(implied), Some(named))
-                if implied != named && !(implied.is_atomic() && named.is_atomic()) =>
+                if implied != named
+                    && !(implied.is_atomic()
+                        && named.is_atomic()
+                        && test.style == Style::Perftest) =>
             {
                 let (name, implied, named) = (test.name, name_of(&implied), name_of(&named));
                 return Err(Failure::bad_input(format_args!(
@@ -171,7 +174,21 @@ impl Planned {
             refuse_if(
                 !transport.capabilities().one_sided,
                 format_args!(
-                    "{transport} has no one-sided operations; --op {op} needs --transport rc"
+                    "{transport} has no one-sided operations; --op {op} needs --transport rc or mpi"
+                ),
+            )?;
+            let name = self.test.name;
+            refuse_if(
+                args.job.settled_transport().capabilities().needs_mpi
+                    && self.test.shape != Shape::Pair,
+                format_args!("on mpi, --op {op} applies only to tests of one pair, not to {name}"),
+            )?;
+            refuse_if(
+                self.test.pattern.is_one_at_a_time()
+                    && self.op == Op::Write
+                    && handling.verify == Verify::All,
+                format_args!(
+                    "the target of {name} learns of no write, so it cannot check each; use --verify ends"
                 ),
             )?;
             refuse_if(handling.touch, "--touch applies only to --op send")?;

@@ -62,6 +62,13 @@ impl Exposed {
         Self { access: RemoteAccess(Some((registration, Rc::clone(&region)))), region, remote }
     }
 
+    /// A part of an MPI window, which stays open to the peer for as long as the window lives.
+    pub(crate) fn in_window(buffer: Buffer, offset: u64) -> Self {
+        let mut exposed = Self::unregistered(buffer);
+        exposed.remote.key = offset;
+        exposed
+    }
+
     /// A buffer that no adapter knows, for the tests of code that polls memory.
     #[doc(hidden)]
     pub fn unregistered(buffer: Buffer) -> Self {
@@ -84,6 +91,11 @@ impl Exposed {
         self.access.end()?;
         if self.kind() == MemoryKind::Gpu {
             return Err(Error::new(ErrorKind::InvalidInput, "a GPU's memory gives no Buffer"));
+        }
+        if self.region.mapping.is_borrowed() {
+            // No part of a window can be closed, so only a copy is safe from the peer.
+            let mut copy = Buffer::new(self.region.len)?;
+            return self.copy_out(0, &mut copy).map(|()| copy);
         }
         Ok(Buffer(self.region))
     }

@@ -4,8 +4,10 @@ use super::MemoryKind;
 use crate::gpu::Gpu;
 use crate::{Error, ErrorKind, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
+use std::rc::Rc;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// A GPU maps this much at a time for an adapter. No host has larger ordinary pages.
@@ -18,6 +20,8 @@ pub(crate) struct Mapping {
     kind: MemoryKind,
     /// The GPU that holds the range, and the start of the allocation there.
     gpu: Option<(Gpu, u64)>,
+    /// What frees the range, if a library allocated it.
+    owner: Option<Rc<dyn Any>>,
 }
 
 impl Mapping {
@@ -39,7 +43,7 @@ impl Mapping {
         let address =
             unsafe { mmap_anonymous(null_mut(), mapped, access, MapFlags::PRIVATE | flags) };
         let address = address.map_err(|errno| Self::refused(kind, len, errno))?;
-        Ok(Self { address: address.cast(), len: mapped, kind, gpu: None })
+        Ok(Self { address: address.cast(), len: mapped, kind, gpu: None, owner: None })
     }
 
     /// At least `len` zeroed bytes on `gpu`.
@@ -49,9 +53,20 @@ impl Mapping {
         let start = gpu.0.allocate(len + GPU_PAGE)?;
         let address = start.next_multiple_of(GPU_PAGE as u64);
         let (kind, gpu_and_start) = (MemoryKind::Gpu, Some((gpu.clone(), start)));
-        let mapping = Self { address: address as *mut u8, len, kind, gpu: gpu_and_start };
+        let mapping =
+            Self { address: address as *mut u8, len, kind, gpu: gpu_and_start, owner: None };
         // SAFETY: the range lies in the new allocation.
         unsafe { gpu.0.zero(address, len) }.map(|()| mapping)
+    }
+
+    /// # Safety
+    /// The range must be host memory that stays valid for as long as `owner` lives.
+    pub(crate) unsafe fn borrowed(address: *mut u8, len: usize, owner: Rc<dyn Any>) -> Self {
+        Self { address, len, kind: MemoryKind::Host, gpu: None, owner: Some(owner) }
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.owner.is_some()
     }
 
     pub(crate) fn shared(file: BorrowedFd<'_>, len: usize, access: ProtFlags) -> Result<Self> {
@@ -59,7 +74,7 @@ impl Mapping {
         let address = unsafe { mmap(null_mut(), len, access, MapFlags::SHARED, file, 0) };
         let kind = MemoryKind::Host;
         let address = address.map_err(|errno| Self::refused(kind, len, errno))?;
-        Ok(Self { address: address.cast(), len, kind, gpu: None })
+        Ok(Self { address: address.cast(), len, kind, gpu: None, owner: None })
     }
 
     fn refused(kind: MemoryKind, len: usize, errno: rustix::io::Errno) -> Error {
@@ -99,6 +114,7 @@ impl Drop for Mapping {
         unsafe {
             match &self.gpu {
                 Some((gpu, start)) => gpu.0.free(*start),
+                None if self.is_borrowed() => {}
                 None => drop(munmap(self.address.cast(), self.len)),
             }
         }

@@ -7,6 +7,7 @@ mod collectives;
 mod locate;
 mod pmi;
 mod queue;
+mod window;
 mod world;
 
 pub use collectives::Collectives;
@@ -21,6 +22,7 @@ use queue::{DEPTH, Queue};
 use serde::{Deserialize, Serialize};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
+use window::Window;
 use world::World;
 
 /// Every library has this many tags. No message has the last.
@@ -44,6 +46,9 @@ pub enum Calls {
 pub struct Config {
     /// Which calls carry messages.
     pub calls: Calls,
+    /// The bytes that can be [exposed](crate::Rma::expose), in all. With any number, both ranks of a pair
+    /// must give one, connect to no other rank, and drop their transports and exposed buffers together.
+    pub window_bytes: Option<usize>,
 }
 
 /// Messages through the library that [`start`] has loaded. Peers are ranks of `MPI_COMM_WORLD`.
@@ -58,6 +63,7 @@ pub struct Mpi {
     /// Whether any queue may have more messages than the library has been given.
     backlogged: bool,
     statuses: Buffer,
+    window: Option<Window>,
 }
 
 impl Mpi {
@@ -66,10 +72,21 @@ impl Mpi {
         self.queues.get_mut(number).ok_or_else(|| Error::no_link(number / 2))
     }
 
+    /// Completes a queue's one-sided operations, if it has any.
+    #[inline]
+    fn flush(&mut self, number: usize) -> Result<()> {
+        if self.queue(number)?.unflushed > 0 {
+            self.window()?.flush()?;
+            self.queues[number].note_flush();
+        }
+        Ok(())
+    }
+
     /// Returns the number of messages ever posted on the queue.
     #[inline]
     fn post(&mut self, number: usize, buffer: &Lent, burst: Burst) -> Result<u64> {
         let calls = self.calls;
+        self.flush(number)?;
         let queue = self.queue(number)?;
         match calls {
             Calls::Blocking if queue.sends() => queue.send_blocking(buffer, burst)?,
@@ -91,7 +108,9 @@ impl Mpi {
         if missing == 0 {
             return Ok(true);
         }
-        if self.calls == Calls::Blocking {
+        if self.queues[number].unflushed > 0 {
+            self.flush(number)?;
+        } else if self.calls == Calls::Blocking {
             self.queues[number].receive_blocking(count)?;
         } else if self.backlogged {
             // A wait could be for a peer that itself waits for what the library has yet to be given.
@@ -164,6 +183,10 @@ impl Transport for Mpi {
             is_busy: vec![false; queues.len()],
             queues,
             backlogged: false,
+            window: config
+                .window_bytes
+                .map(|bytes| Window::new(world, peers, bytes))
+                .transpose()?,
             statuses: Buffer::new(DEPTH * Abi::MOST_STATUS_BYTES)?,
         })
     }

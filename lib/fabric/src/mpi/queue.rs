@@ -29,6 +29,8 @@ pub(super) struct Queue {
     /// How many those are.
     pending: usize,
     done: u64,
+    /// The latest posts, if they are one-sided. Nothing else is then pending.
+    pub(super) unflushed: u64,
 }
 
 impl Queue {
@@ -43,6 +45,7 @@ impl Queue {
             requests: Vec::with_capacity(DEPTH * world.abi.handle_bytes()),
             pending: 0,
             done: 0,
+            unflushed: 0,
         }
     }
 
@@ -70,6 +73,19 @@ impl Queue {
     #[inline]
     pub(super) fn sends(&self) -> bool {
         self.sends
+    }
+
+    /// Returns the number of posts so far.
+    #[inline]
+    pub(super) fn count_one_sided(&mut self, count: u64) -> u64 {
+        self.unflushed += count;
+        self.backlog.posted += count;
+        self.posted()
+    }
+
+    #[inline]
+    pub(super) fn note_flush(&mut self) {
+        self.done += std::mem::take(&mut self.unflushed);
     }
 
     /// Queues a burst without calling the library.

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::{Layout, fixed, header};
 use crate::text::printable;
-use crate::{Row, RunInfo, SampleKind, catalog};
+use crate::{Condition, Row, RunInfo, SampleKind, catalog};
 
 const FIELD_WIDTH: usize = 13;
 
@@ -27,6 +27,9 @@ impl Layout for Imb {
             let rule = format!("#{}", "-".repeat(FIELD_WIDTH * fields.len() - 1));
             writeln!(out, "\n{rule}\n# Benchmarking {} ", printable(name.unwrap_or(&row.test)))?;
             writeln!(out, "# #processes = {} \n{rule}", row.ranks.unwrap_or(2))?;
+            if row.conditions.contains(&Condition::NonAggregate) {
+                writeln!(out, "#    MODE: NON-AGGREGATE ")?;
+            }
             let names = fields.iter().map(|(name, ..)| format!("{name:>FIELD_WIDTH$}"));
             writeln!(out, "{}", names.collect::<String>())?;
         }
@@ -58,7 +61,7 @@ fn fields(row: &Row, test: &str) -> Vec<Field> {
         | ("stencil2d" | "stencil3d" | "sendrecv-replace", _) => {
             vec![("t[usec]", row.rank_avg_us.or(row.mean_us), 2), bandwidth, rate]
         }
-        (_, Some(SampleKind::Operation)) => over_ranks,
+        (_, Some(SampleKind::Operation)) if row.src.is_empty() => over_ranks,
         _ => {
             let size_over_time = row.mean_us.map(|micros| row.size_bytes as f64 / micros);
             vec![time, ("Mbytes/sec", row.bandwidth_mb_s.or(size_over_time), 2)]

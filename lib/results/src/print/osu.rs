@@ -27,7 +27,9 @@ impl Layout for Osu {
         let is_barrier = name.ends_with("barrier");
         if new_block {
             let title = test.map(|test| test.osu_title).filter(|title| !title.is_empty());
-            let title = printable(title.unwrap_or(&row.test));
+            let one_sided = catalog::OSU_ONE_SIDED.iter().find(|(_, name, _)| *name == row.test);
+            let title =
+                printable(title.or(one_sided.map(|(title, ..)| *title)).unwrap_or(&row.test));
             writeln!(out, "\n# OSU-style {title} Test v{}", self.version)?;
             if let ("multi-bw", Some(ranks), Some(window)) = (name, row.ranks, row.window) {
                 writeln!(out, "# [ pairs: {} ] [ window size: {window} ]", ranks / 2)?;
@@ -60,7 +62,9 @@ fn figures(row: &Row, test: &str) -> Vec<(&'static str, Option<f64>)> {
             ("Overlap(%)", row.overlap_pct),
         ],
         Some(SampleKind::Window) => vec![("Bandwidth (MB/s)", row.bandwidth_mb_s)],
-        Some(SampleKind::Operation) => vec![("Avg Latency(us)", row.rank_avg_us.or(row.mean_us))],
+        Some(SampleKind::Operation) if !test.is_empty() => {
+            vec![("Avg Latency(us)", row.rank_avg_us.or(row.mean_us))]
+        }
         _ => vec![("Latency (us)", row.mean_us)],
     }
 }

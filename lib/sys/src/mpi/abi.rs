@@ -110,6 +110,7 @@ constants! {
         comm_world = MPI_COMM_WORLD, ompi_mpi_comm_world, 0x44000000;
         comm_self = MPI_COMM_SELF, ompi_mpi_comm_self, 0x44000001;
         errors_return = MPI_ERRORS_RETURN, ompi_mpi_errors_return, 0x54000001;
+        info_null = MPI_INFO_NULL, ompi_mpi_info_null, 0x1c000000;
         byte = MPI_BYTE, ompi_mpi_byte, 0x4c00010d;
         int = MPI_INT, ompi_mpi_int, 0x4c000405;
         int64 = MPI_INT64_T, ompi_mpi_int64_t, 0x4c00083a;
@@ -121,6 +122,7 @@ constants! {
     }
     numbers {
         status_ignore: usize = MPI_STATUSES_IGNORE, 0, 1;
+        lock_shared: c_int = MPI_LOCK_SHARED, 2, 235;
         any_source: c_int = MPI_ANY_SOURCE, -1, -2;
         error_in_status: c_int = MPI_ERR_IN_STATUS, 18, 17;
     }

@@ -46,6 +46,22 @@ crate::load::function_table! {
         fn MPI_Waitall(c_int, Requests, Statuses) -> c_int;
         fn MPI_Testall(c_int, Requests, *mut c_int, Statuses) -> c_int;
 
+        fn MPI_Comm_group(Handle, *mut Handle) -> c_int;
+        fn MPI_Group_incl(Handle, c_int, Ints, *mut Handle) -> c_int;
+        fn MPI_Group_free(*mut Handle) -> c_int;
+        fn MPI_Comm_create_group(Handle, Handle, c_int, *mut Handle) -> c_int;
+        fn MPI_Comm_free(*mut Handle) -> c_int;
+        fn MPI_Win_allocate(isize, c_int, Handle, Handle, *mut Out, *mut Handle) -> c_int;
+        fn MPI_Win_set_errhandler(Handle, Handle) -> c_int;
+        fn MPI_Win_free(*mut Handle) -> c_int;
+        fn MPI_Win_lock(c_int, c_int, c_int, Handle) -> c_int;
+        fn MPI_Win_unlock(c_int, Handle) -> c_int;
+        fn MPI_Win_flush(c_int, Handle) -> c_int;
+        fn MPI_Put(In, c_int, Handle, c_int, isize, c_int, Handle, Handle) -> c_int;
+        fn MPI_Get(Out, c_int, Handle, c_int, isize, c_int, Handle, Handle) -> c_int;
+        fn MPI_Fetch_and_op(In, Out, Handle, c_int, isize, Handle, Handle) -> c_int;
+        fn MPI_Compare_and_swap(In, In, Out, Handle, c_int, isize, Handle) -> c_int;
+
         fn MPI_Barrier(Handle) -> c_int;
         fn MPI_Ibarrier(Handle, Requests) -> c_int;
         fn MPI_Bcast(Out, c_int, Handle, c_int, Handle) -> c_int;

@@ -30,7 +30,7 @@ pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, PairRe
         role if role.partners.len() > 1 || role.load_for.is_some() => Calls::Test,
         _ => Calls::Wait,
     };
-    setup.transport.with_mpi_calls(calls).dispatch(Connector { rank, setup })
+    setup.transport.with_mpi_calls(calls, setup.op != Op::Send).dispatch(Connector { rank, setup })
 }
 
 /// What a step works with, whatever its transport.
@@ -60,6 +60,13 @@ impl Visitor for Connector<'_> {
             if self.setup.op == Op::Send { Reliable::sends::<T> } else { Reliable::one_sided };
         let peers = reliable::peers(&self.setup.role);
         self.open(config, &peers, run)
+    }
+
+    fn library_rma<T: Rma<Config: Clone> + 'static>(
+        self,
+        config: &T::Config,
+    ) -> Result<Self::Output> {
+        self.rma::<T>(config)
     }
 
     fn datagram<T: Datagram + 'static>(self, config: &T::Config) -> Result<Self::Output> {

@@ -32,7 +32,7 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
         let Role { pattern, leads, .. } = *self.role;
         self.leaders.post_receives(self.transport, pattern.is_stream())?;
         self.flows.iter_mut().try_for_each(|flow| match pattern {
-            Pattern::PingPong | Pattern::Paced => {
+            Pattern::PingPong | Pattern::Paced | Pattern::OneAtATime => {
                 flow.post_receives(self.transport, flow.ahead() + u64::from(!leads))
             }
             Pattern::Stream if leads => Ok(()),
@@ -55,7 +55,7 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
                 leaders.open(*transport, timer)?;
             }
             match role.pattern {
-                Pattern::PingPong => flow.ping(transport, windows, timer),
+                Pattern::PingPong | Pattern::OneAtATime => flow.ping(transport, windows, timer),
                 Pattern::Paced => {
                     flow.ping_paced(transport, windows, timer.ticks(*interval), timer)
                 }
@@ -89,7 +89,9 @@ impl<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool>
             Pattern::Paced if flow.sleeps(self.timer.ticks(self.interval), self.timer) => {
                 flow.pong_sleeping(self.transport, self.timer.ticks(self.interval), self.timer)
             }
-            Pattern::PingPong | Pattern::Paced => flow.pong(self.transport, self.timer),
+            Pattern::PingPong | Pattern::Paced | Pattern::OneAtATime => {
+                flow.pong(self.transport, self.timer)
+            }
             Pattern::Stream => self.acknowledge_until(|| Ok(false)),
         }
     }

@@ -10,9 +10,11 @@ use super::transfer::{
 use super::{StepContext, barrier_after, barrier_before};
 use crate::benchmarks::layout::Layout;
 use crate::catalog::Op;
+use crate::control::Rank;
 use crate::measure::payload::Payload;
+use crate::measure::timer::Timer;
 use crate::protocol::pair::{PairReply, Role, Setup, Step, Timing};
-use fabbench_fabric::{Exposed, Messaging, Result, Rma, send_mail};
+use fabbench_fabric::{Error, ErrorKind, Exposed, Messaging, Result, Rma, send_mail};
 use std::iter::repeat_n;
 
 /// One for data and one for signals, except in ping-pong, which has no signals.
@@ -26,6 +28,23 @@ pub fn peers(role: &Role) -> Vec<usize> {
     partners.chain(role.parent).chain(role.children.iter().copied()).collect()
 }
 
+/// Keeps a target inside its library until the leader is done. A wait for mail would sleep.
+fn serve_until_done(
+    rank: &mut Rank,
+    role: &Role,
+    transport: &mut impl Messaging,
+    timer: &Timer,
+) -> Result<()> {
+    const POLLS_BETWEEN_LOOKS: usize = 256;
+    if role.leads {
+        return send_mail(rank, role.partners[0], &());
+    }
+    timer.wait(|| {
+        (0..POLLS_BETWEEN_LOOKS).try_for_each(|_| transport.progress())?;
+        Ok(rank.poll_mail::<()>(role.partners[0])?.is_some())
+    })
+}
+
 /// What lasts from one step to the next. The first step makes it, once the rank is finally pinned.
 #[derive(Default)]
 pub struct Reliable {
@@ -33,6 +52,7 @@ pub struct Reliable {
     leaders: LeaderTree,
     /// The longest write whose arrival both ends may see by polling memory.
     longest_polled: usize,
+    target_must_poll: bool,
 }
 
 impl Reliable {
@@ -63,6 +83,14 @@ impl Reliable {
         let completes_early = !context.transport.complete_writes_have_arrived();
         let needs_arrivals = completes_early || !role.pattern.is_stream();
         match (op, handling.touches_data()) {
+            (Op::Write, _) if role.pattern.is_one_at_a_time() && completes_early => {
+                let cause = "on iWARP, a write's completion does not show that it has arrived";
+                Err(Error::new(ErrorKind::Unsupported, cause)
+                    .advise("Use --test latency --op write"))
+            }
+            (Op::Write, _) if role.pattern.is_one_at_a_time() => {
+                self.run::<T, OneSided, false>(context, step)
+            }
             (Op::Write, false) if (1..=self.longest_polled).contains(&step.size) => {
                 self.partners.iter_mut().for_each(PeerBuffers::swap_with_spare);
                 let reply = self.run::<T, PolledWrite, false>(context, step);
@@ -122,9 +150,11 @@ impl Reliable {
         let Setup { op, handling, role, .. } = context.setup;
         let may_poll = *op == Op::Write
             && role.pattern.is_ping_pong()
+            && !role.pattern.is_one_at_a_time()
             && !handling.touches_data()
             && handling.cold_bytes == 0
             && context.transport.gpu().is_none();
+        self.target_must_poll = context.transport.target_must_poll();
         let longest = if may_poll { context.transport.longest_polled_write(0) } else { 0 };
         self.build(context, step, 1 + usize::from(longest > 0))?;
         let remotes =
@@ -193,6 +223,9 @@ impl Reliable {
         load_leaders().try_for_each(|loader| send_mail(rank, loader, &()))?;
 
         runner.flush()?;
+        if self.target_must_poll {
+            serve_until_done(rank, role, runner.transport, runner.timer)?;
+        }
         barrier_after(rank, role, || runner.transport.progress())?;
         runner.flows.iter_mut().try_for_each(|flow| {
             flow.buffers.check_ends(&flow.contents, flow.total, M::GENERATIONS)

@@ -6,19 +6,6 @@ use crate::{Condition, Memory, MemoryKind, Row, SampleKind, catalog};
 
 const TOOL: &str = "osu";
 
-/// The one-sided tests: the words of the title in lower case, the program, and the operation.
-const ONE_SIDED: &[(&str, &str, &str)] = &[
-    ("mpi_put latency", "osu_put_latency", "write"),
-    ("mpi_put bandwidth", "osu_put_bw", "write"),
-    ("mpi_put bi-directional bandwidth", "osu_put_bibw", "write"),
-    ("mpi_get latency", "osu_get_latency", "read"),
-    ("mpi_get bandwidth", "osu_get_bw", "read"),
-    ("mpi_accumulate latency", "osu_acc_latency", "accumulate"),
-    ("mpi_get_accumulate latency", "osu_get_acc_latency", "get-accumulate"),
-    ("mpi_fetch_and_op latency", "osu_fop_latency", "fetch-add"),
-    ("mpi_compare_and_swap latency", "osu_cas_latency", "cmp-swap"),
-];
-
 pub(super) fn read(log: &mut Log, line: &str) {
     let Some(line) = line.strip_prefix("# ") else { return };
     if let Some(title) = pattern!(r"^OSU(?:-style)? (.+) Test(?: v(\S+))?").captures(line) {
@@ -71,7 +58,9 @@ fn template(title: &str) -> Row {
     let title = title.trim_start_matches("mpi ").trim_start_matches("one sided ");
     let row = Row { tool: TOOL.into(), memory: kind.unwrap_or_default().into(), ..Row::default() };
 
-    if let Some((_, program, op)) = ONE_SIDED.iter().find(|(words, ..)| *words == title) {
+    if let Some((_, program, op)) =
+        catalog::OSU_ONE_SIDED.iter().find(|(words, ..)| words.eq_ignore_ascii_case(title))
+    {
         return Row { test: (*program).into(), op: (*op).into(), ranks: Some(2), ..row };
     }
     match catalog::TESTS.iter().find(|test| test.osu_title.eq_ignore_ascii_case(title)) {
