@@ -20,7 +20,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    setup::run()?;
+    // The build needs only Rust, so it uses the CPU that installing and linting leave idle.
+    let mut build = cargo_test("--no-run", args);
+    let mut build = build.arg("--quiet").spawn().context("cannot start cargo")?;
+    if let Err(error) = setup::run() {
+        build.kill()?;
+        build.wait()?;
+        return Err(error);
+    }
     let mut summary = Summary::default();
     if !args.long && args.filter.is_none() {
         for (name, mut check) in lints::all()? {
@@ -32,7 +39,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     eprintln!("== tests");
-    if succeed(&mut cargo_test("--no-run", args)).is_err() {
+    if !build.wait()?.success() {
         summary.fail("building the tests");
     } else {
         run_tests(test_programs(args), &mut summary)?;
@@ -56,6 +63,10 @@ fn cargo_test(selection: &str, args: &Args) -> Command {
     // folder of their own, so that nobody measures with them by mistake.
     let mut test = cargo("test --workspace --release --no-fail-fast --color=never");
     test.env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true");
+    if !args.long {
+        // These tests time nothing, and this shortens their build.
+        test.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "2").env("CARGO_PROFILE_RELEASE_LTO", "off");
+    }
     test.env("CARGO_TARGET_DIR", workspace_root().join("target/checked"));
     test.arg(selection).args(&args.filter);
     test
