@@ -28,7 +28,8 @@ pub fn run(Args { job: args }: &Args) -> Result<Status, Failure> {
     refuse_if(
         ranks != RANKS.len(),
         format_args!(
-            "selftest runs between two ranks, not {ranks}. Name two hosts, or give --ranks 2"
+            "selftest runs between two ranks, not {ranks}. Name two hosts or give --ranks 2; under \
+             srun or mpirun, give that program -n 2"
         ),
     )?;
     refuse_if(

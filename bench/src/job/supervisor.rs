@@ -194,7 +194,7 @@ impl<'a> Supervisor<'a> {
         output.amend(|info| info.lost_hosts.clone_from(&self.lost))?;
         let names = text::some_of(self.lost.iter().map(|host| &host.name), MOST_DESCRIBED);
         let headline = [
-            (!self.lost.is_empty()).then(|| format!("the run went on without {names}")),
+            (!self.lost.is_empty()).then(|| format!("{names} could not be measured")),
             (!self.failures.is_empty())
                 .then(|| format!("{} failed", text::count(self.failures.len(), "measurement"))),
         ];
