@@ -1,6 +1,6 @@
 //! Which GPU each rank uses, and through which adapter.
 
-use super::Job;
+use super::{Job, Purpose};
 use crate::cli::{Memory, PerHost};
 use crate::control::{FaultKind, OnFault, Phase};
 use crate::exit::{Failure, refuse_if};
@@ -55,7 +55,11 @@ impl Job {
     }
 
     /// Gives each rank that `--memory` puts on a GPU that GPU, and the adapter nearest to it.
-    pub(super) fn place_on_gpus(&mut self, on_fault: OnFault) -> Result<(), Failure> {
+    pub(super) fn place_on_gpus(
+        &mut self,
+        purpose: Purpose,
+        on_fault: OnFault,
+    ) -> Result<(), Failure> {
         let api_of = |rank| Some((rank, self.named_memory(rank)?.api()?));
         let ranks = Vec::from_iter((0..self.size()).filter_map(api_of));
         if ranks.is_empty() {
@@ -63,7 +67,8 @@ impl Job {
         }
         self.find_gpus(ranks.iter().copied(), on_fault)?;
         self.check_gpu_transport()?;
-        for (rank, api) in ranks {
+        // `accept` pairs GPUs with the ports that it has chosen.
+        for (rank, api) in ranks.into_iter().filter(|_| !purpose.tests_fabric) {
             let Some((gpu, device)) = self.pair(rank)? else {
                 // Its connections then fail with the driver's error, and measure nothing else.
                 self.use_gpu(rank, Some(GpuId { api, ordinal: 0 }));
@@ -76,7 +81,7 @@ impl Job {
     }
 
     /// For a transport that `auto` chose. One that the user named has been refused already.
-    pub fn check_gpu_transport(&self) -> Result<(), Failure> {
+    fn check_gpu_transport(&self) -> Result<(), Failure> {
         if self.capabilities().gpu_memory {
             return Ok(());
         }

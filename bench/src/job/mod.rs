@@ -138,7 +138,7 @@ impl Job {
             job.start_mpi()?;
         }
         job.spread_over_rails();
-        job.place_on_gpus(on_fault)?;
+        job.place_on_gpus(purpose, on_fault)?;
         Ok(job)
     }
 

@@ -7,6 +7,7 @@ pub mod support;
 pub mod cabling;
 
 mod cluster;
+mod gpu;
 mod guests;
 mod machines;
 mod model;

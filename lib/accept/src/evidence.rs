@@ -9,7 +9,7 @@ use fabbench_inventory::{Counters, Growth};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Cell, Matrix};
-use crate::{Link, Metric, Reading, Stage, Tuning};
+use crate::{GpuEnd, GpuResult, Link, Metric, Reading, Stage, Tuning};
 
 /// The most bad intervals that a report lists. The journal has them all.
 const MOST_BAD_INTERVALS: usize = 10_000;
@@ -75,6 +75,8 @@ pub enum Entry {
         /// How it ended.
         reading: Reading,
     },
+    /// The test of one direction of a GPU's path. It replaces an earlier one.
+    Gpu(GpuEnd, GpuResult),
     /// A link carried nothing for this long, in the soak.
     Outage(Link, Duration),
     /// A link had this low a two-way bandwidth in an interval of the soak.
@@ -169,6 +171,7 @@ pub struct Evidence {
     pub(crate) matrices: BTreeMap<(usize, Metric), Matrix>,
     pub(crate) references: Vec<(Link, f64)>,
     pub(crate) within_host: Vec<(Metric, (usize, usize), Reading)>,
+    pub(crate) gpus: BTreeMap<GpuEnd, GpuResult>,
     pub(crate) errors: Incidents,
     pub(crate) corruptions: Incidents,
     /// Errors and outages during the soak.
@@ -223,6 +226,7 @@ impl Evidence {
             Entry::WithinHost { metric, rails, ref reading } => {
                 self.within_host.push((metric, rails, reading.clone()));
             }
+            Entry::Gpu(end, ref result) => _ = self.gpus.insert(end, result.clone()),
             Entry::Tuned(tuning) => self.tuning = tuning,
             Entry::Measured { metric, link, stage, tuning, ref reading } => {
                 self.add_reading(metric, link, stage, tuning, reading);

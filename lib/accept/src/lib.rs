@@ -9,6 +9,7 @@
 
 mod causes;
 mod evidence;
+mod gpu;
 mod heat_map;
 mod input;
 pub mod journal;
@@ -27,6 +28,7 @@ mod topology;
 mod verdict;
 
 pub use evidence::{Entry, Evidence, Time};
+pub use gpu::{GpuEnd, GpuOutcome, GpuPath, GpuResult};
 pub use journal::SavedRun;
 pub use layout::{Layout, Port, Rail};
 pub use measurement::{Batch, Link, Measurement, Metric, Reading, Stage, Tuning};

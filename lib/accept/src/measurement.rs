@@ -150,6 +150,8 @@ pub struct Batch {
     pub path: Option<u8>,
     /// Whether the figures of each pair's rails will be added up.
     pub all_rails: bool,
+    /// Whether the first end of each link has its messages on its GPU, if it has one; and the second.
+    pub gpus: [bool; 2],
     /// For about how long.
     pub time: Duration,
 }

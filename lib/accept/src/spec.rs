@@ -33,6 +33,9 @@ pub struct Spec {
     /// The least one-way bandwidth of each link.
     #[serde(deserialize_with = "positive")]
     pub min_bandwidth_gbps: Option<f64>,
+    /// The least bandwidth from and into the GPU of each port.
+    #[serde(deserialize_with = "positive")]
+    pub min_gpu_bandwidth_gbps: Option<f64>,
     /// The least sum of both directions of each link.
     #[serde(deserialize_with = "positive")]
     pub min_two_way_gbps: Option<f64>,

@@ -89,6 +89,14 @@ impl<'a> Ranks<'a> {
         links: &[Link],
         pairs: &[(usize, usize)],
     ) -> Result<Vec<Option<Measurement>>, Failure> {
+        for &(from, to) in pairs {
+            // The rank at the far end of a loopback shares the port, and so the GPU.
+            let far = if Some(to) == self.port_ranks.spare { from } else { to };
+            for (rank, owner, on_gpu) in [(from, from, batch.gpus[0]), (to, far, batch.gpus[1])] {
+                self.job
+                    .use_gpu(rank, self.port_ranks.gpus.get(&owner).copied().filter(|_| on_gpu));
+            }
+        }
         let capacity = self.capacity(links.iter().map(|link| link.rail));
         let pair = |(&link, &ranks): (&Link, &(usize, usize))| {
             let is_within_host = link.from == link.to;

@@ -14,7 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 /// Besides the verbs options, these change what is measured.
-const MEASURING_OPTIONS: [&str; 3] = ["device", "provider", "batch"];
+const MEASURING_OPTIONS: [&str; 4] = ["device", "memory", "provider", "batch"];
 
 pub fn refusal<E: Display>(args: &Args) -> impl Fn(E) -> Failure {
     let option = if args.retest.is_some() { "--retest" } else { "--resume" };

@@ -2,6 +2,7 @@
 
 mod backend;
 mod earlier;
+mod gpus;
 mod long_links;
 mod pairs;
 mod preflight;

@@ -175,8 +175,15 @@ mod tests {
     /// Each pair's next count, or `None` if it has ended, after a step of 100 samples.
     fn next(metric: Metric, milliseconds: [u64; 2]) -> Vec<Option<u64>> {
         let (stage, time) = (Stage::FirstPass, Duration::from_secs(1));
-        let batch =
-            Batch { metric, stage, tuning: Tuning::Default, path: None, all_rails: false, time };
+        let batch = Batch {
+            metric,
+            stage,
+            tuning: Tuning::Default,
+            path: None,
+            all_rails: false,
+            gpus: [false; 2],
+            time,
+        };
         next_samples(batch, &milliseconds.map(|time| (100, Duration::from_millis(time))), false)
     }
 

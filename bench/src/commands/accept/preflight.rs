@@ -31,6 +31,7 @@ pub struct PortRanks {
     pub ranks: BTreeMap<(usize, usize), usize>,
     /// On a single host: the rank at the other end of a port's loopback.
     pub spare: Option<usize>,
+    pub gpus: super::gpus::Gpus,
     /// The hosts that were lost before the first measurement, and why.
     pub lost: Vec<(usize, String)>,
 }
@@ -117,7 +118,8 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
             .push(format!("this run continues {}, which holds the earlier rows", folder.display()));
         remarks.notes.extend(earlier.notes.iter().cloned());
     }
-    let port_ranks = PortRanks::new(&plan, &mut job)?;
+    let mut port_ranks = PortRanks::new(&plan, &mut job)?;
+    port_ranks.gpus = super::gpus::assign(&mut plan, &mut job, &port_ranks, &mut remarks.notes)?;
     plan.oversubscribed |= job.is_oversubscribed();
     plan.wiring = wire(topology, &plan.layout)?;
     Ok(Prepared { plan, earlier, job, port_ranks, remarks })

@@ -4,6 +4,7 @@ use fabbench_inventory::{Inventory, Kind, Rate};
 use fabbench_results::text;
 use serde::{Deserialize, Serialize};
 
+use crate::GpuPath;
 use crate::line_rate::{LEAST_PERCENT, UNKNOWN_FRAMING, pcie_gbps, wire_gbps};
 
 /// One active port. Text that is unknown is empty.
@@ -33,6 +34,9 @@ pub struct Port {
     pub expected_gbps: Option<f64>,
     /// The payload that its wire and PCIe link allow as they trained.
     pub trained_gbps: Option<f64>,
+    /// The GPU that it is tested with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuPath>,
     /// The payload of its wire at full width and rate.
     pub(super) wire_gbps: Option<f64>,
     /// The share of the nominal rate that is payload.
@@ -130,6 +134,7 @@ impl Port {
             has_flow_labels: port.kind == Kind::Roce && links == 1,
             pcie: pcie.map(|link| link.to_string()).unwrap_or_default(),
             expected_gbps: None,
+            gpu: None,
             trained_gbps: wire.map(|gbps| gbps.min(pcie.map_or(gbps, pcie_gbps))),
             wire_gbps: wire.map(|gbps| gbps * to_full_width),
             payload_share: one_link.zip(rate.as_ref()).map_or(0.0, |(gbps, rate)| gbps / rate.gbps),

@@ -1,5 +1,6 @@
 //! The steps of a run: counters, the first pass, the retests, the soak, and counters again.
 
+mod gpus;
 mod one_host;
 mod paths;
 mod retest;
@@ -79,9 +80,11 @@ pub fn run<B: Backend>(
     runner.read_counters(Entry::Baseline)?;
     if plan.layout.hosts.len() == 1 {
         runner.check_one_host()?;
+        runner.test_gpus()?;
     } else {
         runner.first_pass()?;
         runner.retest()?;
+        runner.test_gpus()?;
         runner.soak()?;
     }
     runner.read_counters(Entry::FinalCounters)
@@ -149,6 +152,7 @@ impl<B: Backend> Runner<'_, B> {
             // Where one queue pair cannot fill a link, one path may not either.
             path: (self.evidence.tuning == Tuning::Default).then_some(0),
             all_rails: false,
+            gpus: [false; 2],
             time: self.plan.time_of(metric),
         };
         tuned(batch, self.evidence.tuning)

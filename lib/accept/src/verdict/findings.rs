@@ -21,6 +21,8 @@ pub enum Part {
     Host,
     /// One port, its cable or its switch port.
     Port,
+    /// The way between a port and its GPU, inside a host.
+    Gpu,
     /// The route between two hosts that are both fine with others.
     Pair,
     /// The route between two groups of hosts.
@@ -73,6 +75,8 @@ pub(super) enum Subject {
     Host(usize),
     /// A host and a rail.
     Port(usize, usize),
+    /// The same, for the way from that port to its GPU.
+    Gpu(usize, usize),
     /// A rail, and two groups in order. A pair is two groups of one.
     Between(usize, Vec<usize>, Vec<usize>),
     /// A rare fault that was seen on one link only, and may be in either port or on the route.
@@ -89,7 +93,11 @@ pub(super) struct Blame(BTreeMap<Subject, Vec<(Side, String)>>);
 
 impl Blame {
     pub fn add(&mut self, subject: Subject, words: impl Into<String>) {
-        self.0.entry(subject).or_default().push((Side::Both, words.into()));
+        self.add_side(subject, Side::Both, words.into());
+    }
+
+    pub fn add_side(&mut self, subject: Subject, side: Side, words: String) {
+        self.0.entry(subject).or_default().push((side, words));
     }
 
     /// A host's port or the host itself, if either is blamed.
@@ -127,7 +135,7 @@ impl Blame {
                 (Subject::Switches(elements, rail), side)
             }
         };
-        self.0.entry(subject).or_default().push((if directed { side } else { Side::Both }, words));
+        self.add_side(subject, if directed { side } else { Side::Both }, words);
     }
 
     pub fn findings(&mut self, plan: &Plan) -> Vec<Finding> {
@@ -177,6 +185,7 @@ fn finding(plan: &Plan, subject: &Subject, evidence: &[(Side, String)]) -> Findi
             let port = plan.layout.port(host, rail).map(|port| port.name()).unwrap_or_default();
             (Finding { port, cables: host_cables(plan, [(host, rail)]), ..finding }, None)
         }
+        Subject::Gpu(host, rail) => (super::gpus::finding(plan, host, rail), None),
         Subject::Between(rail, ref near, ref far) => between(plan, rail, near, far),
         Subject::Link(Link { rail, from, to }) => {
             let (finding, ways) = between(plan, rail, &[from], &[to]);
@@ -212,7 +221,7 @@ fn finding(plan: &Plan, subject: &Subject, evidence: &[(Side, String)]) -> Findi
 type Outline = (Finding, Option<[String; 2]>);
 
 impl Finding {
-    fn new(
+    pub(super) fn new(
         part: Part,
         subject: &str,
         hosts: &[usize],

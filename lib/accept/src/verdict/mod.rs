@@ -2,6 +2,7 @@
 
 mod counters;
 mod findings;
+mod gpus;
 mod links;
 mod one_host;
 mod page;
@@ -207,6 +208,7 @@ impl<'a> Verdict<'a> {
             analysis.judge_links();
         }
         analysis.judge_hosts();
+        analysis.judge_gpus();
         let corrupted = evidence.corruptions.keys().copied().collect();
         analysis.blame_incidents(&evidence.corruptions, corrupted, true, "it corrupted data");
         analysis.judge_soak();
@@ -263,7 +265,7 @@ impl<'a> Verdict<'a> {
 
     pub(crate) fn blames_host(&self, host: usize) -> bool {
         self.analysis.blame.subjects().any(|subject| {
-            matches!(*subject, Subject::Host(blamed) | Subject::Port(blamed, _) if blamed == host)
+            matches!(*subject, Subject::Host(blamed) | Subject::Port(blamed, _) | Subject::Gpu(blamed, _) if blamed == host)
         })
     }
 

@@ -53,6 +53,7 @@ impl Analysis<'_> {
             let cells = names.map(str::to_owned).into_iter().chain([values().count().to_string()]);
             rows.push(cells.chain(numbers).collect());
         }
+        rows.extend(self.gpu_figures());
         let headings = vec!["test", "rail", "unit", "links", "least", "median", "most"];
         Sheet { headings, figures: 3..7, rows }
     }
@@ -110,6 +111,9 @@ impl Analysis<'_> {
                 let is_unfinished = counters.is_some_and(|counters| counters.baseline.is_some());
                 let verdict = match self.blame.subject_of_port(host, rail) {
                     Some(_) => "fail",
+                    None if self.blame.subjects().any(|it| *it == Subject::Gpu(host, rail)) => {
+                        "fail"
+                    }
                     None if is_suspect => "suspect",
                     None if is_unfinished || untested.contains(&host) || sent.is_empty() => {
                         "untested"

@@ -2,6 +2,7 @@
 
 mod counters;
 mod findings;
+mod gpus;
 mod hardware;
 mod one_host;
 mod paths;

@@ -1,0 +1,55 @@
+//! Hosts with GPUs, on the adapter model and the stand-in CUDA driver.
+
+use crate::support::{Ended, run_on_model};
+use crate::{alone, assert_blames};
+use fabbench_model::{Host, Speed};
+
+const BYTES_PER_SECOND: u64 = 40_000_000;
+/// The model carries far less than its ports claim, and a busy machine moves its figures.
+const LENIENT: &str = "min_percent_of_expected = 0\nmax_percent_below_peers = 75\n";
+
+/// Each host has two rails. `change` is made to host b, or to the only one.
+fn accept(hosts: &str, spec: &str, arguments: &str, change: impl Fn(Host) -> Host) -> Ended {
+    let _alone = alone();
+    let host = |name| {
+        let mut host = Host::new(name).rails(2).with_gpus();
+        for port in host.ports_mut() {
+            (port.speed, port.bytes_per_second) = (Speed::Sdr, Some(BYTES_PER_SECOND));
+        }
+        if name == "b" { change(host) } else { host }
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("{LENIENT}{spec}")).unwrap();
+    let options = format!("--format json --duration 10ms --spec {}", file.path().display());
+    run_on_model(
+        hosts.split(',').map(host),
+        &format!("accept --hosts {hosts} {options} {arguments}"),
+    )
+    .0
+}
+
+#[test]
+fn one_slow_gpu_among_four_hosts_is_named_and_its_link_is_not() {
+    let slow = |host: Host| host.gpu(1, |gpu| gpu.bytes_per_second = Some(BYTES_PER_SECOND / 16));
+    let ended = accept("a,b,c,d", "", "", slow);
+    assert_blames(&ended.output, 1, &["the path from b model1:1 to GPU 0000:24:00.0"]);
+    let kinds = ended.saved().rows.into_iter().map(|row| row.memory.to_string());
+    let kinds = std::collections::BTreeSet::from_iter(kinds);
+    assert_eq!(Vec::from_iter(kinds), ["gpu", "gpu-to-host", "host", "host-to-gpu"]);
+}
+
+#[test]
+fn a_gpu_that_cannot_be_registered_fails_with_the_cause_unless_gpus_are_left_out() {
+    let broken = |host: Host| host.gpu(0, |gpu| gpu.dma_buf = false);
+    let ended = accept("a,b", "", "--device model0", broken);
+    assert_blames(&ended.output, 1, &["the path from b model0:1 to GPU 0000:1c:00.0"]);
+    ended.assert_printed(1, &["no peer-memory module"]);
+    let ended = accept("a,b", "", "--device model0 --memory b=host", broken);
+    assert_blames(&ended.output, 0, &[]);
+}
+
+#[test]
+fn one_host_has_its_gpus_tested_too() {
+    let ended = accept("b", "", "", |host| host.gpu(0, |gpu| gpu.rdma = false));
+    assert_blames(&ended.output, 1, &["the path from b model0:1 to GPU 0000:1c:00.0"]);
+}
