@@ -49,7 +49,10 @@ fn each_cause_of_a_failure_is_named() {
 #[test]
 fn gpus_that_the_job_cannot_see_are_a_gap_only_if_they_are_asked_for() {
     let host = || Host::new("a").with_gpus();
-    examine(host(), &[], "").has(Warn, "gpu-memory", &["No GPU is visible"]);
-    examine(host(), &["--memory", "cuda"], "").has(Skip, "gpu-memory", &["No GPU is visible"]);
-    examine(Host::new("a"), &["--memory", "cuda"], "").has(Skip, "gpu-memory", &["no NVIDIA GPU"]);
+    examine(host(), &[], "").passes().has(Warn, "gpu-memory", &["No GPU is visible"]);
+    for (host, words) in [(host(), "No GPU is visible"), (Host::new("a"), "no NVIDIA GPU")] {
+        let report = examine(host, &["--memory", "cuda"], "");
+        report.has(Skip, "gpus", &[words]);
+        assert_eq!(report.code, 3);
+    }
 }

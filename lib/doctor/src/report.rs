@@ -9,8 +9,8 @@ use serde::Serialize;
 use crate::{Check, Status};
 
 /// Without these, nothing shows that the fabric works.
-const ESSENTIAL: [&str; 7] =
-    ["hardware", "port-state", "memlock", "discovery", "loopback", "reach", "explain"];
+const ESSENTIAL: [&str; 8] =
+    ["hardware", "port-state", "memlock", "discovery", "loopback", "reach", "gpus", "explain"];
 /// More variants of one passed check than this are shown as one.
 const MOST_VARIANTS: usize = 8;
 

@@ -36,8 +36,13 @@ pub(crate) fn probes(inventory: &Inventory, requirements: &Requirements) -> Vec<
 impl HostChecks<'_> {
     pub(super) fn gpus(&mut self) {
         let pairs = pairs(self.inventory, self.requirements);
-        if self.requirements.gpu_memory == Some(true) && pairs.is_empty() {
-            self.skip("gpu-memory", "the PCI bus has no NVIDIA GPU beside a usable adapter");
+        let mut probes = self.host.probes.iter().flatten();
+        let tried = probes.any(|result| matches!(result.probe, Probe::GpuMemory { .. }));
+        if self.requirements.gpu_memory == Some(true) && !tried {
+            self.gpu_not_tried(match pairs.is_empty() {
+                true => "the PCI bus has no NVIDIA GPU beside a usable adapter",
+                false => "GPU memory was not tried, which takes a live host and a verbs adapter",
+            });
         }
         for (gpu, device) in &pairs {
             self.gpu_path(gpu, device);
@@ -53,7 +58,7 @@ impl HostChecks<'_> {
         // A job that asked for no GPU sees none, which is no fault of the host's.
         for why in unusable {
             match self.requirements.gpu_memory {
-                Some(_) => self.skip("gpu-memory", format!("GPU memory was not tried: {why}")),
+                Some(_) => self.gpu_not_tried(format!("GPU memory was not tried: {why}")),
                 None => self.warn(
                     "gpu-memory",
                     format!("GPU memory was not tried: {why}"),
@@ -61,6 +66,12 @@ impl HostChecks<'_> {
                 ),
             }
         }
+    }
+
+    /// The verdict is incomplete only if GPU memory was asked for.
+    fn gpu_not_tried(&mut self, reason: impl Into<String>) {
+        let is_required = self.requirements.gpu_memory == Some(true);
+        self.skip(if is_required { "gpus" } else { "gpu-memory" }, reason);
     }
 
     fn registration(&mut self, pair: &str, result: &ProbeResult) {
@@ -80,12 +91,9 @@ impl HostChecks<'_> {
                 self.fail("gpu-memory", problem, "Look for Xid messages in `dmesg`")
             }
             ProbeStatus::Stalled => {
-                self.skip(
-                    "gpu-memory",
-                    problem + "; start nvidia-persistenced, or raise --timeout",
-                );
+                self.gpu_not_tried(problem + "; start nvidia-persistenced, or raise --timeout");
             }
-            _ => self.skip("gpu-memory", problem),
+            _ => self.gpu_not_tried(problem),
         }
     }
 

@@ -17,7 +17,10 @@ fn healthy_layouts_have_no_finding_and_a_probe_for_each_pair() {
         probes.retain(|probe| matches!(probe, Probe::GpuMemory { .. }));
         let pair = |n| Probe::GpuMemory { gpu: layout.gpu(n), device: layout.adapter(n) };
         assert_eq!(probes, Vec::from_iter((0..8).map(pair)), "{layout:?}");
-        assert_eq!(findings(&[host]), [], "{layout:?}");
+        // A virtual machine hides its adapters' NUMA nodes, which is told with or without GPUs.
+        let mut found = findings(&[host]);
+        found.retain(|check| check.id != "numa" || !matches!(layout, GpuLayout::FlatVm));
+        assert_eq!(found, [], "{layout:?}");
     }
 }
 
