@@ -69,6 +69,14 @@ pub fn all_ranks(work: &Work, mut timings: Vec<all_ranks::Timing>, links_alike: 
                     let errors = timings.iter().filter_map(|timing| timing.clock_error_nanos);
                     round.clock_error_picos = errors.reduce(f64::max).map(|nanos| nanos * 1e3);
                 }
+                // nccl-tests divides by the mean of the ranks' times. On a stream, all ranks end together.
+                Method::Queued => {
+                    round.traffic = traffic(iterations.into(), work.volume());
+                    round.elapsed = Duration::from_nanos(
+                        own_nanos.iter().sum::<u64>() / own_nanos.len() as u64,
+                    );
+                    round.late_rank = None;
+                }
                 Method::AfterBarrier => {}
                 Method::NonBlocking(formula) => add_overlap(&mut round, formula, &timings, mean),
             }

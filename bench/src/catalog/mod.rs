@@ -47,6 +47,7 @@ pub enum Style {
     Osu,
     Imb,
     Perftest,
+    Nccl,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -163,6 +164,14 @@ pub static COLLECTIVES: LazyLock<Vec<[Test; 5]>> = LazyLock::new(|| {
     Collective::ALL.map(named).into()
 });
 
+/// The programs of nccl-tests.
+pub fn nccl_tests() -> impl Iterator<Item = Test> {
+    fabbench_results::NCCL_TESTS.into_iter().filter_map(|(program, own)| {
+        let collective = Collective::ALL.into_iter().find(|collective| collective.name() == own)?;
+        Some(test(program, Pattern::PingPing, Shape::Collective(collective), Style::Nccl, ""))
+    })
+}
+
 /// Names match in any letter case, with `-` and `_` alike.
 fn plain(name: &str) -> String {
     name.trim().to_ascii_lowercase().replace('_', "-")
@@ -175,7 +184,7 @@ pub fn find_collectives(word: &str) -> Result<Vec<Test>, &'static str> {
     if plain(word) == "all" {
         return Ok(own.collect());
     }
-    let others = COLLECTIVES.iter().flat_map(|[_, others @ ..]| *others);
+    let others = COLLECTIVES.iter().flat_map(|[_, others @ ..]| *others).chain(nccl_tests());
     let mut found = (own.filter(|test| test.name == word.trim()))
         .chain(others.filter(|test| plain(test.name) == plain(word)));
     Ok(vec![found.next().ok_or("no such collective; `fabbench coll --list` shows them all")?])
@@ -230,6 +239,7 @@ impl Test {
             Style::Perftest if self.pattern.is_stream() => (64 << 10, 64 << 10),
             Style::Perftest => (2, 2),
             Style::Imb => (0, 4 << 20),
+            Style::Nccl => (32 << 20, 32 << 20),
             _ if self.collective().is_some() => (1, 1 << 20),
             Style::Own | Style::Osu => (1, 4 << 20),
         }
@@ -241,7 +251,7 @@ impl Test {
             _ if !self.pattern.is_stream() => 1,
             Style::Own if size <= TINY_BYTES => TINY_WINDOW,
             Style::Own => (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW) as u64,
-            Style::Osu | Style::Perftest => 64,
+            Style::Osu | Style::Perftest | Style::Nccl => 64,
             Style::Imb => 256,
         }
     }
@@ -259,6 +269,7 @@ impl Test {
     pub fn effort(&self, op: Op, size: usize, window: u64) -> Option<Effort> {
         match self.style {
             Style::Own => None,
+            Style::Nccl => Some(Effort::Samples { count: 20, warm_up: Some(1) }),
             Style::Osu if self.collective().is_some() => {
                 Some(Effort::osu(size, (1000, 100), (100, 10)))
             }

@@ -255,8 +255,10 @@ impl Listener {
             match incoming {
                 Incoming::Launcher(Order::Ping) => {
                     if busy.load(Relaxed) {
-                        let (progress, awaiting_mail) =
-                            (progress.get(), awaiting_mail.load(Relaxed));
+                        // A rank that only waits is not the one to name in a stall.
+                        let awaiting_mail = awaiting_mail.load(Relaxed)
+                            || fabbench_fabric::nccl::is_waiting_for_peers();
+                        let progress = progress.get();
                         let _ = self.sender.send(&Report::Pong { progress, awaiting_mail });
                     }
                     continue;

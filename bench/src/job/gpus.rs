@@ -2,13 +2,15 @@
 
 use super::{Job, Purpose};
 use crate::cli::{Memory, PerHost};
-use crate::control::{FaultKind, OnFault, Phase};
+use crate::control::{Fault, Launcher, OnFault, Phase};
 use crate::exit::{Failure, refuse_if};
 use crate::protocol::ListGpus;
 use crate::transport::Device;
 use fabbench_fabric::gpu::{Api, GpuId, GpuInfo};
+use fabbench_fabric::nccl;
 use fabbench_inventory::Distance;
 use fabbench_results::MemoryKind;
+use std::collections::HashSet;
 use std::time::Duration;
 
 /// Without a persistence daemon, the driver takes seconds to wake each GPU.
@@ -22,33 +24,49 @@ pub(super) struct RankGpus {
     used: Option<GpuId>,
 }
 
+/// A rank's GPUs, or why it has none.
+type Listed = Result<Vec<GpuInfo>, String>;
+
+/// Has ranks load their drivers. With [`OnFault::Continue`] it fails only if none can.
+pub fn list_gpus(
+    launcher: &mut Launcher,
+    ranks: impl IntoIterator<Item = (usize, Api)>,
+    on_fault: OnFault,
+) -> Result<Vec<(usize, Listed)>, Failure> {
+    let living = ranks.into_iter().filter(|(rank, _)| !launcher.lost.contains_key(rank));
+    let requests = Vec::from_iter(living.map(|(rank, api)| (rank, ListGpus(api))));
+    let phase = Phase { doing: "looking for GPUs".into(), time_limit: DRIVER_START };
+    let replies = launcher.ask_separately(&phase, requests)?;
+    let go_on = on_fault == OnFault::Continue && replies.values().any(Result::is_ok);
+    let listed = |(rank, reply): (usize, Result<_, Fault>)| match reply {
+        Ok(visible) => Ok((rank, Ok(visible))),
+        Err(fault) if !go_on => Err(Failure::incomplete(fault)),
+        Err(fault) => {
+            Ok((rank, Err(fault.error().map_or(&fault.cause, |error| &error.message).clone())))
+        }
+    };
+    replies.into_iter().map(listed).collect()
+}
+
 impl Job {
     /// What `--memory` says for a rank's host.
     pub fn named_memory(&self, rank: usize) -> Option<Memory> {
-        PerHost::get(&self.args.memory, self.label(rank)).copied()
+        let implied = Memory::Gpu { api: Api::Cuda, ordinal: None };
+        let named = PerHost::get(&self.args.memory, self.label(rank)).copied();
+        named.or(self.capabilities().gpu_collectives.then_some(implied))
     }
 
-    /// Has ranks load their drivers. With [`OnFault::Continue`] it fails only if none can, and
-    /// returns why the others cannot.
+    /// Notes what [`list_gpus`] finds, and returns why some ranks have none.
     pub fn find_gpus(
         &mut self,
         ranks: impl IntoIterator<Item = (usize, Api)>,
         on_fault: OnFault,
     ) -> Result<Vec<(usize, String)>, Failure> {
-        let living = ranks.into_iter().filter(|(rank, _)| !self.launcher.lost.contains_key(rank));
-        let requests = Vec::from_iter(living.map(|(rank, api)| (rank, ListGpus(api))));
-        let phase = Phase { doing: "looking for GPUs".into(), time_limit: DRIVER_START };
-        let replies = self.launcher.ask_separately(&phase, requests)?;
-        let go_on = on_fault == OnFault::Continue && replies.values().any(Result::is_ok);
         let mut without = Vec::new();
-        for (rank, reply) in replies {
-            match reply {
+        for (rank, gpus) in list_gpus(&mut self.launcher, ranks, on_fault)? {
+            match gpus {
                 Ok(visible) => self.ranks[rank].gpus.visible = visible,
-                Err(fault) if !go_on => return Err(Failure::incomplete(fault)),
-                Err(fault) => without.push(match fault.kind {
-                    FaultKind::Failed { error, .. } => (rank, error.message),
-                    _ => (rank, fault.cause),
-                }),
+                Err(why) => without.push((rank, why)),
             }
         }
         Ok(without)
@@ -77,7 +95,20 @@ impl Job {
             self.use_gpu(rank, Some(gpu));
             device.into_iter().for_each(|device| self.set_device(rank, device));
         }
-        Ok(())
+        if self.capabilities().gpu_collectives { self.check_one_gpu_each() } else { Ok(()) }
+    }
+
+    fn check_one_gpu_each(&self) -> Result<(), Failure> {
+        let mut taken = HashSet::new();
+        (0..self.size()).try_for_each(|rank| {
+            let Some(gpu) = self.gpu(rank).and_then(|id| id.find_in(self.visible_gpus(rank)).ok()) else {
+                return Ok(());
+            };
+            refuse_if(
+                !taken.insert((self.ranks[rank].host, &gpu.pci_address)),
+                format_args!("two ranks on {} would share GPU {gpu}, which {} forbids. Start one rank for each GPU", self.label(rank), self.transport),
+            )
+        })
     }
 
     /// For a transport that `auto` chose. One that the user named has been refused already.
@@ -96,6 +127,10 @@ impl Job {
     fn pair(&self, rank: usize) -> Result<Option<(GpuId, Option<Device>)>, Failure> {
         let (inventory, visible) = (&self.host_of(rank).inventory, self.visible_gpus(rank));
         let (named, turn) = (self.named_device(rank), self.launcher.ranks()[rank].local_rank);
+        if self.capabilities().gpu_collectives {
+            let gpu = self.named_gpu(rank)?.or(visible.iter().cycle().nth(turn));
+            return Ok(gpu.map(|gpu| (gpu.id, None)));
+        }
         let allowed = self.transport.requirements(named);
         let port_for = |gpu: &GpuInfo| inventory.port_for_gpu(&gpu.pci_address, &allowed.devices);
         let own_port = named.and_then(|_| self.compute_ports(rank).into_iter().cycle().nth(turn));
@@ -187,6 +222,20 @@ impl Job {
             connected.description.settings.insert("gpu_distance".into(), distance.to_string());
             connected.description.notes.push(note);
         }
+    }
+
+    pub fn nccl_warning(&self, ranks: &[usize]) -> Option<String> {
+        let network = |rank: usize| self.description(rank)?.settings.get(nccl::NETWORK);
+        let on_sockets =
+            ranks.iter().copied().filter(|&rank| network(rank).is_some_and(|it| it == "sockets"));
+        let on_sockets = Vec::from_iter(on_sockets);
+        (self.hosts.len() > 1 && !on_sockets.is_empty()).then(|| {
+            format!(
+                "NCCL uses sockets on {}, and no RDMA adapter. Check NCCL_IB_DISABLE, NCCL_IB_HCA and \
+                 NCCL_NET, and run `fabbench doctor` there",
+                self.labels(&on_sockets)
+            )
+        })
     }
 
     pub(super) fn gpu_warning(&self, ranks: &[usize]) -> Option<String> {

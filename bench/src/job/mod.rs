@@ -9,6 +9,7 @@ mod rails;
 mod record;
 mod supervisor;
 
+pub use gpus::list_gpus;
 pub use supervisor::Supervisor;
 
 use crate::cli::{JobArgs, PerHost};
@@ -54,6 +55,7 @@ pub struct Purpose {
     pub one_sided: bool,
     /// For `accept`: libfabric never falls back to sockets.
     pub tests_fabric: bool,
+    pub collectives: bool,
 }
 
 pub struct Job {
@@ -120,6 +122,12 @@ impl Job {
             purpose.tests_fabric && transport.capabilities().needs_mpi,
             "accept tests the fabric itself, and not an MPI. Name another --transport",
         )?;
+        refuse_if(
+            !purpose.collectives && transport.capabilities().gpu_collectives,
+            format_args!(
+                "{transport} has only collectives. Use `fabbench coll`, or --memory cuda with another --transport"
+            ),
+        )?;
         if let [Host { name: one, .. }, Host { name: other, .. }, ..] = &hosts[..] {
             refuse_if(
                 transport.capabilities().shared_memory,
@@ -185,7 +193,7 @@ impl Job {
         let mut config =
             self.config.for_rank(self.label(rank), self.named_device(rank), gid_index, needs);
         config.verbs_mut().into_iter().for_each(|verbs| verbs.rail = self.ranks[rank].rail);
-        config.on_gpu(self.gpu(rank))
+        config.on_gpu(self.gpu(rank), self.size())
     }
 
     fn named_device(&self, rank: usize) -> Option<&Device> {
@@ -207,7 +215,9 @@ impl Job {
     /// It may take longer than the ranks' own deadlines, since they can say more about the cause.
     pub fn connecting(&self) -> Phase {
         let doing = format!("connecting by {}", self.transport);
-        Phase { doing, time_limit: self.args.timeout.mul_f64(1.25) }
+        // NCCL searches the topology of all hosts, and shows no progress meanwhile.
+        let timeouts = if self.capabilities().gpu_collectives { 12.0 } else { 1.25 };
+        Phase { doing, time_limit: self.args.timeout.mul_f64(timeouts) }
     }
 
     pub fn note_connected(&mut self, replies: Vec<(usize, Connected)>) {
@@ -232,7 +242,10 @@ impl Job {
         };
         let affinities = affinity::choose(&Vec::from_iter(ranks.iter().map(constraints)));
         let mut ports = HashSet::new();
-        ranks.iter().zip(affinities).try_for_each(|(&rank, affinity)| {
+        ranks.iter().zip(affinities).try_for_each(|(&rank, mut affinity)| {
+            if self.capabilities().gpu_collectives {
+                affinity.cpu = self.named_cpu(rank);
+            }
             self.ranks[rank].affinity = affinity;
             let link = self.description(rank).filter(|_| read_counters);
             let port = link.map(|link| (self.ranks[rank].host, link.device.clone(), link.port));

@@ -131,11 +131,15 @@ impl Job {
     }
 
     pub fn warnings(&self, ranks: &[usize]) -> Vec<String> {
-        let mut warnings = Vec::from_iter(self.gpu_warning(ranks));
+        let mut warnings = Vec::from_iter(self.gpu_warning(ranks).or(self.nccl_warning(ranks)));
         if let [first, _, ..] = *ranks
             && ranks.iter().all(|&rank| self.share_a_host(rank, first))
         {
-            let path = if self.capabilities().shared_memory { "memory" } else { "a loopback path" };
+            let path = match self.capabilities() {
+                can if can.shared_memory => "memory",
+                can if can.gpu_collectives => "the links between its GPUs",
+                _ => "a loopback path",
+            };
             warnings.push(format!(
                 "the ranks are on one host ({}): this measures {path}, not a fabric",
                 self.label(first)
@@ -174,6 +178,7 @@ impl Job {
             // A software device, like the kernel's TCP, does its work on the rank's CPU.
             let spins = !self.ranks[rank].affinity.oversubscribed
                 && !self.args.verbs.events
+                && !self.capabilities().gpu_collectives
                 && !self.capabilities().sockets
                 && self.software_device(rank).is_none();
             if spins

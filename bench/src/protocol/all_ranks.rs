@@ -4,7 +4,7 @@ use super::pair::Handling;
 use crate::catalog::exchange::ExchangePattern;
 use crate::measure::payload::Verify;
 use crate::transport::Config;
-use fabbench_fabric::collective::{Algorithm, Call};
+use fabbench_fabric::collective::{Algorithm, Call, Collective};
 use fabbench_fabric::shm;
 use fabbench_results::Samples;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,8 @@ pub enum Method {
     AfterBarrier,
     /// The same with a start and a wait, and then again with computation between the two.
     NonBlocking(OverlapFormula),
+    /// Many are queued on a GPU with no wait between, and timed there, as in nccl-tests.
+    Queued,
 }
 
 /// Whose definition of overlap applies.
@@ -59,6 +61,7 @@ impl Work {
     /// The size that its row shows.
     pub fn size(&self) -> usize {
         match self {
+            Self::Collective(Operation { call, method: Method::Queued, .. }) => call.volume(),
             Self::Collective(operation) => operation.call.size,
             Self::Exchange(exchange) => exchange.size,
         }
@@ -76,7 +79,11 @@ impl Work {
     pub fn shrunk(mut self, factor: usize) -> Self {
         match &mut self {
             Self::Collective(Operation { call, .. }) => {
-                call.size = call.size.div_ceil(factor).next_multiple_of(call.unit());
+                // NCCL scatters only equal parts.
+                let parts =
+                    if call.collective == Collective::ReduceScatter { call.ranks } else { 1 };
+                call.size =
+                    call.size.div_ceil(factor).next_multiple_of(call.unit() * parts).min(call.size);
             }
             Self::Exchange(exchange) => exchange.size = exchange.size.div_ceil(factor),
         }

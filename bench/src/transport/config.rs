@@ -7,7 +7,7 @@ use fabbench_fabric::collective::Executor;
 use fabbench_fabric::gpu::GpuId;
 use fabbench_fabric::psm2::{Devices, Environment};
 use fabbench_fabric::{
-    Datagram, Error, ErrorKind, Messaging, Result, Rma, mpi, ofi, psm2, shm, tcp, verbs,
+    Datagram, Error, ErrorKind, Messaging, Result, Rma, mpi, nccl, ofi, psm2, shm, tcp, verbs,
 };
 use fabbench_inventory::Interface;
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,7 @@ pub enum Config {
     Psm2(psm2::Config),
     Ofi(ofi::Config),
     Mpi(mpi::Config),
+    Nccl(nccl::Config),
     Shm(shm::Config),
     Tcp(tcp::Config),
 }
@@ -51,6 +52,14 @@ pub trait Visitor: Sized {
     /// For a library that was set up for one-sided operations, and that queues early messages itself.
     fn library_rma<T: Rma<Config: Clone> + 'static>(self, _: &T::Config) -> Result<Self::Output> {
         Err(Error::new(ErrorKind::Unsupported, "this test has no one-sided operations"))
+    }
+
+    /// For a library that has nothing but its collectives.
+    fn collectives_only<T: Messaging + 'static, E: Executor<T>>(
+        self,
+        _: &T::Config,
+    ) -> Result<Self::Output> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport has only collectives"))
     }
 
     fn datagram<T: Datagram + 'static>(self, _: &T::Config) -> Result<Self::Output> {
@@ -85,6 +94,7 @@ impl Config {
                 visitor.library_rma::<mpi::Mpi>(config)
             }
             Self::Mpi(config) => visitor.library::<mpi::Mpi, mpi::Collectives>(config),
+            Self::Nccl(config) => visitor.collectives_only::<nccl::Nccl, nccl::Collectives>(config),
             Self::Shm(config) => visitor.messaging::<shm::Shm>(config),
             Self::Tcp(config) => visitor.messaging::<tcp::Tcp>(config),
         }
@@ -96,6 +106,7 @@ impl Config {
         options: &Options,
         one_host: bool,
     ) -> Result<Self, Failure> {
+        let sockets = || if one_host { tcp::Config::loopback() } else { tcp::Config::default() };
         Ok(match transport {
             TransportName::Auto | TransportName::Rc => Self::Rc(options.verbs_config()),
             TransportName::Ud => Self::Ud(options.verbs_config()),
@@ -114,10 +125,12 @@ impl Config {
                 ..ofi::Config::new().map_err(Failure::incomplete)?
             }),
             TransportName::Mpi => Self::Mpi(mpi::Config::default()),
+            TransportName::Nccl => {
+                Self::Nccl(nccl::Config { control: sockets(), ..nccl::Config::default() })
+            }
             TransportName::Shm => Self::Shm(shm::Config::default()),
             TransportName::Tcp => {
-                let config =
-                    if one_host { tcp::Config::loopback() } else { tcp::Config::default() };
+                let config = sockets();
                 Self::Tcp(tcp::Config { batch: options.batch.unwrap_or(config.batch), ..config })
             }
         })
@@ -145,7 +158,7 @@ impl Config {
             Self::Ofi(config) => config.domain = name,
             Self::Mpi(config) => config.window_bytes = Some(needs.buffer_bytes),
             Self::Shm(config) => *config = needs.shm(),
-            Self::Tcp(config) => {
+            Self::Tcp(config) | Self::Nccl(nccl::Config { control: config, .. }) => {
                 config.interface = name.or(config.interface.take());
                 // An ssh destination may be USER@HOST.
                 config.host_name = host.rsplit('@').next().map(str::to_owned);
@@ -154,11 +167,12 @@ impl Config {
         own
     }
 
-    /// Puts the rank's messages on a GPU. The table says which transports allow that.
-    pub fn on_gpu(mut self, gpu: Option<GpuId>) -> Self {
+    /// Puts the messages of one of a job's `ranks` on a GPU. The table says which transports allow that.
+    pub fn on_gpu(mut self, gpu: Option<GpuId>, ranks: usize) -> Self {
         match &mut self {
             Self::Rc(config) => config.gpu = gpu,
             Self::Ofi(config) => config.gpu = gpu,
+            Self::Nccl(config) => (config.gpu, config.ranks) = (gpu, ranks),
             _ => assert!(gpu.is_none(), "the job has checked the transport"),
         }
         self

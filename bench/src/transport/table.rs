@@ -23,6 +23,8 @@ pub enum TransportName {
     Ofi,
     /// The site's MPI library, under its mpirun or srun
     Mpi,
+    /// The site's NCCL, with a rank for each GPU; for coll
+    Nccl,
     /// Shared memory
     Shm,
     /// Sockets
@@ -54,6 +56,9 @@ pub struct Capabilities {
     pub needs_mpi: bool,
     /// Its messages may be on a GPU.
     pub gpu_memory: bool,
+    /// It has nothing but its own collectives, on GPUs. It chooses its adapters, and has threads that
+    /// need CPUs beside the rank's.
+    pub gpu_collectives: bool,
 }
 
 impl TransportName {
@@ -85,6 +90,12 @@ impl TransportName {
             Self::Mpi => {
                 Capabilities { one_sided: true, own_collectives: true, needs_mpi: true, ..none }
             }
+            Self::Nccl => Capabilities {
+                own_collectives: true,
+                gpu_memory: true,
+                gpu_collectives: true,
+                ..none
+            },
             Self::Shm => Capabilities { shared_memory: true, ..none },
             Self::Tcp => {
                 Capabilities { sockets: true, batches: true, own_device_names: true, ..none }
@@ -161,7 +172,7 @@ impl Options {
             (self.gpu_memory && !can.gpu_memory, "GPU memory"),
             (self.provider.is_some() && !transport.uses(Interface::Ofi), "--provider"),
             (self.batch > Some(1) && !can.batches, "--batch above 1"),
-            (!self.devices.is_empty() && (can.shared_memory || can.needs_mpi), "--device"),
+            (!self.devices.is_empty() && (can.shared_memory || can.own_collectives), "--device"),
             (self.names_mpi_library && !can.needs_mpi, "--mpi-library"),
             (self.devices.iter().any(Device::is_list) && !on_verbs, "a list in --device"),
             (names_port && can.own_device_names, "a port in --device"),

@@ -53,3 +53,17 @@ fn one_host_has_its_gpus_tested_too() {
     let ended = accept("b", "", "", |host| host.gpu(0, |gpu| gpu.rdma = false));
     assert_blames(&ended.output, 1, &["the path from b model0:1 to GPU 0000:1c:00.0"]);
 }
+
+#[test]
+fn a_host_that_spoils_the_all_reduce_is_found() {
+    let spec = "min_nccl_bus_gb_s = 1e-9\nnccl_size_mib = 1";
+    let spoils = |host: Host| {
+        host.gpu(1, |gpu| gpu.nccl_fault = Some(fabbench_model::NcclFault::RemoteError))
+    };
+    let ended = accept("a,b,c", spec, "--device model0 --memory host", spoils);
+    assert_blames(&ended.output, 1, &["b"]);
+    ended.assert_printed(1, &["NCCL error 6", "which passes with others"]);
+    assert!(
+        ended.saved().rows.iter().any(|row| row.test == "all_reduce_perf" && row.ranks == Some(4))
+    );
+}

@@ -6,6 +6,7 @@ pub mod support;
 mod hosts;
 mod model;
 mod mpi;
+mod nccl;
 mod one_host;
 
 use fabbench_results::{Row, Run};

@@ -9,7 +9,7 @@ use fabbench_inventory::{Counters, Growth};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Cell, Matrix};
-use crate::{GpuEnd, GpuResult, Link, Metric, Reading, Stage, Tuning};
+use crate::{AllReduce, GpuEnd, GpuResult, Link, Metric, Reading, Stage, Tuning};
 
 /// The most bad intervals that a report lists. The journal has them all.
 const MOST_BAD_INTERVALS: usize = 10_000;
@@ -77,6 +77,8 @@ pub enum Entry {
     },
     /// The test of one direction of a GPU's path. It replaces an earlier one.
     Gpu(GpuEnd, GpuResult),
+    /// NCCL's all-reduce. A command's first is on all its hosts.
+    AllReduce(AllReduce),
     /// A link carried nothing for this long, in the soak.
     Outage(Link, Duration),
     /// A link had this low a two-way bandwidth in an interval of the soak.
@@ -172,6 +174,8 @@ pub struct Evidence {
     pub(crate) references: Vec<(Link, f64)>,
     pub(crate) within_host: Vec<(Metric, (usize, usize), Reading)>,
     pub(crate) gpus: BTreeMap<GpuEnd, GpuResult>,
+    /// Of the latest command only.
+    pub(crate) all_reduces: Vec<AllReduce>,
     pub(crate) errors: Incidents,
     pub(crate) corruptions: Incidents,
     /// Errors and outages during the soak.
@@ -227,6 +231,7 @@ impl Evidence {
                 self.within_host.push((metric, rails, reading.clone()));
             }
             Entry::Gpu(end, ref result) => _ = self.gpus.insert(end, result.clone()),
+            Entry::AllReduce(ref result) => self.all_reduces.push(result.clone()),
             Entry::Tuned(tuning) => self.tuning = tuning,
             Entry::Measured { metric, link, stage, tuning, ref reading } => {
                 self.add_reading(metric, link, stage, tuning, reading);
@@ -283,6 +288,7 @@ impl Evidence {
         self.lost = still_lost;
         self.lost_earlier.extend(back);
         self.absent.clone_from(absent);
+        self.all_reduces.clear();
         self.starts.push(self.now);
     }
 

@@ -189,6 +189,7 @@ pub(crate) fn for_each_place(
         }
         Entry::WithinHost { rails: (from, to), .. } => holds(0, Some(from)) && holds(0, Some(to)),
         Entry::Gpu(end, _) => holds(end.host, Some(&mut end.rail)),
+        Entry::AllReduce(result) => result.hosts.iter().all(|&host| holds(host, None)),
         Entry::HostLost(host, _) => holds(*host, None),
         Entry::Started { absent, renewed } => absent.union(renewed).all(|&host| holds(host, None)),
         Entry::Time(_) | Entry::Checks(_) | Entry::Tuned(_) | Entry::Soaked(_) => true,

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod all_reduce;
 mod causes;
 mod evidence;
 mod gpu;
@@ -27,6 +28,7 @@ mod thresholds;
 mod topology;
 mod verdict;
 
+pub use all_reduce::{AllReduce, test_all_reduce};
 pub use evidence::{Entry, Evidence, Time};
 pub use gpu::{GpuEnd, GpuOutcome, GpuPath, GpuResult};
 pub use journal::SavedRun;

@@ -42,6 +42,11 @@ pub struct Spec {
     /// The least total with all hosts sending across the middle of the host list.
     #[serde(deserialize_with = "positive")]
     pub min_bisection_gbps: Option<f64>,
+    /// The least bus bandwidth of NCCL's all-reduce on all GPUs, in GB/s.
+    #[serde(deserialize_with = "positive")]
+    pub min_nccl_bus_gb_s: Option<f64>,
+    /// The size of that all-reduce.
+    pub nccl_size_mib: Option<std::num::NonZeroU16>,
     /// The greatest median of half a round trip.
     #[serde(deserialize_with = "positive")]
     pub max_median_us: Option<f64>,
@@ -126,11 +131,12 @@ fn classes<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Spec>, D::Error> {
             return Err(Error::custom("each class needs `devices`, such as \"mlx5_[8-9]\""));
         }
         if class.transport.is_some()
-            || class.min_bisection_gbps.is_some()
+            || class.min_bisection_gbps.or(class.min_nccl_bus_gb_s).is_some()
+            || class.nccl_size_mib.is_some()
             || !class.class.is_empty()
         {
             return Err(Error::custom(
-                "a class cannot have transport, min_bisection_gbps or classes; put them above the first [[class]]",
+                "a class cannot have transport, min_bisection_gbps, NCCL's terms or classes; put them above the first [[class]]",
             ));
         }
     }

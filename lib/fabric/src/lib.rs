@@ -16,6 +16,7 @@ pub mod conformance;
 pub mod foreign;
 pub mod gpu;
 pub mod mpi;
+pub mod nccl;
 pub mod ofi;
 pub mod psm2;
 pub mod shm;

@@ -84,6 +84,22 @@ pub(crate) const OSU_ONE_SIDED: &[(&str, &str, &str)] = &[
     ("MPI_Compare_and_swap latency", "osu_cas_latency", "cmp-swap"),
 ];
 
+/// The programs of nccl-tests, each with fabbench's name for its collective.
+pub const NCCL_TESTS: [(&str, &str); 8] = [
+    ("all_reduce_perf", "allreduce"),
+    ("all_gather_perf", "allgather"),
+    ("reduce_scatter_perf", "reduce-scatter"),
+    ("broadcast_perf", "bcast"),
+    ("reduce_perf", "reduce"),
+    ("alltoall_perf", "alltoall"),
+    ("gather_perf", "gather"),
+    ("scatter_perf", "scatter"),
+];
+
+pub(crate) fn is_nccl_name(name: &str) -> bool {
+    NCCL_TESTS.iter().any(|(program, _)| *program == name)
+}
+
 /// Looks a test up under any tool's name, in any letter case.
 pub(crate) fn find(name: &str) -> Option<&'static Test> {
     let perftest = name.strip_prefix("ib_").and_then(|rest| rest.rsplit_once('_'));
@@ -95,4 +111,11 @@ pub(crate) fn find(name: &str) -> Option<&'static Test> {
     };
     let is = |known: &str| !known.is_empty() && known.eq_ignore_ascii_case(name);
     TESTS.iter().find(|test| is(test.name) || is(test.osu) || is(test.imb))
+}
+
+/// fabbench's name for a test, also for one of nccl-tests. Those count sizes differently, so
+/// [`find`] does not take them for the same.
+pub(crate) fn collective_of(name: &str) -> Option<&'static str> {
+    let of_nccl = NCCL_TESTS.iter().find(|(program, _)| *program == name);
+    of_nccl.map(|(_, own)| *own).or_else(|| Some(find(name)?.name))
 }

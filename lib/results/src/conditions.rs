@@ -156,6 +156,13 @@ impl Conditions {
         self.0.retain(keep);
     }
 
+    /// The root of a collective, if it is not rank 0.
+    pub(crate) fn root(&self) -> Option<u64> {
+        self.0
+            .iter()
+            .find_map(|one| if let Condition::Root(root) = one { Some(*root) } else { None })
+    }
+
     /// Whether the condition is one of these.
     pub fn contains(&self, condition: &Condition) -> bool {
         self.0.contains(condition)

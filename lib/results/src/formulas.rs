@@ -218,7 +218,7 @@ fn counter_growth(rounds: &[Round]) -> String {
 /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
 fn bus_factor(test: &str, ranks: u32) -> Option<f64> {
     let remote_share = (f64::from(ranks) - 1.0) / f64::from(ranks);
-    match catalog::find(test)?.name {
+    match catalog::collective_of(test)? {
         "allreduce" => Some(2.0 * remote_share),
         "bcast" | "reduce" => Some(1.0),
         "allgather" | "allgatherv" | "reduce-scatter" | "alltoall" | "alltoallv" | "gather"

@@ -41,6 +41,7 @@ pub mod trend;
 mod wide;
 mod writer;
 
+pub use catalog::NCCL_TESTS;
 pub use changes::{Change, changes};
 pub use conditions::{Condition, Conditions};
 pub use error::Error;

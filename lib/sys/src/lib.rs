@@ -7,6 +7,7 @@ mod load;
 pub mod cuda;
 pub mod mlx5;
 pub mod mpi;
+pub mod nccl;
 pub mod ofi;
 pub mod psm2;
 pub mod rdmacm;

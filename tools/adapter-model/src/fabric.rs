@@ -76,8 +76,10 @@ impl Fabric {
         host.root = Some(root.clone());
         tree::write(&root, &host);
         if !host.gpus.is_empty() {
-            let link = Tree(root).place(&format!("{GPU_LIBRARIES}/libcuda.so.1"));
-            symlink(library("cuda"), link).expect("a link to the library");
+            for (name, file) in [("cuda", "libcuda.so.1"), ("nccl", "libnccl.so.2")] {
+                let link = Tree(root.clone()).place(&format!("{GPU_LIBRARIES}/{file}"));
+                symlink(library(name), link).expect("a link to the library");
+            }
         }
         let node = Node { host, fabric: self.folder.path().to_owned() };
         self.nodes.push(node.clone());

@@ -22,8 +22,8 @@ mod report;
 mod tree;
 
 pub use fabbench_model_spec::{
-    Device, Event, Fault, Gid, GidType, Gpu, Host, Kind, Link, LinkLayer, Port, Rule, Speed, Stage,
-    UNROUTED,
+    Device, Event, Fault, Gid, GidType, Gpu, Host, Kind, Link, LinkLayer, NcclFault, Port, Rule,
+    Speed, Stage, UNROUTED,
 };
 pub use fabric::{Fabric, Node};
 pub use isolate::isolated;

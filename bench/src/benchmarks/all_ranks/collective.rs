@@ -67,6 +67,9 @@ impl<E> TimedLoop<E> {
         E: Executor<T>,
     {
         let Operation { call, method, verify, .. } = self.operation;
+        if method == Method::Queued {
+            return self.queued_batch(context, ticks).map(|()| 0);
+        }
         let checks_each = verify == Verify::All;
         // The reduction before the first iteration evicted the buffers from the caches.
         let skipped = usize::from(!checks_each);
@@ -95,6 +98,26 @@ impl<E> TimedLoop<E> {
             context.synchronise_clocks()?;
         }
         Ok(computed)
+    }
+
+    fn queued_batch<T: Messaging>(
+        &mut self,
+        context: &mut Context<T>,
+        ticks: &mut [u64],
+    ) -> Result<()>
+    where
+        E: Executor<T>,
+    {
+        self.barrier(context)?;
+        let Context { transport, timer, buffers, .. } = context;
+        let mut places = ticks.iter_mut();
+        self.executor.execute_queued(transport, &mut buffers[0], timer, places.len(), |nanos| {
+            places
+                .next()
+                .into_iter()
+                .for_each(|place| *place = timer.ticks(Duration::from_nanos(nanos)));
+            timer.show_progress();
+        })
     }
 
     /// Returns an iteration's first and last tick, and the ticks spent computing between them.
@@ -130,13 +153,13 @@ impl<E> TimedLoop<E> {
 
     fn fill<T>(&mut self, context: &mut Context<T>) -> Result<Check> {
         self.seed += 1;
-        let check = Check::new(&self.schedule, self.seed);
-        check.prepare(context.buffers[0].borrow_back()?);
+        let mut check = Check::new(&self.schedule, self.seed);
+        check.prepare_in(&mut context.buffers[0])?;
         Ok(check)
     }
 }
 
 fn inspect<T>(context: &mut Context<T>, check: &Check) -> Result<()> {
-    let result = check.verify(context.buffers[0].borrow_back()?);
+    let result = check.verify_in(&mut context.buffers[0]);
     result.map_err(|error| verification_failed(error.cause()))
 }

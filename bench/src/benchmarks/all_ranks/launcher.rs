@@ -48,6 +48,30 @@ impl<'a> AllRanksBenchmark<'a> {
         matches!(self.cases[0].0, Work::Collective(_))
     }
 
+    /// Has each rank work out its peers and buffers.
+    pub fn plan(&mut self, job: &mut Job) -> Result<(), Failure> {
+        let works = self.cases.iter().map(|(work, _)| *work).collect();
+        let plan = vec![(self.ranks(), Plan { ranks: self.ranks, works })];
+        let demands = job.launcher.ask(Phase::new("planning"), plan)?;
+        self.demands = demands.into_iter().map(|(_, demand)| demand).collect();
+        Ok(())
+    }
+
+    /// The columns of one case's row.
+    pub fn series(&self, job: &Job, label: &str, case: usize) -> Series {
+        let mixed =
+            self.mixes_shm(job).then_some(Condition::ShmWithinHosts(job.hosts.len() as u64));
+        let by_shm = mixed.is_some() || job.capabilities().shared_memory;
+        let common = Series {
+            test: self.name.to_owned(),
+            sample: SampleKind::Operation,
+            memory: job.memory_kind(&self.ranks()).into(),
+            conditions: mixed.into_iter().collect(),
+            ..job.series(&self.ranks(), label)
+        };
+        describe(&self.cases[case].0, by_shm, common)
+    }
+
     fn work(&self, counts: Counts) -> Work {
         self.cases[counts.case].0.shrunk(counts.shrink as usize)
     }
@@ -90,7 +114,7 @@ fn describe(work: &Work, by_shm: bool, mut series: Series) -> Series {
             conditions.insert_if(spread == Spread::Uneven, Condition::UnevenBlocks);
             conditions.insert_if(root != 0 && collective.has_root(), Condition::Root(root as u64));
             (series.algorithm, series.verify) = (algorithm.to_string(), name_of(&verify));
-            series.rank_means_only = method != Method::CommonStart;
+            series.rank_means_only = !matches!(method, Method::CommonStart | Method::Queued);
             if collective.reduces() {
                 series.op = format!("{}-{}", reduction.operator.name(), reduction.datatype.name());
             }
@@ -124,17 +148,14 @@ impl Benchmark for AllRanksBenchmark<'_> {
     fn prepare(&mut self, job: &mut Job, output: &mut Output) -> Result<(), Failure> {
         let (name, mut reason) = (self.name, None);
         let largest = loop {
-            let works = self.cases.iter().map(|(work, _)| *work).collect();
-            let plan = vec![(self.ranks(), Plan { ranks: self.ranks, works })];
-            let demands = job.launcher.ask(Phase::new("planning"), plan)?;
-            let needs = demands.iter().map(|(rank, demand)| (*rank, demand.buffer_bytes as u64));
+            self.plan(job)?;
+            let needs = self.demands.iter().map(|demand| demand.buffer_bytes as u64).enumerate();
             let largest = self.cases[self.cases.len() - 1].0.size();
             let smaller = self.cases.partition_point(|(work, _)| work.size() < largest);
             match job.memory_shortage(needs.clone()) {
                 Some(shortage) if !self.sizes_named && smaller > 0 => reason = Some(shortage),
                 _ => {
                     job.check_memory(needs)?;
-                    self.demands = demands.into_iter().map(|(_, demand)| demand).collect();
                     break text::size(largest as u64);
                 }
             }
@@ -165,21 +186,12 @@ impl Benchmark for AllRanksBenchmark<'_> {
                 "{test} would send {asked} in a message, and {transport} carries at most {most} on these hosts. Give smaller --sizes"
             ),
         )?;
-        let mixed =
-            self.mixes_shm(job).then_some(Condition::ShmWithinHosts(job.hosts.len() as u64));
-        let by_shm = mixed.is_some() || job.capabilities().shared_memory;
-        let common = Series {
-            test: test.to_owned(),
-            sample: SampleKind::Operation,
-            conditions: mixed.into_iter().collect(),
-            ..job.series(&self.ranks(), output.label())
-        };
-        let case = |&(work, effort): &(Work, Effort)| Case {
-            series: describe(&work, by_shm, common.clone()),
+        let case = |(index, &(work, effort)): (usize, &(Work, Effort))| Case {
+            series: self.series(job, output.label(), index),
             effort,
             bytes_per_sample: work.volume() as u64,
         };
-        Ok(self.cases.iter().map(case).collect())
+        Ok(self.cases.iter().enumerate().map(case).collect())
     }
 
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {

@@ -23,14 +23,17 @@ pub fn connect(rank: &mut Rank, setup: &Setup, plan: RankPlan) -> Result<Connect
 pub fn run<T: Messaging>(runner: &mut Runner<T>, step: &Step) -> Result<Timing> {
     match step.work {
         Work::Exchange(work) => exchange::run(runner, work, step),
-        Work::Collective(_) => run_collective(runner, step),
+        Work::Collective(_) => run_collective::<T, Program>(runner, step),
     }
 }
 
 /// Exchanges never mix transports, so they need not be compiled for a mixed one.
-fn run_collective<T: Messaging>(runner: &mut Runner<T>, step: &Step) -> Result<Timing> {
+fn run_collective<T: Messaging, E: Executor<T>>(
+    runner: &mut Runner<T>,
+    step: &Step,
+) -> Result<Timing> {
     let Work::Collective(work) = step.work else { return Err(out_of_step("no collective")) };
-    collective::run::<T, Program>(runner, work, step)
+    collective::run::<T, E>(runner, work, step)
 }
 
 struct Connector<'a> {
@@ -51,7 +54,10 @@ impl Visitor for Connector<'_> {
             return self.open::<T>(config, run);
         }
         let (local, remote, neighbours) = (shm.clone(), config.clone(), neighbours.clone());
-        self.open::<Routed<Shm, T>>(&routed::Config { local, remote, neighbours }, run_collective)
+        self.open::<Routed<Shm, T>>(
+            &routed::Config { local, remote, neighbours },
+            run_collective::<_, Program>,
+        )
     }
 
     fn library<T: Messaging<Config: Clone> + 'static, E: Executor<T>>(
@@ -64,6 +70,13 @@ impl Visitor for Connector<'_> {
             }
             _ => run(runner, step),
         })
+    }
+
+    fn collectives_only<T: Messaging + 'static, E: Executor<T>>(
+        self,
+        config: &T::Config,
+    ) -> Result<Self::Output> {
+        self.open::<T>(config, run_collective::<T, E>)
     }
 
     /// RC has no queue for messages that come early.

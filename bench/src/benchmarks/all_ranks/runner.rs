@@ -102,8 +102,8 @@ pub struct Runner<T> {
 
 impl<T: Messaging> Runner<T> {
     pub fn new(mut transport: T, timer: Timer, plan: RankPlan) -> Result<Self> {
-        let mut allocate = |bytes: &usize| transport.allocate(*bytes).map(|buffer| buffer.lend());
-        let own_buffer = allocate(&plan.reduction_bytes)?;
+        let own_buffer = transport.allocate(plan.reduction_bytes)?.lend();
+        let allocate = |bytes: &usize| transport.allocate_payload(*bytes);
         let buffers = plan.buffers.iter().map(allocate).collect::<Result<_>>()?;
         let barrier = Program::new(&plan.barrier, &plan.peers)?;
         let clock = CommonClock::new(&mut transport, (plan.rank, plan.ranks), &plan.peers, &timer)?;

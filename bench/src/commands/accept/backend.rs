@@ -61,6 +61,10 @@ impl<'a> Ranks<'a> {
         }
     }
 
+    pub fn into_journal(self) -> Journal {
+        self.journal
+    }
+
     fn rank(&self, host: usize, rail: usize) -> Result<usize, Failure> {
         self.port_ranks.ranks.get(&(host, rail)).copied().ok_or_else(|| {
             let name = &self.plan.layout.hosts[host];

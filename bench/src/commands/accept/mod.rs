@@ -4,6 +4,7 @@ mod backend;
 mod earlier;
 mod gpus;
 mod long_links;
+mod nccl;
 mod pairs;
 mod preflight;
 
@@ -94,9 +95,12 @@ pub fn run(args: Args) -> Result<Status, Failure> {
 
     let mut ranks = Ranks::new(&args, &plan, &mut job, port_ranks, &mut writer, journal);
     let outcome = fabbench_accept::run(&plan, &mut evidence, &mut ranks);
-    drop(ranks);
+    let mut journal = ranks.into_journal();
     let hosts = job.run_info(&settings).hosts;
     drop(job);
+    let outcome = outcome.and_then(|()| {
+        nccl::run(&args, &plan, &mut evidence, (&mut writer, &mut journal), &mut remarks.notes)
+    });
     if let Some(refusal) =
         outcome.as_ref().err().filter(|failure| failure.kind == FailureKind::BadInput)
     {

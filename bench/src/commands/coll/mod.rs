@@ -1,11 +1,13 @@
 //! `fabbench coll`: collective operations, each timed until its last rank ends.
 
+pub mod nccl;
 mod plan;
 
 use crate::benchmarks::all_ranks::AllRanksBenchmark;
-use crate::catalog::{COLLECTIVES, Test, find_collectives};
+use crate::catalog::{COLLECTIVES, Test, find_collectives, nccl_tests};
 use crate::cli::{JobArgs, MeasureArgs, OutputArgs};
 use crate::commands::history::HistoryArgs;
+use crate::control::OnFault;
 use crate::driver;
 use crate::exit::{Failure, Status, print};
 use crate::job::{Purpose, Supervisor};
@@ -19,13 +21,13 @@ use plan::{Choice, Plan, algorithms};
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "What")]
 pub struct Args {
-    /// Collectives to run, or all; OSU's and IMB's names work too
+    /// Collectives to run, or all; the names of OSU, IMB and nccl-tests work too
+    /// [default: barrier,bcast,allreduce,alltoall; on nccl, all_reduce_perf]
     #[arg(
         long,
         value_name = "LIST",
         value_delimiter = ',',
-        value_parser = find_collectives,
-        default_value = "barrier,bcast,allreduce,alltoall"
+        value_parser = find_collectives
     )]
     test: Vec<Selection>,
     /// Show all tests and their algorithms
@@ -53,6 +55,8 @@ pub struct Args {
     history: HistoryArgs,
 }
 
+const DEFAULT_TESTS: [&str; 4] = ["barrier", "bcast", "allreduce", "alltoall"];
+
 /// What one word of `--test` stands for.
 type Selection = Vec<Test>;
 
@@ -62,7 +66,10 @@ fn listing() -> String {
     };
     let rows = COLLECTIVES.iter().map(|row| line(row.map(|test| test.name), &algorithms(&row[0])));
     let heading = ["test", "as in OSU", "as in IMB", "non-blocking, OSU", "and IMB"];
-    line(heading, "algorithms") + &rows.collect::<String>()
+    let of_nccl = fabbench_results::text::join(nccl_tests().map(|test| test.name), ", ");
+    line(heading, "algorithms")
+        + &rows.collect::<String>()
+        + &format!("\nas in nccl-tests: {of_nccl}\n")
 }
 
 fn choices() -> Vec<Choice> {
@@ -86,16 +93,25 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     })
 }
 
-pub fn run(args: Args) -> Result<Status, Failure> {
+pub fn run(mut args: Args) -> Result<Status, Failure> {
     if args.list {
         return print(listing()).map(|()| Status::Fine);
+    }
+    nccl::settle(&mut args)?;
+    if args.test.is_empty() {
+        args.test = DEFAULT_TESTS.into_iter().flat_map(find_collectives).collect();
     }
     args.history.around("coll", &args.job.hosts, &args.output, |output| make_runs(&args, output))
 }
 
 fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
-    let placement = args.job.hosts.resolve(DefaultRanks::EverySlot)?;
-    crate::exit::refuse_if(args.job.names_gpu(), "coll reduces with the CPU; leave out --memory")?;
+    let placement = match args.job.transport.capabilities().gpu_collectives {
+        true => nccl::place(
+            &args.job,
+            if output.in_history { OnFault::Continue } else { OnFault::Abort },
+        )?,
+        false => args.job.hosts.resolve(DefaultRanks::EverySlot)?,
+    };
     args.job.check(&placement)?;
     output.check(&placement)?;
     let plan = Plan::new(args, placement.size())?;
@@ -104,7 +120,7 @@ fn make_runs(args: &Args, output: &OutputArgs) -> Result<(), Failure> {
             &args.job,
             &placement,
             "coll",
-            Purpose::default(),
+            Purpose { collectives: true, ..Purpose::default() },
             output,
             |supervisor, output| {
                 plan.tests

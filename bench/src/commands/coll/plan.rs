@@ -99,11 +99,21 @@ impl Plan {
         )?;
         let method = match (test.shape, test.style) {
             (_, Style::Own) => Method::CommonStart,
+            (_, Style::Nccl) => Method::Queued,
             (Shape::NonBlocking(_), Style::Imb) => Method::NonBlocking(OverlapFormula::Imb),
             (Shape::NonBlocking(_), _) => Method::NonBlocking(OverlapFormula::Osu),
             _ => Method::AfterBarrier,
         };
-        for size in self.sizes(test, &call, args.measure.sizes.as_ref()) {
+        let on_nccl = args.job.transport.capabilities().gpu_collectives;
+        let sizes = self.sizes(test, &call, args.measure.sizes.as_ref(), on_nccl);
+        refuse_if(
+            sizes.is_empty(),
+            format_args!(
+                "these sizes are too small for {} on {ranks} ranks; give larger --sizes",
+                test.name
+            ),
+        )?;
+        for size in sizes {
             let call = Call { size, ..call };
             call.validate().map_err(Failure::bad_input)?;
             let effort = args.measure.effort(test.effort(Op::Send, size, 1));
@@ -125,15 +135,29 @@ impl Plan {
     }
 
     /// A reduction's sizes are rounded up to whole numbers.
-    fn sizes(&mut self, test: Test, call: &Call, named: Option<&Sizes>) -> Vec<usize> {
+    fn sizes(
+        &mut self,
+        test: Test,
+        call: &Call,
+        named: Option<&Sizes>,
+        on_nccl: bool,
+    ) -> Vec<usize> {
         if call.collective == Collective::Barrier {
             return vec![0];
         }
         let (first, last) = test.size_range();
         let asked = named.cloned().unwrap_or_else(|| Sizes::doubling(first, last)).0;
-        let mut sizes: Vec<_> =
-            asked.iter().map(|size| size.next_multiple_of(call.unit())).collect();
-        let note = format!("reductions round sizes up to multiples of {} bytes", call.unit());
+        if test.style == Style::Nccl {
+            let mut sizes =
+                Vec::from_iter(asked.iter().map(|&size| super::nccl::call_size(call, size)));
+            sizes.dedup();
+            sizes.retain(|&size| size > 0);
+            return sizes;
+        }
+        let equal_parts = on_nccl && call.collective == Collective::ReduceScatter;
+        let unit = call.unit() * if equal_parts { call.ranks } else { 1 };
+        let mut sizes: Vec<_> = asked.iter().map(|size| size.next_multiple_of(unit)).collect();
+        let note = format!("reductions round sizes up to multiples of {unit} bytes");
         if named.is_some() && sizes != asked && !self.notes.contains(&note) {
             self.notes.push(note);
         }

@@ -1,5 +1,6 @@
 //! From evidence to a verdict, for the terminal, a CI server and the vendor.
 
+mod all_reduce;
 mod counters;
 mod findings;
 mod gpus;
@@ -209,6 +210,7 @@ impl<'a> Verdict<'a> {
         }
         analysis.judge_hosts();
         analysis.judge_gpus();
+        analysis.judge_all_reduce();
         let corrupted = evidence.corruptions.keys().copied().collect();
         analysis.blame_incidents(&evidence.corruptions, corrupted, true, "it corrupted data");
         analysis.judge_soak();

@@ -53,7 +53,7 @@ impl Analysis<'_> {
             let cells = names.map(str::to_owned).into_iter().chain([values().count().to_string()]);
             rows.push(cells.chain(numbers).collect());
         }
-        rows.extend(self.gpu_figures());
+        rows.extend(self.gpu_figures().into_iter().chain(self.all_reduce_figure()));
         let headings = vec!["test", "rail", "unit", "links", "least", "median", "most"];
         Sheet { headings, figures: 3..7, rows }
     }

@@ -113,3 +113,47 @@ fn an_interrupted_run_does_not_pass_and_resumes_with_the_gpus() {
     let mut slow = Simulation::new(1, |at| slow_if(uses_gpu(at, 0, 7).contains(&true)));
     assert_judged(&slow.resume(&folder, &plan), &[&path(GpuLayout::A100, 0, 7)], &[]);
 }
+
+/// The verdict after an all-reduce whose bus bandwidth is `figure` of its hosts, and how many ran.
+fn all_reduce(hosts: usize, figure: impl Fn(&[usize]) -> f64) -> (Judged, usize) {
+    let plan = Plan {
+        spec: Spec { min_nccl_bus_gb_s: Some(400.0), ..Spec::default() },
+        quick: true,
+        ..plain(hosts)
+    };
+    let (mut evidence, mut runs) = (Simulation::healthy().run(&plan), 0);
+    assert_incomplete(&judged(&plan, &evidence), "was not measured");
+    let measure = |hosts: &[usize]| {
+        runs += 1;
+        Ok::<_, ()>(fabbench_accept::AllReduce { hosts: hosts.into(), outcome: Ok(figure(hosts)) })
+    };
+    fabbench_accept::test_all_reduce(&plan, &mut evidence, measure).unwrap();
+    (judged(&plan, &evidence), runs)
+}
+
+#[test]
+fn halving_finds_a_slow_host_wherever_it_is() {
+    assert_judged(&all_reduce(4, |_| 450.0).0, &[], &["NCCL all-reduce", "450"]);
+    for (hosts, slow) in
+        (3..10).flat_map(|hosts| (0..hosts).map(move |slow| (hosts, slow))).chain([(64, 37)])
+    {
+        let (judged, runs) =
+            all_reduce(hosts, |group| if group.contains(&slow) { 200.0 } else { 450.0 });
+        assert_judged(&judged, &[&format!("n{slow}")], &["200", "demands 400"]);
+        assert!(runs <= 2 * hosts.ilog2() as usize + 3, "{runs} runs for {hosts} hosts");
+    }
+    let two = all_reduce(
+        16,
+        |group| if group.contains(&2) || group.contains(&11) { 200.0 } else { 450.0 },
+    );
+    assert_judged(&two.0, &["n2", "n11"], &[]);
+}
+
+#[test]
+fn a_miss_that_no_host_explains_is_the_fabrics() {
+    let (judged, runs) = all_reduce(64, |_| 300.0);
+    assert_judged(&judged, &["the fabric on all rails"], &["no group of them passes"]);
+    assert_eq!(runs, 15);
+    let between_halves = all_reduce(8, |group| if group.len() > 4 { 300.0 } else { 450.0 });
+    assert_judged(&between_halves.0, &["the fabric on all rails"], &["smaller groups pass"]);
+}

@@ -44,6 +44,19 @@ pub trait Executor<T>: Sized {
         self.start(transport, buffer)?.wait(wait)
     }
 
+    /// Queues it `count` times with no wait between, as on a GPU, and gives `each` the nanoseconds
+    /// that each one took.
+    fn execute_queued(
+        &mut self,
+        _transport: &mut T,
+        _buffer: &mut Lent,
+        _wait: &impl Wait,
+        _count: usize,
+        _each: impl FnMut(u64),
+    ) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "only NCCL can queue collectives"))
+    }
+
     /// Runs the library's own barrier on all ranks, if it has one.
     #[inline]
     fn barrier(_transport: &mut T) -> Option<Result<()>> {

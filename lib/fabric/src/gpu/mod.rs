@@ -1,9 +1,11 @@
 //! GPUs, as owners of memory that adapters reach directly.
 //!
 //! A vendor's driver is loaded when it is first asked for. To add a vendor, implement `Driver` in a
-//! file beside `cuda.rs`, and name it in [`Api`].
+//! file beside `cuda`, and name it in [`Api`].
 
 mod cuda;
+
+pub(crate) use cuda::Stream;
 
 use crate::{Description, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -62,6 +64,9 @@ pub enum GpuRegistration {
 pub(crate) trait Driver {
     fn info(&self) -> &GpuInfo;
 
+    /// Makes it the calling thread's GPU, for other libraries.
+    fn make_current(&self) -> Result<()>;
+
     fn allocate(&self, len: usize) -> Result<u64>;
 
     /// # Safety
@@ -116,16 +121,21 @@ impl Gpu {
 
     /// Adds to a transport's description that it reaches this GPU, and in what `way`.
     pub(crate) fn describe(&self, way: &dyn fmt::Display, description: &mut Description) {
+        self.record(description);
+        description.settings.insert("gpu_registration".into(), way.to_string());
+        description.notes.push(format!("Buffers on GPU {} are registered by {way}.", self.info()));
+    }
+
+    /// Adds only which GPU it is.
+    pub(crate) fn record(&self, description: &mut Description) {
         let GpuInfo { id, name, pci_address, api_version, .. } = self.info();
         let settings = [
             ("gpu", id.to_string()),
             ("gpu_name", name.clone()),
             ("gpu_pci_address", pci_address.clone()),
             ("gpu_api_version", api_version.clone()),
-            ("gpu_registration", way.to_string()),
         ];
         description.settings.extend(settings.map(|(name, value)| (name.into(), value)));
-        description.notes.push(format!("Buffers on GPU {} are registered by {way}.", self.info()));
     }
 }
 

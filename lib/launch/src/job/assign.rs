@@ -13,8 +13,8 @@ use crate::placement::{check_limits, check_total};
 use crate::wire::{self, Assignment, Hello, Start, ToAgent};
 use crate::{BadInput, Identity};
 
-const FORWARDED_PREFIXES: [&str; 8] =
-    ["FI_", "PSM2_", "PSM3_", "HFI_", "UCX_", "RDMAV_", "IBV_", "MLX5_"];
+const FORWARDED_PREFIXES: [&str; 9] =
+    ["FI_", "PSM2_", "PSM3_", "HFI_", "UCX_", "RDMAV_", "IBV_", "MLX5_", "NCCL_"];
 const FORWARDED_NAMES: [&str; 2] = ["I_MPI_FABRICS", "FABBENCH_ROOT"];
 
 /// What all of a job's ranks are started with.

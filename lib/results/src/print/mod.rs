@@ -4,6 +4,7 @@ mod by_host;
 mod csv;
 mod imb;
 mod json;
+mod nccl;
 mod osu;
 mod perftest;
 mod table;
@@ -40,6 +41,8 @@ pub enum Format {
     Osu,
     /// The columns of the Intel MPI Benchmarks
     Imb,
+    /// The columns of nccl-tests
+    Nccl,
     /// The columns of perftest
     Perftest,
 }
@@ -75,6 +78,7 @@ impl<W: Write> Printer<W> {
             Format::Csv => Box::new(csv::Csv),
             Format::Json => Box::new(json::Json::default()),
             Format::Osu => Box::new(osu::Osu::default()),
+            Format::Nccl => Box::new(nccl::Nccl::default()),
             Format::Imb => Box::new(imb::Imb),
             Format::Perftest => Box::new(Perftest::default()),
         };

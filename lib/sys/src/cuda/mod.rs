@@ -8,6 +8,8 @@ pub type CUresult = c_uint;
 pub type CUdevice = c_int;
 pub type CUdeviceptr = c_ulonglong;
 pub type CUcontext = *mut c_void;
+pub type CUevent = *mut c_void;
+pub type CUhostFn = Option<unsafe extern "C" fn(*mut c_void)>;
 pub type CUstream = *mut c_void;
 
 crate::load::constants! {
@@ -56,8 +58,13 @@ crate::load::function_table! {
         fn cuMemcpyHtoD_v2(CUdeviceptr, *const c_void, usize) -> CUresult;
         fn cuMemcpyDtoH_v2(*mut c_void, CUdeviceptr, usize) -> CUresult;
         fn cuStreamCreate(*mut CUstream, c_uint) -> CUresult;
-        fn cuStreamQuery(CUstream) -> CUresult;
         fn cuStreamDestroy_v2(CUstream) -> CUresult;
+        fn cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void) -> CUresult;
+        fn cuEventCreate(*mut CUevent, c_uint) -> CUresult;
+        fn cuEventRecord(CUevent, CUstream) -> CUresult;
+        fn cuEventQuery(CUevent) -> CUresult;
+        fn cuEventElapsedTime(*mut f32, CUevent, CUevent) -> CUresult;
+        fn cuEventDestroy_v2(CUevent) -> CUresult;
     }
     optional {
         fn cuFlushGPUDirectRDMAWrites(c_uint, c_uint) -> CUresult;

@@ -3,6 +3,7 @@
 use crate::{check, objections};
 use fabbench_sys::cuda::{self, Cuda};
 use fabbench_sys::mlx5::{self, Mlx5, mlx5dv_qp_init_attr};
+use fabbench_sys::nccl::{self, Nccl};
 use fabbench_sys::verbs::Verbs;
 use fabbench_testkit::require;
 
@@ -20,6 +21,7 @@ fn in_c(rust: &str) -> String {
         "c_uint" => "unsigned".into(),
         "c_uchar" => "unsigned char".into(),
         "c_ulonglong" => "unsigned long long".into(),
+        "f32" => "float".into(),
         "usize" => "size_t".into(),
         "u64" => "uint64_t".into(),
         name if name.starts_with("ibv_") || name.starts_with("mlx5dv_") => format!("struct {name}"),
@@ -61,6 +63,16 @@ fn the_cuda_table_matches_the_header() {
         "CUstream" cuda::CUstream {}
     });
     check(&[&cuda_header()], &claims);
+}
+
+/// NCCL comes only with 300 MB of kernels, so `cargo xtask setup` leaves it out.
+#[test]
+fn the_nccl_table_matches_the_header() {
+    let mut claims = claims(Nccl::SIGNATURES, nccl::CONSTANTS);
+    claims.extend(layouts!("ncclUniqueId" nccl::ncclUniqueId { internal }));
+    let objections = objections(&["nccl.h"], &claims);
+    fabbench_testkit::require_gpu!(objections.is_some(), "nccl.h and the CUDA toolkit");
+    assert_eq!(objections.unwrap(), "");
 }
 
 #[test]

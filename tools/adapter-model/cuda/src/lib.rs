@@ -7,6 +7,7 @@
 
 mod driver;
 mod memory;
+mod stream;
 
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void};
 use std::os::fd::IntoRawFd;
@@ -15,20 +16,7 @@ use std::{ptr, slice};
 use driver::{CURRENT, Outcome, current, device, memory, visible};
 use fabbench_sys::cuda::*;
 use memory::Write;
-
-/// Exports functions whose bodies give an [`Outcome`]. The table checks their signatures.
-macro_rules! export {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
-        $(
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
-                let body = || -> Outcome { $body };
-                body().err().unwrap_or(CUDA_SUCCESS)
-            }
-        )*
-        const _: fn() -> Cuda = || Cuda { $($name: ($name as unsafe extern "C" fn($($type),*) -> _).into(),)* };
-    };
-}
+use stream::{Event, Stream};
 
 /// Stores a result where the caller asked for it.
 fn give<T>(out: *mut T, value: T) -> Outcome {
@@ -45,6 +33,22 @@ fn require(holds: bool) -> Outcome {
     if holds { Ok(()) } else { Err(CUDA_ERROR_INVALID_VALUE) }
 }
 
+/// The stream or event behind a handle.
+fn object<'a, T>(handle: *mut c_void) -> Outcome<&'a T> {
+    current()?;
+    // SAFETY: the caller's handle is null, or one that it was given and has not destroyed.
+    unsafe { handle.cast::<T>().as_ref() }.ok_or(CUDA_ERROR_INVALID_VALUE)
+}
+
+fn destroy<T>(handle: *mut c_void) -> Outcome {
+    // SAFETY: as above, and the handle came from a box.
+    object::<T>(handle).map(|_| drop(unsafe { Box::from_raw(handle.cast::<T>()) }))
+}
+
+fn time_of(event: CUevent) -> Outcome<std::time::Instant> {
+    object::<Event>(event)?.time().ok_or(CUDA_ERROR_NOT_READY)
+}
+
 fn error_name(status: CUresult) -> Option<&'static CStr> {
     Some(match status {
         CUDA_ERROR_INVALID_VALUE => c"CUDA_ERROR_INVALID_VALUE",
@@ -58,7 +62,9 @@ fn error_name(status: CUresult) -> Option<&'static CStr> {
     })
 }
 
-export! {
+fabbench_model_spec::export! {
+    Cuda {};
+
     fn cuInit(flags: c_uint) {
         require(flags == 0).and_then(|()| driver::initialise())
     }
@@ -147,16 +153,41 @@ export! {
     fn cuStreamCreate(out: *mut CUstream, flags: c_uint) {
         current()?;
         require(flags <= CU_STREAM_NON_BLOCKING)?;
-        give(out, ptr::dangling_mut())
-    }
-
-    fn cuStreamQuery(stream: CUstream) {
-        current()?;
-        require(!stream.is_null())
+        give(out, Box::into_raw(Box::new(Stream::new())).cast())
     }
 
     fn cuStreamDestroy_v2(stream: CUstream) {
-        require(!stream.is_null())
+        destroy::<Stream>(stream)
+    }
+
+    fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
+        let (function, data) = (function.ok_or(CUDA_ERROR_INVALID_VALUE)?, data as usize);
+        // SAFETY: the caller keeps its data for the function.
+        object::<Stream>(stream)?.push(Box::new(move || unsafe { function(data as *mut c_void) }));
+        Ok(())
+    }
+
+    fn cuEventCreate(out: *mut CUevent, flags: c_uint) {
+        current()?;
+        require(flags == 0).and_then(|()| give(out, Box::into_raw(Box::<Event>::default()).cast()))
+    }
+
+    fn cuEventRecord(event: CUevent, stream: CUstream) {
+        object::<Event>(event)?.record(object(stream)?);
+        Ok(())
+    }
+
+    fn cuEventQuery(event: CUevent) {
+        // The stream's thread may need this CPU.
+        time_of(event).map(drop).inspect_err(|_| std::thread::yield_now())
+    }
+
+    fn cuEventElapsedTime(out: *mut f32, start: CUevent, end: CUevent) {
+        give(out, time_of(end)?.duration_since(time_of(start)?).as_secs_f32() * 1e3)
+    }
+
+    fn cuEventDestroy_v2(event: CUevent) {
+        destroy::<Event>(event)
     }
 
     fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint) {
@@ -188,4 +219,12 @@ export! {
 extern "C" fn fabbench_gpu_pages(address: u64, len: u64) -> c_int {
     let file = memory().find(address, len).ok().and_then(|allocation| allocation.export(address));
     file.map_or(-1, IntoRawFd::into_raw_fd)
+}
+
+/// For the stand-in NCCL: the place in its host of the calling thread's GPU, or -1, and its context.
+#[unsafe(no_mangle)]
+extern "C" fn fabbench_current_gpu(context: *mut CUcontext) -> isize {
+    let handle = CURRENT.get().map_or(0, |gpu| gpu as usize + 1);
+    let given = give(context, ptr::without_provenance_mut(handle));
+    given.and_then(|()| current()).map_or(-1, |(place, _)| *place as isize)
 }

@@ -15,8 +15,22 @@ pub struct Gpu {
     pub memory_bytes: u64,
     /// The most that one process can have registered.
     pub bar1_bytes: u64,
-    /// The rate at which adapters read its memory, and write it. Unlimited if `None`.
+    /// The rate at which adapters read its memory, and write it, and at which NCCL sends it.
+    /// Unlimited if `None`.
     pub bytes_per_second: Option<u64>,
+    /// What goes wrong with its rank of the stand-in NCCL.
+    pub nccl_fault: Option<NcclFault>,
+}
+
+/// A fault of one rank in the stand-in NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NcclFault {
+    /// Its calls never return, after this many have.
+    Hangs { after: u64 },
+    /// The last byte of whatever it receives is inverted.
+    FlipsByte,
+    /// Its collectives fail, as when a link breaks.
+    RemoteError,
 }
 
 impl Default for Gpu {
@@ -27,6 +41,7 @@ impl Default for Gpu {
             memory_bytes: 16 << 30,
             bar1_bytes: 32 << 30,
             bytes_per_second: None,
+            nccl_fault: None,
         }
     }
 }

@@ -3,11 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod event;
+mod export;
 mod gpu;
 mod host;
 
 pub use event::{Event, Kind, Rule};
-pub use gpu::{GPU_FILE_PREFIX, Gpu};
+pub use gpu::{GPU_FILE_PREFIX, Gpu, NcclFault};
 pub use host::{Device, Fault, Gid, GidType, Host, Link, LinkLayer, Port, Speed, Stage};
 
 /// An address in this IPv4 /24 reaches only itself, as on a VLAN that leads nowhere.

@@ -20,6 +20,10 @@ macro_rules! call {
     };
 }
 
+mod stream;
+
+pub(crate) use stream::Stream;
+
 impl Library {
     fn load() -> Result<Self> {
         let library = Cuda::load().map(Self).map_err(|error| {
@@ -162,6 +166,10 @@ impl Device {
 impl Driver for Device {
     fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    fn make_current(&self) -> Result<()> {
+        self.enter().map(drop)
     }
 
     fn allocate(&self, len: usize) -> Result<u64> {

@@ -3,9 +3,14 @@
 //! Nothing here uses a schedule's steps or a reduction kernel, and a check takes time in proportion
 //! to the rank's own data. Numbers are small integers, so float sums are exact in any order.
 
+mod gpu;
+
 use super::{Call, Collective, Datatype, Operator, Schedule};
 use crate::{Error, ErrorKind, Result};
 use std::ops::Range;
+
+/// The unit in which bytes are left out of a check.
+const WINDOW: usize = 64 << 10;
 
 /// One rank's input and expected output, for one seed.
 pub struct Check {
@@ -14,6 +19,8 @@ pub struct Check {
     seed: u64,
     input: Range<usize>,
     output: Range<usize>,
+    /// Above 1, most of the bytes are left out.
+    one_window_in: usize,
 }
 
 /// A stretch of an input or output.
@@ -30,7 +37,7 @@ impl Check {
     /// All ranks use the same seed. A new one for each check keeps stale data from passing.
     pub fn new(schedule: &Schedule, seed: u64) -> Self {
         let (input, output) = (schedule.input(), schedule.output());
-        Self { call: schedule.call, rank: schedule.rank, seed, input, output }
+        Self { call: schedule.call, rank: schedule.rank, seed, input, output, one_window_in: 1 }
     }
 
     /// Writes the input, and makes every byte of the output wrong.
@@ -63,17 +70,46 @@ impl Check {
         self.generate(pieces, start, |at, piece, expected| {
             let found = &buffer[at..at + expected.len()];
             if found != expected && first.is_none() {
-                let origin = match piece {
-                    Piece::Block { from, .. } => format!(", in the block from rank {from}"),
-                    _ => String::new(),
-                };
-                let at = at - start;
-                first = Some(format!("at byte {at}{origin}: {found:02x?} for {expected:02x?}"));
+                first = Some(self.mismatch(what, piece, at - start, found, expected));
             }
         });
-        let (Some(place), Self { call, rank, .. }) = (first, self) else { return Ok(()) };
-        let cause = format_args!("rank {rank}'s {what} of {} is wrong {place}", call.collective);
-        Err(Error::new(ErrorKind::Transfer, cause))
+        first.map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    fn mismatch(
+        &self,
+        what: &str,
+        piece: &Piece,
+        at: usize,
+        found: &[u8],
+        expected: &[u8],
+    ) -> Error {
+        let (rank, collective) = (self.rank, self.call.collective);
+        let origin = match piece {
+            Piece::Block { from, .. } => format!(", in the block from rank {from}"),
+            _ => String::new(),
+        };
+        let place = format!("at byte {at}{origin}: {found:02x?} for {expected:02x?}");
+        Error::new(
+            ErrorKind::Transfer,
+            format_args!("rank {rank}'s {what} of {collective} is wrong {place}"),
+        )
+    }
+
+    /// Which bytes of its block, or of the reduced vector, a piece holds.
+    fn bytes_of(&self, piece: &Piece) -> Range<usize> {
+        match piece {
+            Piece::Block { len, .. } => 0..*len,
+            Piece::Operands => 0..self.call.size,
+            Piece::Results(bytes) => bytes.clone(),
+        }
+    }
+
+    /// The parts of those that are checked. All ranks choose the same.
+    fn windows(&self, Range { start, end }: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let step = WINDOW * self.one_window_in;
+        (start / step * step..end).step_by(step).map(move |at| at.max(start)..end.min(at + WINDOW))
     }
 
     /// What the input and the output are made of.
@@ -118,32 +154,37 @@ impl Check {
         mut sink: impl FnMut(usize, &Piece, &[u8]),
     ) {
         let (unit, datatype) = (self.call.unit(), self.call.reduction.datatype);
+        let (bases, increments) = self.result_terms();
         for piece in pieces {
-            let mut emit = |word: [u8; 8], len: usize| {
-                // Lengths that the compiler knows make these a move or a comparison, not a call.
-                match len {
-                    8 => sink(at, piece, &word),
-                    4 => sink(at, piece, &word[..4]),
-                    _ => sink(at, piece, &word[..len]),
-                }
-                at += len;
+            let bytes = self.bytes_of(piece);
+            // Fixed lengths let the copies and comparisons be single instructions.
+            let mut emit = |place: usize, word: [u8; 8], len: usize| match len {
+                8 => sink(at + place - bytes.start, piece, &word),
+                4 => sink(at + place - bytes.start, piece, &word[..4]),
+                _ => sink(at + place - bytes.start, piece, &word[..len]),
             };
-            match piece {
-                &Piece::Block { from, to, len } => {
-                    let key = mix(mix(self.seed, from), to.map_or(0, |to| to + 1));
-                    for start in (0..len).step_by(8) {
-                        emit(mix(key, start).to_le_bytes(), (len - start).min(8));
+            for window in self.windows(bytes.clone()) {
+                let indices = window.start / unit..window.end / unit;
+                match *piece {
+                    Piece::Block { from, to, len } => {
+                        let key = mix(mix(self.seed, from), to.map_or(0, |to| to + 1));
+                        for start in window.step_by(8) {
+                            emit(start, mix(key, start).to_le_bytes(), (len - start).min(8));
+                        }
                     }
-                }
-                Piece::Operands => (0..self.call.size / unit)
-                    .for_each(|index| emit(encode(datatype, self.operand(index)), unit)),
-                Piece::Results(bytes) => {
-                    let (bases, increments) = self.result_terms();
-                    for index in bytes.start / unit..bytes.end / unit {
-                        emit(encode(datatype, bases * self.column(index).0 + increments), unit);
-                    }
+                    Piece::Operands => indices.for_each(|index| {
+                        emit(index * unit, encode(datatype, self.operand(index)), unit)
+                    }),
+                    Piece::Results(_) => indices.for_each(|index| {
+                        emit(
+                            index * unit,
+                            encode(datatype, bases * self.column(index).0 + increments),
+                            unit,
+                        );
+                    }),
                 }
             }
+            at += bytes.len();
         }
     }
 
