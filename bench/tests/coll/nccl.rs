@@ -138,6 +138,8 @@ fn what_is_missing_is_named() {
 
 #[test]
 fn what_does_not_go_with_nccl_is_refused() {
+    coll_with(host("b"), "--transport nccl", &[("NCCL_COMM_BLOCKING", "0")])
+        .assert_failed(2, &["NCCL_COMM_BLOCKING=0"]);
     for (arguments, phrase) in [
         ("coll --test all_reduce_perf --transport tcp", "needs --transport nccl"),
         ("coll --memory cuda", "needs --transport nccl"),

@@ -5,7 +5,7 @@ use super::communicator::Communicator;
 use crate::collective::{
     Call, Collective, Datatype, Executor, InProgress, Operator, Schedule, Wait,
 };
-use crate::{Burst, Error, ErrorKind, Lent, MemoryKind, Result};
+use crate::{Burst, Error, ErrorKind, Lent, Result};
 use fabbench_sys::nccl::*;
 use std::ffi::{c_int, c_void};
 
@@ -124,7 +124,9 @@ impl Collectives {
         buffer: &Lent,
         count: usize,
     ) -> Result<()> {
-        if buffer.kind() != MemoryKind::Gpu || communicator.in_use.is_some() {
+        let is_own =
+            buffer.extent().gpu.is_some_and(|gpu| gpu.info() == communicator.stream.gpu().info());
+        if !is_own || !communicator.is_idle()? {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "NCCL needs an idle buffer on its GPU",
@@ -132,11 +134,13 @@ impl Collectives {
         }
         Burst::of(self.footprint).check(buffer.len())?;
         communicator.stream.reserve(count)?;
-        communicator.in_use = Some(buffer.hold());
+        communicator.in_use = Some((buffer.hold(), None));
         (0..count).try_for_each(|mark| {
             self.enqueue(communicator, buffer)?;
             communicator.stream.mark(mark)
-        })
+        })?;
+        communicator.in_use = Some((buffer.hold(), count.checked_sub(1)));
+        Ok(())
     }
 }
 
@@ -197,6 +201,9 @@ impl Executor<Nccl> for Collectives {
         count: usize,
         mut each: impl FnMut(u64),
     ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
         let communicator = &mut transport.communicator;
         self.enqueue_all(communicator, buffer, count + 1)?;
         (1..=count).try_for_each(|mark| {

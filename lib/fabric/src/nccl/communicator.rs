@@ -21,6 +21,14 @@ pub(super) struct Library(pub(super) &'static sys::Nccl);
 
 impl Library {
     pub(super) fn load() -> Result<Self> {
+        // Another thread would then launch a collective, perhaps after the mark that times it.
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "0") {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "NCCL cannot be timed with NCCL_COMM_BLOCKING=0",
+            )
+            .advise("Unset that variable"));
+        }
         sys::Nccl::load().map(Self).map_err(|error| {
             Error::new(ErrorKind::Unavailable, format_args!("cannot load NCCL: {error}"))
                 .advise("Install libnccl2 (Debian, Ubuntu) or libnccl (RHEL, Rocky), or put its folder in LD_LIBRARY_PATH")
@@ -67,8 +75,8 @@ pub(super) struct Communicator {
     pub(super) stream: Stream,
     pub(super) rank: usize,
     pub(super) ranks: usize,
-    /// The buffer of the collectives that may still be queued.
-    pub(super) in_use: Option<Lent>,
+    /// The buffer of the collectives that may still be queued, and the mark behind them if all are.
+    pub(super) in_use: Option<(Lent, Option<usize>)>,
 }
 
 impl Communicator {
@@ -94,6 +102,16 @@ impl Communicator {
         let result = calls();
         IS_WAITING.store(true, Relaxed);
         result
+    }
+
+    /// Lets go of the buffer of earlier collectives, if they are over.
+    pub(super) fn is_idle(&mut self) -> Result<bool> {
+        if let Some((_, Some(last))) = self.in_use
+            && self.has_reached(last)?
+        {
+            self.in_use = None;
+        }
+        Ok(self.in_use.is_none())
     }
 
     /// Whether the stream has reached a mark. A failure of the network shows only here.

@@ -269,6 +269,11 @@ impl Device {
         Provider::of_vendor(self.0.attributes.vendor_id)
     }
 
+    /// Whether its library copies small received payloads with the CPU, with no way to turn that off.
+    pub(super) fn always_scatters(&self) -> bool {
+        self.0.attributes.vendor_id == super::provider::HNS
+    }
+
     /// Whether relaxed ordering can be asked for, and does no harm on this host.
     pub(super) fn suits_relaxed_ordering(&self) -> bool {
         self.verbs().ibv_reg_mr_iova2.is_some()

@@ -76,7 +76,7 @@ impl ProtectionDomain {
 
     /// The domain must have no queue pair yet.
     pub(super) fn with_gpu(self, gpu: &Gpu, way: Option<GpuRegistration>) -> Result<Self> {
-        gpu::check_support(gpu)?;
+        gpu::check_support(&self.device, gpu)?;
         let (trial, mut tried) = (GpuBuffer::new(gpu, 1)?.lend(), Vec::new());
         let ways = [GpuRegistration::DmaBuf, GpuRegistration::PeerMemory];
         for way in ways.into_iter().filter(|&one| way.is_none_or(|way| way == one)) {

@@ -94,8 +94,15 @@ pub(super) fn failure(device: &Device, gpu: &Gpu, tried: &[(GpuRegistration, Err
         .advise(format_args!("To mend this, {}", remedies.join("; or ")))
 }
 
-/// Refuses a GPU whose driver says that no adapter can reach it.
-pub(super) fn check_support(gpu: &Gpu) -> Result<()> {
+/// Refuses a GPU whose driver says that no adapter can reach it, and an adapter that needs the CPU to.
+pub(super) fn check_support(device: &Device, gpu: &Gpu) -> Result<()> {
+    if device.always_scatters() {
+        let cause = format!(
+            "the library of {} copies payloads with the CPU, which cannot reach a GPU",
+            device.name()
+        );
+        return Err(unavailable(&cause).advise("Measure host memory instead"));
+    }
     if gpu.info().rdma == Some(false) {
         return Err(unavailable(&format!("GPU {} does not support GPUDirect RDMA", gpu.info()))
             .advise("That needs a data-centre or workstation GPU. Measure host memory instead"));

@@ -18,6 +18,8 @@ pub(super) enum Provider {
 /// This fills four 64-byte blocks of a ConnectX's queue with a write, and fits a send.
 const USUAL_INLINE: u32 = 220;
 
+pub(super) const HNS: u32 = 0x19e5;
+
 impl Provider {
     pub(super) fn of_vendor(vendor: u32) -> Self {
         let inline = match vendor {
@@ -33,7 +35,7 @@ impl Provider {
             // bnxt_re and erdma.
             0x14e4 | 0x1ded => 96,
             // hns.
-            0x19e5 => 32,
+            HNS => 32,
             _ => 0,
         };
         Self::Other { inline }

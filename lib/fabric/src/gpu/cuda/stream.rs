@@ -9,26 +9,32 @@ use std::ptr::null_mut;
 /// A stream and its events, which are numbered.
 pub(crate) struct Stream {
     library: Library,
+    gpu: Gpu,
     raw: CUstream,
     events: Vec<CUevent>,
 }
 
 impl Stream {
-    /// `gpu` must stay this thread's current one.
+    /// Makes `gpu` this thread's current one.
     pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
         let (library, mut raw) = (Library::load()?, null_mut());
         gpu.0.make_current()?;
         // SAFETY: the handle is written through a valid pointer.
         unsafe { call!(library, cuStreamCreate(&mut raw, CU_STREAM_NON_BLOCKING)) }?;
-        Ok(Self { library, raw, events: Vec::new() })
+        Ok(Self { library, gpu: gpu.clone(), raw, events: Vec::new() })
+    }
+
+    pub(crate) fn gpu(&self) -> &Gpu {
+        &self.gpu
     }
 
     pub(crate) fn raw(&self) -> CUstream {
         self.raw
     }
 
-    /// Makes events, so that marks below `count` can be set.
+    /// Makes its GPU current again, and events there, so that marks below `count` can be set.
     pub(crate) fn reserve(&mut self, count: usize) -> Result<()> {
+        self.gpu.0.make_current()?;
         while self.events.len() < count {
             let mut event = null_mut();
             // SAFETY: the handle is written through a valid pointer.
