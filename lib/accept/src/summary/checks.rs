@@ -19,7 +19,7 @@ impl Summary {
     /// Holds each peak's bytes to the ports' data counters. Gives a line if all agree, or a warning.
     pub(super) fn check_port_data(&self, ports: &Ports) -> (Option<String>, Vec<String>) {
         let (mut agreeing, mut wrong) = (Vec::new(), Vec::new());
-        for test in &self.tests {
+        for test in self.tests.iter().filter(|test| test.metric.is_some()) {
             for (ends, peak) in test.links.iter().filter(|(_, f)| f.size >= LEAST_COUNTED_SIZE) {
                 // Only these ports are known to count in the standard's units.
                 let mtus = ends.ports(ports).map(|(_, port)| port.counted_mtu);
