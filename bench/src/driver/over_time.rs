@@ -100,15 +100,19 @@ impl<B: Benchmark> Run<'_, B> {
         for index in 1..=self.schedule.intervals.unwrap_or(u32::MAX) {
             let end = self.schedule.interval * index;
             while start.elapsed() < end {
-                if !self.reconnect()? {
-                    return Ok(());
+                let stepped = self.reconnect().and_then(|()| self.step(start.elapsed()));
+                let has_failed = match &stepped {
+                    Ok(()) => self.links.iter().all(|link| link.failed_at.is_some()),
+                    Err(end) => end.kind != FailureKind::Interrupted,
+                };
+                if has_failed {
+                    let down = self.links.iter().map(|link| (Row::of(&link.series, &[]), false));
+                    return first_of(stepped, listener(&Vec::from_iter(down)));
                 }
-                self.step(start.elapsed())?;
+                stepped?;
             }
-            let row = |link: &mut Link| {
-                let row = Row::of(&link.series, link.intervals.take().as_slice());
-                (Row { time_s: Some(end.as_secs_f64()), ..row }, link.failed_at.is_none())
-            };
+            let row =
+                |link: &mut Link| (link.intervals.take(&link.series), link.failed_at.is_none());
             let rows = Vec::from_iter(self.links.iter_mut().map(row));
             rows.iter().try_for_each(|(row, _)| self.output.interval(row, start + end))?;
             listener(&rows)?;
@@ -153,8 +157,8 @@ impl<B: Benchmark> Run<'_, B> {
         Ok(())
     }
 
-    /// Tries the failed links again, if it is time. Returns whether any link works.
-    fn reconnect(&mut self) -> Result<bool, Failure> {
+    /// Tries the failed links again, if it is time.
+    fn reconnect(&mut self) -> Result<(), Failure> {
         let pause = self.driver.job.launcher.timeout * TIMEOUTS_TO_RETRY;
         if self.links.iter().any(|link| link.failed_at.is_some_and(|at| at.elapsed() > pause)) {
             let failed =
@@ -164,6 +168,6 @@ impl<B: Benchmark> Run<'_, B> {
             self.driver.connect(&groups)?;
             self.note_faults()?;
         }
-        Ok(self.links.iter().any(|link| link.failed_at.is_none()))
+        Ok(())
     }
 }

@@ -78,6 +78,7 @@ fn a_probe_of_a_ring_goes_on_without_a_failed_link() {
     signal(running.child.id(), Signal::TERM);
     running.wait().assert_failed(3, &["c -> a has failed", "2 measurements failed"]);
     assert!(fs::read_to_string(&file).unwrap().contains("fabbench_probe_running 0"));
+    assert!(has("link_up", "c", "} 0") && !has("link_up", "a", ""));
 }
 
 #[test]

@@ -76,6 +76,7 @@ fn each_term_of_a_spec_can_pass_and_fail() {
     let far = |name| Host::new(name).timed(100, Duration::from_micros(100));
     for (term, met, missed, test) in [
         ("min_bandwidth_gbps", "0.0001", "101", "bw"),
+        ("min_bandwidth_gbps", "0.0001", "101", "multi-bw"),
         ("min_two_way_gbps", "0.0001", "201", "bibw"),
         ("max_median_us", "1e9", "99", "latency"),
         ("max_p99_us", "1e9", "99", "latency"),
@@ -114,6 +115,7 @@ fn what_a_run_cannot_judge_is_never_a_pass() {
             "needs a line rate",
         ),
         ("[max_per_hour]\nsymbol_error = 1", "--test bw --sizes 8 --transport tcp", "shows none"),
+        ("rate_gbps = 1\nmin_bandwidth_gbps = 1e6", "--test bibw --sizes 8", "add --test bw"),
         ("min_bisection_gbps = 1", "--test latency --sizes 8", "these tests: min_bisection_gbps"),
     ] {
         judged(healthy(), spec, &format!("{arguments} --iters 5"))

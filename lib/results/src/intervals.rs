@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::{Round, Samples, Traffic};
+use crate::formulas::tidy;
+use crate::{Round, Row, Samples, Series, Traffic};
 
-/// Takes one series' steps, each a short run of its timed loop, and gives a round for each interval.
+/// Takes one series' steps, each a short run of its timed loop, and gives a row for each interval.
 #[derive(Debug)]
 pub struct Intervals {
     length: Duration,
@@ -47,10 +48,15 @@ impl Intervals {
         absorb(&mut self.open[place], part);
     }
 
-    /// The next interval, or `None` if nothing was timed in it.
-    pub fn take(&mut self) -> Option<Round> {
+    /// The row of the next interval. It has no figures if nothing was timed.
+    pub fn take(&mut self, series: &Series) -> Row {
         self.taken += 1;
-        self.open.pop_front().flatten()
+        let mut row = Row::of(series, self.open.pop_front().flatten().as_slice());
+        row.time_s = Some((self.length * self.taken).as_secs_f64());
+        // A message that is under way at an interval's end counts partly in each.
+        let from_bytes = |mb_s: f64| tidy(mb_s * 1e6 / series.size_bytes as f64);
+        row.messages_per_s = row.bandwidth_mb_s.and_then(from_bytes).or(row.messages_per_s);
+        row
     }
 
     /// All steps as one round.

@@ -2,7 +2,7 @@
 
 use super::Args;
 use super::earlier::{self, TopologyFiles};
-use crate::cli::{JobArgs, PerHost};
+use crate::cli::{JobArgs, PerHost, spec_transport};
 use crate::commands::doctor;
 use crate::control::{FaultKind, Launcher, OnFault, Phase};
 use crate::exit::{Failure, refuse_if};
@@ -147,14 +147,7 @@ fn transport(named: TransportName, spec: &Spec) -> Result<TransportName, Failure
             "accept needs a reliable transport between hosts, which {named} is not; use rc, psm2, ofi or tcp"
         ),
     )?;
-    let required =
-        spec.transport.as_ref().and_then(|name| TransportName::from_str(name, true).ok());
-    let required = required.unwrap_or(named);
-    refuse_if(
-        named != TransportName::Auto && named != required,
-        format_args!("the spec requires {required}, but --transport is {named}"),
-    )?;
-    Ok(required)
+    spec_transport(named, spec)
 }
 
 /// Options for single hosts are checked only when a retest has chosen its partners.

@@ -110,12 +110,14 @@ pub fn measure(
     // One link's fault must not end the watch on the others.
     let on_fault = if groups.len() > 1 { OnFault::Continue } else { OnFault::Abort };
     let benchmarks = groups.into_iter().map(|roles| PairBenchmark::new(job, plan, planned, roles));
-    let benchmarks = benchmarks.collect();
+    let (benchmarks, mut failed) = (benchmarks.collect(), Vec::new());
     let faults =
         over_time::run(job, benchmarks, recorded, (schedule, on_fault), output, &mut |rows| {
+            let down = rows.iter().filter(|(_, works)| !works);
+            failed = down.cloned().collect();
             args.publish(rows, true)
         });
-    first_of(faults.and_then(|faults| supervisor.note(faults)), args.publish(&[], false))
+    first_of(faults.and_then(|faults| supervisor.note(faults)), args.publish(&failed, false))
 }
 
 /// Each host's first rank sends to the next host's second, so that no link waits for another.

@@ -172,9 +172,9 @@ impl Test {
     fn of(row: &Row) -> Self {
         let metric = match (row.common_test(), row.sample) {
             _ if row.ranks != Some(2) => None,
-            ("bw", _) => Some(Metric::OneWay),
-            ("bibw", _) => Some(Metric::TwoWay),
-            ("latency", Some(SampleKind::HalfRoundTrip)) => Some(Metric::Latency),
+            ("bw" | "multi-bw" | "incast", _) => Some(Metric::OneWay),
+            ("bibw" | "multi-bibw", _) => Some(Metric::TwoWay),
+            ("latency" | "multi-latency", Some(SampleKind::HalfRoundTrip)) => Some(Metric::Latency),
             _ => None,
         };
         let (name, reads, links) = (row.test.clone(), row.op == "read", BTreeMap::new());

@@ -53,6 +53,19 @@ impl Summary {
             let excess = terms(ends).excess(&growth, self.time.as_secs() as u32 + 1);
             findings.failures.extend(excess.map(|words| format!("{ends}: {words}")));
         }
+        // A figure of the same kind that the limit does not fit must not read as if it had passed.
+        let ran = |streams| self.tests.iter().any(|test| test.is_stream == streams);
+        for (key, is_asked, test) in [
+            ("min_bandwidth_gbps", ran(true) && spec.min_bandwidth_gbps.is_some(), "bw"),
+            ("max_median_us", ran(false) && spec.max_median_us.is_some(), "latency"),
+            ("max_p99_us", ran(false) && spec.max_p99_us.is_some(), "latency"),
+        ] {
+            if is_asked && !findings.covered.contains(key) {
+                findings
+                    .problems
+                    .push(format!("{key} fits none of these figures; add --test {test}"));
+            }
+        }
         if findings.checks == 0 && findings.problems.is_empty() {
             findings.problems.push("nothing in the spec applies to these tests".into());
         }

@@ -9,8 +9,8 @@ fn millis(time: u64) -> Duration {
 }
 
 fn rows(intervals: &mut Intervals, sample: SampleKind, count: usize) -> Vec<Row> {
-    let series = Series { sample, ..Series::default() };
-    (0..count).map(|_| Row::of(&series, intervals.take().as_slice())).collect()
+    let series = Series { sample, size_bytes: 1_000_000, ..Series::default() };
+    (0..count).map(|_| intervals.take(&series)).collect()
 }
 
 #[test]
@@ -27,6 +27,7 @@ fn a_stalled_step_lowers_every_interval_that_it_covers() {
     let rows = rows(&mut intervals, SampleKind::Window, 5);
     let figures = Vec::from_iter(rows.iter().map(|row| row.bandwidth_mb_s));
     assert_eq!(figures, [Some(100.0), Some(4.0), Some(4.0), Some(52.0), None]);
+    assert!(rows.iter().all(|row| row.messages_per_s == row.bandwidth_mb_s));
     assert_eq!(
         Row::of(&Series::default(), intervals.total().as_slice()).bandwidth_mb_s,
         Some(40.0)
