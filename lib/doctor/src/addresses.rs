@@ -58,24 +58,27 @@ pub fn data_pkeys(port: &Port) -> impl Iterator<Item = (u16, u16)> {
 pub const SHARED_SUBNET_REMEDY: &str = "Give each port its own subnet, or set arp_ignore=1 and \
                                         arp_announce=2 and route by source address";
 
+/// A port's IP subnets. Without a routing table, the usual prefix lengths are assumed.
+pub fn subnets(inventory: &Inventory, port: &Port) -> BTreeSet<String> {
+    let netdev = port.netdev.as_ref().and_then(|name| inventory.netdevs.get(name));
+    let mut subnets = netdev.map(|netdev| netdev.subnets.clone()).unwrap_or_default();
+    let routed = !subnets.is_empty();
+    let gids = port.gids.values().filter(|gid| GidClass::of(gid).routable);
+    subnets.extend(gids.filter(|_| port.kind == Kind::Roce).filter_map(|gid| match gid.ip() {
+        IpAddr::V4(_) if routed => None,
+        IpAddr::V4(ip) => Some(format!("{}/24", ip & Ipv4Addr::new(255, 255, 255, 0))),
+        IpAddr::V6(ip) => Some(format!("{}/64", ip & Ipv6Addr::from_bits(u128::MAX << 64))),
+    }));
+    subnets
+}
+
 /// An IP subnet that two ports of a host are both in, unless each answers ARP only for itself.
 pub fn shared_subnet(inventory: &Inventory, a: &Port, b: &Port) -> Option<String> {
     let netdev = |port: &Port| inventory.netdevs.get(port.netdev.as_ref()?);
     let is_strict = |port| netdev(port).is_some_and(|netdev| netdev.strict_arp);
-    // Without a routing table, the usual prefix lengths are assumed.
-    let subnets = |port: &Port| {
-        let mut subnets = netdev(port).map(|netdev| netdev.subnets.clone()).unwrap_or_default();
-        let routed = !subnets.is_empty();
-        let gids = port.gids.values().filter(|gid| GidClass::of(gid).routable);
-        subnets.extend(gids.filter(|_| port.kind == Kind::Roce).filter_map(|gid| match gid.ip() {
-            IpAddr::V4(_) if routed => None,
-            IpAddr::V4(ip) => Some(format!("{}/24", ip & Ipv4Addr::new(255, 255, 255, 0))),
-            IpAddr::V6(ip) => Some(format!("{}/64", ip & Ipv6Addr::from_bits(u128::MAX << 64))),
-        }));
-        subnets
-    };
     let is_harmless = a.netdev.is_some() && a.netdev == b.netdev || is_strict(a) && is_strict(b);
-    subnets(a).intersection(&subnets(b)).next().filter(|_| !is_harmless).cloned()
+    let [a, b] = [a, b].map(|port| subnets(inventory, port));
+    a.intersection(&b).next().filter(|_| !is_harmless).cloned()
 }
 
 pub fn or_none(list: String) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fabbench_inventory::{Kind, PortClass};
 use itertools::Itertools;
 
-use crate::addresses::{SHARED_SUBNET_REMEDY, shared_subnet};
+use crate::addresses::{SHARED_SUBNET_REMEDY, shared_subnet, subnets};
 use crate::{Check, Host, PairProbe, ProbeError, ProbeResult, ProbeStatus, Status};
 
 type PortName = (String, u8);
@@ -185,6 +185,7 @@ pub(crate) fn check(
             }
         }
     }
+    checks.extend(stalls_in_one_subnet(hosts, results));
     let networks: BTreeSet<_> =
         hosts.iter().flat_map(|host| host.networks.values().flatten()).collect();
     if networks.len() > 1 {
@@ -196,12 +197,44 @@ pub(crate) fn check(
     checks
 }
 
-fn unreachable_port(host: &Host, name: &PortName, status: Status, message: &str) -> Check {
+/// Another port of the host that shares a subnet with this one, and that subnet.
+fn sharing_port<'a>(host: &'a Host, name: &PortName) -> Option<(&'a PortName, String)> {
     let port = |(device, number): &PortName| host.inventory.port(device, *number);
-    let shared = host.networks.keys().filter(|other| *other != name).find_map(|other| {
-        Some((other, shared_subnet(&host.inventory, port(name)?, port(other)?)?))
-    });
-    let (why, remedy) = match shared {
+    host.networks
+        .keys()
+        .filter(|other| *other != name)
+        .find_map(|other| Some((other, shared_subnet(&host.inventory, port(name)?, port(other)?)?)))
+}
+
+/// With two ports of a host in one subnet, each may reach some of a peer's ports and not others, as
+/// ARP happens to answer. One check for each host where that was seen.
+fn stalls_in_one_subnet(hosts: &[Host], results: &[(PairProbe, ProbeResult)]) -> Vec<Check> {
+    let stall = |pair: &PairProbe, reached: &[[PortName; 2]], side: usize| {
+        let (host, peer) = (&hosts[pair.hosts[side]], &hosts[pair.hosts[1 - side]]);
+        let mut ends = host.networks.iter().cartesian_product(&peer.networks);
+        ends.find_map(|((own, network), (far, far_network))| {
+            let answered = reached.iter().any(|ends| ends[side] == *own && ends[1 - side] == *far);
+            if answered || network.is_none() || network != far_network {
+                return None;
+            }
+            let ((other, number), subnet) = sharing_port(host, own)?;
+            let message = format!(
+                "{} port {} does not reach {} port {} of {}: it is in subnet {subnet} with {other} \
+                 port {number}, and each can take the other's packets",
+                own.0, own.1, far.0, far.1, peer.name
+            );
+            let check = Check::new("reach", &host.name, Status::Fail, message);
+            let far_subnets = subnets(&peer.inventory, peer.inventory.port(&far.0, far.1)?);
+            far_subnets.contains(&subnet).then(|| check.remedy(SHARED_SUBNET_REMEDY))
+        })
+    };
+    let checks =
+        surveyed(results).flat_map(|(pair, reached)| [0, 1].map(|n| stall(pair, reached, n)));
+    checks.flatten().unique_by(|check| check.host.clone()).collect()
+}
+
+fn unreachable_port(host: &Host, name: &PortName, status: Status, message: &str) -> Check {
+    let (why, remedy) = match sharing_port(host, name) {
         Some(((device, number), subnet)) => (
             format!(
                 "it is in subnet {subnet} with {device} port {number}, which takes its packets"

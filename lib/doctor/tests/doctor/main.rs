@@ -5,6 +5,7 @@ mod explain;
 mod gpus;
 mod host;
 mod machines;
+mod reach;
 mod settings;
 
 use fabbench_doctor::{Check, Host, Requirements, Status, diagnose};

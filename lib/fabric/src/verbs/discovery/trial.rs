@@ -3,6 +3,7 @@
 use super::candidates::{Candidate, Offered, candidates};
 use super::iwarp;
 use super::probe::{POLL_INTERVAL, Probe, Prober, send_all};
+use crate::verbs::path::are_near;
 use crate::verbs::port::PARTITION;
 use crate::verbs::{Config, Endpoint, Network, Path};
 use crate::{Mailbox, Result, barrier, exchange};
@@ -92,7 +93,9 @@ impl Trial<'_> {
             (Goal::AllPorts, Scope::First | Scope::Again) => false,
             (Goal::AllPorts, Scope::Fastest) => true,
             (Goal::AllPorts, Scope::All) => {
-                !working().any(|c| c.own == candidate.own)
+                // Addresses of one subnet should reach each other, so they get a second chance too.
+                candidate.path.gids.is_some_and(|(own, far)| are_near(&own, &far))
+                    || !working().any(|c| c.own == candidate.own)
                     || !working().any(|c| c.far == candidate.far)
             }
             (Goal::Fastest, Scope::First) => *index == 0 && takes_any && self.greeting.takes_any,
