@@ -14,6 +14,10 @@ pub fn fill(
     driver: &mut Driver<PairBenchmark>,
     first: &[(usize, Counts, Measured)],
 ) -> Result<Duration, Failure> {
+    // Ranks that wait for a CPU would make every link look long.
+    if driver.job.is_oversubscribed() {
+        return Ok(Duration::ZERO);
+    }
     let round_trips = BTreeMap::from_iter(driver.round_trips()?);
     let (mut latest, mut longest) = (BTreeMap::new(), Duration::ZERO);
     for (pair, _, Measured { round, .. }) in first {
