@@ -182,6 +182,12 @@ impl SavedRun {
         let mut partners = BTreeMap::new();
         for (index, &host) in repaired.iter().enumerate() {
             let mut own = BTreeSet::from_iter((index..index + PARTNERS).map(chosen));
+            // With few hosts, the discarded links may be the only ones that tell a faulty host from a pair.
+            let faulty = (0..names.len()).filter(|&h| !repaired.contains(&h) && !is_good(&h));
+            let is_there = |h: &usize| available(&names[*h]) && !evidence.lost.contains_key(h);
+            own.extend(
+                faulty.filter(|_| names.len() <= repaired.len() + PARTNERS).filter(is_there),
+            );
             for others in verdict.shared_faults(host) {
                 let usable = others.iter().filter(|&&other| available(&names[other]));
                 let &other = usable

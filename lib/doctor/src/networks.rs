@@ -27,8 +27,38 @@ fn surveyed(
 
 /// Sets [`Host::networks`].
 pub(crate) fn find(hosts: &mut [Host], results: &[(PairProbe, ProbeResult)]) {
+    let ways = surveyed(results).flat_map(|(pair, reached)| {
+        reached.iter().map(|ends| [0, 1].map(|side| (pair.hosts[side], &ends[side])))
+    });
+    let mut ways = ways.collect_vec();
+    join(hosts, results, &ways);
+    let is_incomplete = |(pair, reached): (&PairProbe, &[[PortName; 2]])| {
+        let [one, other] = pair.hosts.map(|host| hosts[host].networks.values().flatten());
+        one.cartesian_product(other).filter(|(one, other)| one == other).count() > reached.len()
+    };
+    // Linux may answer for an address on the wrong interface, so some ports of different subnets
+    // reach each other and others do not. Then only the subnets are networks.
+    if surveyed(results).any(is_incomplete) {
+        let in_one_subnet = |way: &Way| {
+            let [one, other] = way.map(|(host, (device, number))| {
+                let inventory = &hosts[host].inventory;
+                inventory.port(device, *number).map(|port| subnets(inventory, port))
+            });
+            one.zip(other).is_some_and(|(one, other)| !one.is_disjoint(&other))
+        };
+        let unrouted = BTreeSet::from_iter(ways.iter().copied().filter(in_one_subnet).flatten());
+        ways.retain(|way| in_one_subnet(way) || !way.iter().all(|end| unrouted.contains(end)));
+        join(hosts, results, &ways);
+    }
+}
+
+/// Two ports that reach each other, each after its host.
+type Way<'a> = [(usize, &'a PortName); 2];
+
+/// Gives the ports that `ways` join one number, and the other ports that were tried none.
+fn join(hosts: &mut [Host], results: &[(PairProbe, ProbeResult)], ways: &[Way]) {
     let mut neighbours = BTreeMap::<(usize, &PortName), Vec<(usize, &PortName)>>::new();
-    for (pair, reached) in surveyed(results) {
+    for (pair, _) in surveyed(results) {
         for (&host, end) in pair.hosts.iter().zip(&pair.ports) {
             let names = end.all_ports.iter().flat_map(|list| list.split(','));
             let ports = names.filter_map(|name| name.split_once(':'));
@@ -36,11 +66,10 @@ pub(crate) fn find(hosts: &mut [Host], results: &[(PairProbe, ProbeResult)]) {
                 ports.filter_map(|(device, port)| Some((device.into(), port.parse().ok()?)));
             hosts[host].networks.extend(ports.map(|port| (port, None)));
         }
-        for [one, other] in reached {
-            let (one, other) = ((pair.hosts[0], one), (pair.hosts[1], other));
-            neighbours.entry(one).or_default().push(other);
-            neighbours.entry(other).or_default().push(one);
-        }
+    }
+    for &[one, other] in ways {
+        neighbours.entry(one).or_default().push(other);
+        neighbours.entry(other).or_default().push(one);
     }
     for network in 0.. {
         let Some(&first) = neighbours.keys().next() else { break };
@@ -185,6 +214,21 @@ pub(crate) fn check(
             }
         }
     }
+    let is_failure = |check: &Check| check.status == Status::Fail;
+    let failing = checks.iter().filter(|check| is_failure(check));
+    if hosts.len() > 2 && failing.clone().unique_by(|check| &check.host).count() == hosts.len() {
+        let ports = failing.filter_map(|check| check.port.as_ref()).unique();
+        let ports = ports.map(|(device, number)| format!("{device} port {number}")).join(", ");
+        let is_one_rail = checks.iter().filter(|check| is_failure(check)).count() == hosts.len();
+        if is_one_rail && !survey.is_switchless() {
+            checks.retain(|check| !is_failure(check));
+            let message = format!("every host has one port that reaches no other host: {ports}");
+            checks.push(Check::new("reach", Check::ALL_HOSTS, Status::Fail, message).remedy(
+                "Check that rail's switches, VLAN, partition and subnets, or leave it out with --device",
+            ));
+        }
+    }
+    checks.extend(divided_rails(hosts, survey, results));
     checks.extend(stalls_in_one_subnet(hosts, results));
     let networks: BTreeSet<_> =
         hosts.iter().flat_map(|host| host.networks.values().flatten()).collect();
@@ -195,6 +239,43 @@ pub(crate) fn check(
         checks.push(Check::new("reach", Check::ALL_HOSTS, Status::Pass, message));
     }
     checks
+}
+
+/// Behind switches, a compute port that works should reach every host whose ports all work. A host
+/// that is not on a network of most hosts is at fault. An even division does not show who is.
+fn divided_rails(
+    hosts: &[Host],
+    survey: &Survey,
+    results: &[(PairProbe, ProbeResult)],
+) -> Vec<Check> {
+    let members = (0..hosts.len()).flat_map(|host| survey.compute_networks(host).unique()).counts();
+    let is_of_most = |network: usize| 2 * members[&network] > hosts.len();
+    let gap = |[own, far]: [usize; 2]| {
+        let ([mine, theirs], peer) =
+            ([survey.0[own].first()?, survey.0[far].first()?], &hosts[far]);
+        let networks = theirs.ports.iter().map(|port| port.1).collect::<Option<Vec<_>>>()?;
+        let linked = mine.ports.iter().filter_map(|(name, network)| Some((name, (*network)?)));
+        let (port, network) = linked.clone().find(|(_, network)| !networks.contains(network))?;
+        let is_own_fault = networks.iter().any(|&other| {
+            is_of_most(other) && !is_of_most(network) && linked.clone().all(|port| port.1 != other)
+        });
+        if is_own_fault || networks.len() < mine.ports.len() {
+            return None;
+        }
+        let message = format!(
+            "none of its ports reaches {} port {} of {}, which reaches other hosts",
+            port.0, port.1, hosts[own].name
+        );
+        let status = if is_of_most(network) { Status::Fail } else { Status::Warn };
+        let remedy = "Check which switch each of its cables leads to, and that rail's uplinks";
+        Some(Check::new("reach", &peer.name, status, message).remedy(remedy))
+    };
+    let is_switchless = survey.is_switchless();
+    let pairs = surveyed(results).map(|(pair, _)| pair.hosts);
+    let pairs = pairs.filter(|&pair| !is_switchless && !survey.are_apart(pair));
+    let checks = pairs.flat_map(|[a, b]| [gap([a, b]), gap([b, a])]).flatten();
+    let checks = checks.sorted_by_key(|check| std::cmp::Reverse(check.status));
+    checks.unique_by(|check| check.host.clone()).collect()
 }
 
 /// Another port of the host that shares a subnet with this one, and that subnet.

@@ -1,6 +1,6 @@
 //! Compares the like ports of one host, and says which class of ports is the compute fabric.
 
-use fabbench_inventory::{PcieLink, PortClass, UsablePort};
+use fabbench_inventory::{PcieLink, PortClass, PortState, UsablePort};
 use itertools::Itertools;
 
 use super::HostChecks;
@@ -63,15 +63,20 @@ impl<'a> HostChecks<'a> {
 
     /// How bad it is that a port has no link while like ports have, and how many of those there are.
     ///
-    /// Several such ports may be spare, unless they have had a link.
+    /// Several such ports may be spare, unless they have or have had a link. Then no number of them
+    /// is spare in the compute fabric.
     pub(super) fn down_in_class(&self, device: &str, number: u8) -> Option<(Status, usize)> {
-        let port = (device.to_owned(), number);
-        let class = self.classes.iter().find(|class| class.down.contains(&port))?;
+        let (name, port) = ((device.to_owned(), number), self.inventory.port(device, number)?);
         // An Ethernet interface counts one loss of carrier as it is set up.
         let had_link = self
             .link_losses(device, number)
             .is_some_and(|(name, count)| count > u64::from(name == "carrier_down_count"));
-        let status = if class.down.len() == 1 || had_link { Status::Fail } else { Status::Warn };
+        let is_cabled = had_link || matches!(port.state, PortState::Init | PortState::Armed);
+        let compute = self.classes.first().filter(|class| {
+            is_cabled && (class.kind, &class.board) == (port.kind, &self.inventory.board(device))
+        });
+        let class = self.classes.iter().find(|class| class.down.contains(&name)).or(compute)?;
+        let status = if class.down.len() == 1 || is_cabled { Status::Fail } else { Status::Warn };
         Some((status, class.ports.len()))
     }
 }

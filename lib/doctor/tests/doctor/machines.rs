@@ -104,6 +104,20 @@ fn several_ports_without_a_link_fail_only_if_they_had_one() {
 }
 
 #[test]
+fn ports_that_are_cabled_are_not_spare_however_many_are_down() {
+    let mock = Machine::SplitPorts.build(1);
+    for device in ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"] {
+        take_down(&mock, device).device_named(device, "ports/1/counters/link_downed", 1);
+    }
+    let found = findings(&[read(&mock, &[])]);
+    assert_eq!(Vec::from_iter(found.iter().map(|check| check.status)), [Fail; 4]);
+
+    let mock = MockHost::infiniband(1).with("mlx5_1", &Card::INFINIBAND);
+    mock.device_named("mlx5_1", "ports/1/state", "2: INIT");
+    only(&findings(&[read(&mock, &[])]), Fail, "subnet-manager", &["mlx5_1", "opensm"]);
+}
+
+#[test]
 fn a_second_port_that_most_hosts_use_is_not_spare() {
     let mocks = [1, 2, 3].map(|n| MockHost::infiniband(n).with("mlx5_1", &Card::INFINIBAND));
     let found = || findings(&mocks.each_ref().map(|mock| read(mock, &[])));
