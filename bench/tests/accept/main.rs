@@ -31,7 +31,7 @@ fn alone() -> MutexGuard<'static, ()> {
 fn accept_any_speed(hosts: &[String]) -> support::Ended {
     let spec = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&spec, "min_percent_of_expected = 0\nmax_percent_below_peers = 100").unwrap();
-    let mut accept = support::fabbench("accept --format json --duration 1ms --timeout 60s --spec");
+    let mut accept = support::fabbench("accept --format json --duration 1ms --timeout 20s --spec");
     support::run(accept.arg(spec.path()).args(hosts))
 }
 

@@ -105,8 +105,10 @@ impl<'a> Ranks<'a> {
         let pair = |(&link, &ranks): (&Link, &(usize, usize))| {
             let is_within_host = link.from == link.to;
             let flow_label = self.plan.flow_label(batch, link).filter(|_| !is_within_host);
-            // Within a host, latency only shows which ports reach each other, and many do not.
-            Pair { ranks, flow_label, brief_discovery: is_within_host && batch.metric.is_latency() }
+            // These only search for a way among many, of which none may work.
+            let brief_discovery =
+                is_within_host && batch.metric.is_latency() || batch.path > Some(0);
+            Pair { ranks, flow_label, brief_discovery }
         };
         let tuned = Vec::from_iter(links.iter().zip(pairs).map(pair));
         let results = pairs::measure(self.job, batch, capacity, &tuned, &self.args.label)?;
@@ -149,8 +151,10 @@ impl<'a> Ranks<'a> {
             FaultKind::Failed { rank, error } => (rank, error),
         };
         let (own, peer) = (self.job.label(rank), from + to - rank);
-        let message =
-            format!("{own}, with {} as rank {peer}: {}", self.job.label(peer), error.message);
+        let message = match self.job.label(peer) {
+            far if far == own => error.message,
+            far => format!("{own}, with {far} as rank {peer}: {}", error.message),
+        };
         Some(match error.kind {
             ErrorKind::Corrupt if rank == to => Reading::Corrupt(link, message),
             ErrorKind::Corrupt => Reading::Corrupt(link.reversed(), message),

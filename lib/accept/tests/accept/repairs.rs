@@ -51,6 +51,17 @@ fn a_repaired_host_passes_with_a_few_partners_and_its_own_soak() {
 }
 
 #[test]
+fn among_three_hosts_a_retest_of_a_healthy_one_still_names_the_faulty_one() {
+    let hosts = inventories(3, two_rails, |_, _| {});
+    let corrupts = |from, rail| if (from, rail) == (1, 1) { -1.0 } else { 1.0 };
+    let faulty = || Simulation::new(1, |at| corrupts(at.link.from, at.link.rail));
+    let (judged, first) = faulty().save(&plan_for(&hosts, Spec::default()));
+    for judged in [judged, retest(&first, &hosts, "n0", &mut faulty()).0] {
+        assert_judged(&judged, &["n1 mlx5_1:1, sending"], &[]);
+    }
+}
+
+#[test]
 fn other_faults_stay_until_each_is_retested() {
     let hosts = healthy_hosts();
     let mut simulation = Simulation::new(1, |at| slow_if(at.link.touches(0) || at.link.touches(1)));
