@@ -136,7 +136,7 @@ impl<B: Benchmark> Run<'_, B> {
             let link = &mut self.links[group];
             let pace = measured.wall_time.div_f64(counts.samples as f64);
             // One quick step must not make the next one long.
-            link.pace = pace.max(link.pace / 8).max(Duration::from_nanos(1));
+            link.pace = pace.max(link.pace / 2).max(Duration::from_nanos(1));
             link.series.conditions.extend(measured.condition);
             link.series.in_flight = link.series.in_flight.max(measured.in_flight);
             link.intervals.add(now, time, measured.round);

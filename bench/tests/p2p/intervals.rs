@@ -130,9 +130,8 @@ fn a_collapse_of_three_seconds_is_placed_within_one_interval() {
         let rows = intervals(&ended.folder.path().join("run"));
         let low = rows.iter().filter(|row| row.bandwidth_gbit_s() < Some(0.05));
         let ends = Vec::from_iter(low.flat_map(|row| row.time_s));
-        assert!(
-            rows.len() == 15 && [&[6.0, 7.0, 8.0][..], &[6.0, 7.0, 8.0, 9.0]].contains(&&*ends),
-            "{ends:?}"
-        );
+        // It lasts from about 5.1 s to 8.1 s. A cut between two steps leaves intervals without figures.
+        let is_placed = matches!(ends[..], [6.0 | 7.0, .., 8.0 | 9.0]);
+        assert!(rows.len() == 15 && is_placed && ends.contains(&7.0), "{ends:?}");
     }
 }
