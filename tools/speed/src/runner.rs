@@ -94,11 +94,13 @@ impl Runner {
 impl Mpi {
     /// A line of shell that runs two ranks of one of its programs.
     pub fn run(&self, options: &str, program_and_arguments: &str) -> String {
-        let folder = &self.folder;
-        format!(
-            "{:?} --allow-run-as-root -np 2 {options} {folder:?}/{program_and_arguments}",
-            folder.join("mpirun")
-        )
+        self.launch(options, &format!("{:?}/{program_and_arguments}", self.folder))
+    }
+
+    /// The same for any command.
+    pub fn launch(&self, options: &str, command: &str) -> String {
+        let as_root = "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
+        format!("{as_root} {:?} -np 2 {options} {command}", self.folder.join("mpirun"))
     }
 }
 

@@ -24,6 +24,8 @@ pub enum Target {
     EverySize(f64),
     /// At every size, no further from 1 than this.
     Agree(f64),
+    /// The same for the geometric mean over the sizes.
+    AgreeOverSizes(f64),
 }
 
 pub struct Goal {
@@ -104,7 +106,11 @@ impl Goal {
         };
         let mean_lead = |share| leads(share).map(|(_, lead)| lead).geometric_mean();
         let badness = |lead: f64| {
-            if matches!(self.target, Target::Agree(_)) { (lead - 1.0).abs() } else { -lead }
+            if matches!(self.target, Target::Agree(_) | Target::AgreeOverSizes(_)) {
+                (lead - 1.0).abs()
+            } else {
+                -lead
+            }
         };
         let (worst_size, worst) =
             leads(0.5).max_by(|a, b| badness(a.1).total_cmp(&badness(b.1)))?;
@@ -113,6 +119,9 @@ impl Goal {
                 (format!("{least:.2}; each 1"), mean_lead(0.5) >= least && worst >= 1.0)
             }
             Target::EverySize(least) => (format!("{least:.2}"), worst >= least),
+            Target::AgreeOverSizes(within) => {
+                (format!("mean 1 ± {within}"), badness(mean_lead(0.5)) <= within)
+            }
             Target::Agree(within) => (format!("1 ± {within}"), badness(worst) <= within),
         };
         let (one, other) = (mean_lead(0.25), mean_lead(0.75));

@@ -52,6 +52,7 @@ impl Collectives {
     /// Makes the non-blocking call if there is a place for its `request`.
     #[inline]
     fn call(&self, buffer: &mut Lent, request: Option<&mut Handle>) -> Result<()> {
+        self.world.ensure_open()?;
         Burst::of(self.footprint).check(buffer.borrow_back()?.len())?;
         let Self { world, count, datatype, operator, outgoing, incoming, .. } = self;
         let (count, datatype, operator, root) =
@@ -114,6 +115,7 @@ impl Collectives {
     fn complete(&mut self, wait: bool) -> Result<bool> {
         let (world, mut flag) = (self.world, c_int::from(wait));
         let Some((request, _)) = &mut self.pending else { return Ok(true) };
+        world.ensure_open()?;
         let request = std::ptr::from_mut(request).cast();
         // SAFETY: the request is pending.
         let code = unsafe {
@@ -197,8 +199,8 @@ impl Executor<Mpi> for Collectives {
     fn barrier(transport: &mut Mpi) -> Option<Result<()>> {
         let world = transport.world;
         // SAFETY: the communicator is the library's own.
-        let code = unsafe { (world.functions.MPI_Barrier)(world.constants.comm_world) };
-        Some(world.check("MPI_Barrier", code))
+        let barrier = || unsafe { (world.functions.MPI_Barrier)(world.constants.comm_world) };
+        Some(world.ensure_open().and_then(|()| world.check("MPI_Barrier", barrier())))
     }
 }
 

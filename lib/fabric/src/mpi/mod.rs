@@ -2,6 +2,9 @@
 //!
 //! The library's own launcher must have started the job. Each rank calls [`start`], connects any
 //! number of [`Mpi`] transports, and calls [`finish`]. [`Collectives`] hands a collective to the library.
+//!
+//! The ranks must agree on every length, as in any MPI program. Open MPI writes a long message whole,
+//! past the end of a shorter receive, before it reports the error.
 
 mod collectives;
 mod locate;
@@ -69,6 +72,7 @@ pub struct Mpi {
 impl Mpi {
     #[inline]
     fn queue(&mut self, number: usize) -> Result<&mut Queue> {
+        self.world.ensure_open()?;
         self.queues.get_mut(number).ok_or_else(|| Error::no_link(number / 2))
     }
 
@@ -201,6 +205,7 @@ impl Transport for Mpi {
     }
 
     fn progress(&mut self) -> Result<()> {
+        self.world.ensure_open()?;
         self.reap()?;
         // With no request to test, only a probe lets the library work.
         let (world, unused) = (self.world, TAGS as c_int - 1);

@@ -138,7 +138,8 @@ impl Queue {
         self.requests.resize(first + count * width, 0);
         for request in self.requests[first..].chunks_exact_mut(width) {
             let (data, request) = (address.cast(), request.as_mut_ptr());
-            // SAFETY: the message lies in a buffer that is held until its request is complete.
+            // SAFETY: the message lies in a buffer that is held until its request is complete. That
+            // no longer one arrives is left to the peer: see the module's documentation.
             unsafe {
                 match self.sends {
                     true => world.check(

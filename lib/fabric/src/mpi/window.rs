@@ -28,7 +28,7 @@ struct Allocated {
 
 impl Drop for Allocated {
     fn drop(&mut self) {
-        if World::get().is_err() {
+        if self.world.ensure_open().is_err() {
             return;
         }
         let calls = &self.world.functions;

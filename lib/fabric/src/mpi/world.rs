@@ -58,6 +58,8 @@ pub(super) struct World {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) description: Description,
+    /// Why the library must not be called any more.
+    closed: Cell<Option<&'static str>>,
 }
 
 impl Deref for World {
@@ -82,7 +84,7 @@ pub fn start(file: Option<&Path>, (rank, size): (usize, usize)) -> Result<()> {
     pmi::intercept_abort()?;
     // A library adds variables of its own as it starts.
     let description = describe(&library);
-    let mut world = World { library, rank, size, description };
+    let mut world = World { library, rank, size, description, closed: Cell::new(None) };
     let (calls, constants, mut found) = (&world.functions, world.constants, [0; 2]);
     // SAFETY: this is the first call, and the handles are the library's own.
     unsafe {
@@ -112,8 +114,8 @@ pub fn start(file: Option<&Path>, (rank, size): (usize, usize)) -> Result<()> {
 /// Ends MPI. Every rank must call this after dropping its transports, or its launcher reports a failure.
 pub fn finish() -> Result<()> {
     let world = World::get()?;
-    WORLD.set(None);
-    // SAFETY: MPI is running on this thread. It refuses any later call by ending the process.
+    world.closed.set(Some("MPI has been ended"));
+    // SAFETY: MPI is running on this thread, and `ensure_open` refuses any later call.
     world.check("MPI_Finalize", unsafe { (world.functions.MPI_Finalize)() })
 }
 
@@ -164,10 +166,17 @@ fn short_name(version: &str) -> String {
 
 impl World {
     pub(super) fn get() -> Result<&'static Self> {
-        WORLD.get().ok_or_else(|| {
+        let world = WORLD.get().ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, "MPI is not running on this thread")
                 .advise("Call `mpi::start` first")
-        })
+        })?;
+        world.ensure_open().map(|()| world)
+    }
+
+    /// Comes before any call. After an error, the library's requests are in no known state.
+    #[inline]
+    pub(super) fn ensure_open(&self) -> Result<()> {
+        self.closed.get().map_or(Ok(()), |why| Err(Error::new(ErrorKind::Transfer, why)))
     }
 
     /// Turns what a call returned into an error, in the library's own words.
@@ -184,6 +193,7 @@ impl World {
             (self.functions.MPI_Error_string)(code, words.as_mut_ptr(), &mut 0);
             text(words.as_ptr())
         };
+        self.closed.set(Some("MPI cannot be used after its earlier error"));
         let name = self.description.device.as_deref().unwrap_or_default();
         Error::new(ErrorKind::Transfer, format_args!("{call} of {name} failed: {words}")).advise(
             "Add --rank-output to see what the library prints, and try --transport auto to test \

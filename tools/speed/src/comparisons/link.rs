@@ -38,9 +38,17 @@ impl fmt::Display for Link {
 impl Link {
     /// Gives `work` a way to make shell commands that share one port on this link.
     fn run(self, work: impl FnOnce(&dyn Fn(&str) -> Command) -> Result<String>) -> Result<String> {
+        self.run_on(Host::without_data, work)
+    }
+
+    fn run_on(
+        self,
+        adjust: fn(Host) -> Host,
+        work: impl FnOnce(&dyn Fn(&str) -> Command) -> Result<String>,
+    ) -> Result<String> {
         let mut fabric = Fabric::new_in(Path::new("/dev/shm"));
         let host = Host::new("a").timed(self.gigabits, Duration::from_micros(self.micros));
-        let node = fabric.add(host.without_data());
+        let node = fabric.add(adjust(host));
         work(&|line| {
             let mut command = shell(line);
             command.envs(node.env());
@@ -181,6 +189,27 @@ pub fn latency(runner: &Runner) -> Comparison<'_> {
         let title =
             format!("Modelled link of {link}, median 8 B latency against `ib_{operation}_lat`");
         comparison.goals.push(Goal::new(title, measure, EverySize(1.0 / 1.02)));
+    }
+    comparison
+}
+
+/// Here data moves, since credits travel in it.
+pub fn allreduce(runner: &Runner) -> Comparison<'_> {
+    let mut comparison = Comparison::on_this_host();
+    for link in [SHORT, USUAL] {
+        let measure = format!("allreduce on {link} median us");
+        for (tool, test) in [(FABBENCH, "coll --test allreduce"), ("latency", "p2p --test latency")]
+        {
+            let line =
+                runner.fabbench(&format!("{test} --transport rc --sizes 8:1K --duration 20ms"));
+            let measure = measure.clone();
+            comparison.add(tool, move || {
+                let printed = link.run_on(|host| host, |shell| output(&mut shell(&line)))?;
+                figures(&measure, &runner.rows(&printed)?)
+            });
+        }
+        let title = format!("Modelled link of {link}, `allreduce` to 1 KiB against `latency`");
+        comparison.goals.push(Goal::new(title, measure, EverySize(1.0 / 1.3)));
     }
     comparison
 }

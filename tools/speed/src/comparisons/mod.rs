@@ -3,6 +3,7 @@
 mod host;
 mod libraries;
 mod link;
+mod mpi;
 mod shaped;
 mod verbs;
 
@@ -25,6 +26,8 @@ pub enum Name {
     LinkOther,
     /// perftest's 8-byte latencies, on a modelled link
     LinkLatency,
+    /// A small allreduce against the one-way latency, on a modelled link
+    LinkAllreduce,
     /// perftest, on soft-RoCE between two guests
     Rxe,
     /// perftest's 8-byte writes, on soft-RoCE within one guest
@@ -45,6 +48,8 @@ pub enum Name {
     Libraries,
     /// Whether OSU- and IMB-named tests agree with the real ones on a shaped link (needs root)
     Shaped,
+    /// Whether they agree with the real ones on the same MPI, with --transport mpi
+    Mpi,
 }
 
 impl Name {
@@ -70,6 +75,7 @@ pub fn build(name: Name, runner: &Runner) -> Result<Comparison<'_>> {
         Name::LinkWrite => Ok(link::bandwidth(runner, &link::WRITE)),
         Name::LinkOther => Ok(link::other_bandwidths(runner)),
         Name::LinkLatency => Ok(link::latency(runner)),
+        Name::LinkAllreduce => Ok(link::allreduce(runner)),
         Name::Rxe => verbs::rxe(runner),
         Name::RxeLoopback => verbs::rxe_loopback(runner),
         Name::Osu => host::osu(runner),
@@ -79,6 +85,7 @@ pub fn build(name: Name, runner: &Runner) -> Result<Comparison<'_>> {
         Name::Tcp => host::tcp(runner),
         Name::Start => host::start(runner),
         Name::Libraries => libraries::build(runner),
+        Name::Mpi => mpi::build(runner),
         Name::Shaped => shaped::build(runner),
     }
 }
