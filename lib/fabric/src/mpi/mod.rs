@@ -38,7 +38,8 @@ pub enum Calls {
     /// `MPI_Isend`, `MPI_Irecv` and `MPI_Testall`. Nothing blocks, as on other transports.
     #[default]
     Test,
-    /// The same with `MPI_Waitall`: a poll returns only once its messages are complete.
+    /// The same with `MPI_Waitall`: a poll returns only once its messages are complete. A burst of
+    /// several receives reaches the library at the next poll.
     Wait,
     /// `MPI_Send`, and `MPI_Recv` when a receive is polled. For ranks that send strictly in turn.
     Blocking,
@@ -96,7 +97,12 @@ impl Mpi {
             Calls::Blocking if queue.sends() => queue.send_blocking(buffer, burst)?,
             Calls::Blocking => queue.push(buffer, burst)?,
             Calls::Test | Calls::Wait => {
-                queue.post(buffer, burst)?;
+                // As in OSU and IMB, a window's receives must not delay the acknowledgement before them.
+                if calls == Calls::Wait && !queue.sends() && burst.count > 1 {
+                    queue.push(buffer, burst)?;
+                } else {
+                    queue.post(buffer, burst)?;
+                }
                 self.backlogged |= queue.is_waiting();
                 if !std::mem::replace(&mut self.is_busy[number], true) {
                     self.busy.push(number);
@@ -111,6 +117,9 @@ impl Mpi {
         let missing = count.saturating_sub(self.queue(number)?.done());
         if missing == 0 {
             return Ok(true);
+        }
+        if self.backlogged {
+            self.start_waiting()?;
         }
         if self.queues[number].unflushed > 0 {
             self.flush(number)?;
@@ -143,14 +152,18 @@ impl Mpi {
     }
 
     fn reap(&mut self) -> Result<()> {
+        self.busy.iter().try_for_each(|&number| self.queues[number].reap(&mut self.statuses))?;
+        self.forget_idle();
+        self.start_waiting()
+    }
+
+    fn start_waiting(&mut self) -> Result<()> {
         self.backlogged = false;
         for &number in &self.busy {
             let queue = &mut self.queues[number];
-            queue.reap(&mut self.statuses)?;
             queue.start_waiting()?;
             self.backlogged |= queue.is_waiting();
         }
-        self.forget_idle();
         Ok(())
     }
 

@@ -196,8 +196,8 @@ pub fn latency(runner: &Runner) -> Comparison<'_> {
 /// Here data moves, since credits travel in it.
 pub fn allreduce(runner: &Runner) -> Comparison<'_> {
     let mut comparison = Comparison::on_this_host();
-    for link in [SHORT, USUAL] {
-        let measure = format!("allreduce on {link} median us");
+    for link in [USUAL, Link { micros: 30, ..USUAL }] {
+        let measure = format!("allreduce at {} us each way median us", link.micros);
         for (tool, test) in [(FABBENCH, "coll --test allreduce"), ("latency", "p2p --test latency")]
         {
             let line =
