@@ -209,7 +209,15 @@ impl Output {
     /// Saves and prints a row. A full disk does not keep it from being printed.
     pub fn row(&mut self, series: &Series, rounds: &[Round]) -> Result<(), Failure> {
         let (row, saved) = self.save(series, rounds);
-        first_of(saved, self.print(&row))
+        first_of(saved, self.print(&row))?;
+        if !clocks_are_too_uncertain(&row) {
+            return Ok(());
+        }
+        self.warn(format!(
+            "in {}, the ranks' clocks differed by more than 5% of the shortest time (clock_error_us), \
+             so times may be too short by that much. Use idle hosts, and a core for each rank",
+            row.test
+        ))
     }
 
     /// The same for all the intervals of a link. Other tools' layouts could not set it apart from those.
@@ -303,6 +311,13 @@ impl Output {
     }
 }
 
+/// Below a tenth of a microsecond, the error is mostly that of reading the clocks.
+fn clocks_are_too_uncertain(row: &Row) -> bool {
+    row.clock_error_us
+        .zip(row.min_us)
+        .is_some_and(|(error, least)| error > f64::max(0.1, least / 20.0))
+}
+
 /// The earlier failure, which also tells of a later one.
 pub fn first_of(earlier: Result<(), Failure>, later: Result<(), Failure>) -> Result<(), Failure> {
     match (earlier, later) {
@@ -327,6 +342,17 @@ fn why(outcome: &Result<(), Failure>) -> Result<(), &str> {
 mod tests {
     use super::*;
     use fabbench_results::Run;
+
+    #[test]
+    fn a_clock_error_counts_from_a_twentieth_of_the_shortest_time() {
+        let row = |error, least| Row {
+            clock_error_us: Some(error),
+            min_us: Some(least),
+            ..Row::default()
+        };
+        let rows = [row(160.0, 3000.0), row(140.0, 3000.0), row(0.05, 0.2), Row::default()];
+        assert_eq!(rows.each_ref().map(clocks_are_too_uncertain), [true, false, false, false]);
+    }
 
     #[test]
     fn a_repeat_keeps_its_own_warnings_and_no_other() {
