@@ -15,6 +15,10 @@ pub const MOST_TIMEOUTS: u32 = 16;
 
 /// No speed is demanded, since the ranks share a CPU. A soak keeps the run going until it is struck.
 pub fn arguments(case: Case, stage: &Stage) -> Result<String> {
+    // Doctor's checks rightly fail a host that has only the usual 8 MiB of locked memory.
+    for host in stage.hosts.iter().filter(|_| case.fault != Fault::LowMemlock) {
+        stage.profile(host, "MAY_LOCK=1")?;
+    }
     let spec = stage.cluster.out().join("spec.toml");
     fs::write(&spec, "min_percent_of_expected = 0\nmax_percent_below_peers = 100")?;
     let soak = if case.phase == Phase::Timed { "--soak 3s" } else { "" };

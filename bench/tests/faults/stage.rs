@@ -4,7 +4,7 @@ use crate::cases::{Launcher, Subcommand, Transport};
 use crate::support::{DEADLINE, FABBENCH, has_library, placeholder, status};
 use anyhow::{Context, Result};
 use fabbench_lab::Cluster;
-use fabbench_model::{Fabric, Fault, Host, Speed};
+use fabbench_model::{Fabric, Fault, Host};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -64,9 +64,7 @@ impl Stage {
     fn equip(&mut self, host: &str) -> Result<()> {
         self.profile(host, &format!("PROGRAM={FABBENCH:?}"))?;
         if self.hosts.contains(&host) && self.transport.is_verbs() {
-            // For a fast port, `accept` needs more than the usual 8 MiB of locked memory.
-            let slow = Host::new(host).port(0, |port| port.speed = Speed::Sdr);
-            let adapter = Host { honours_memlock: true, ..slow };
+            let adapter = Host { honours_memlock: true, ..Host::new(host) };
             for (name, value) in self.model.add(adapter.fault(Fault::LostOnceCut)).env() {
                 self.profile(host, &format!("export {name}={value:?}"))?;
             }
