@@ -35,7 +35,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => test::run(&args),
-        Task::Setup => setup::run().map(|()| ExitCode::SUCCESS),
+        Task::Setup => setup::run(false).map(|()| ExitCode::SUCCESS),
         Task::Package(args) => package::run(&args),
         Task::Lab(args) => lab::run(&args),
         Task::Cluster(args) => cluster::run(&args),

@@ -11,10 +11,18 @@ use crate::shell::{at_root, succeed};
 const PACKAGES: &str = include_str!("../packages.txt");
 const PYTHON_PACKAGES: [&str; 3] =
     ["hdrhistogram==0.10.3", "nvidia-cuda-runtime-cu12==12.9.79", "ruff==0.17.8"];
+/// For `nccl.h` and the headers that it includes.
+const LONG_PYTHON_PACKAGES: [&str; 3] = [
+    "nvidia-cuda-cccl-cu12==12.9.27",
+    "nvidia-cuda-nvcc-cu12==12.9.86",
+    "nvidia-nccl-cu12==2.32.7",
+];
 
-pub fn run() -> Result<()> {
+/// With `long`, also what only the long tests need.
+pub fn run(long: bool) -> Result<()> {
     debian_packages()?;
-    pypi::install(&python_environment(), &PYTHON_PACKAGES)?;
+    let more = if long { &LONG_PYTHON_PACKAGES[..] } else { &[] };
+    pypi::install(&python_environment(), &[&PYTHON_PACKAGES, more].concat())?;
     kernels(&Kernel::ALL)
 }
 

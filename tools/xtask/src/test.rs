@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // The build needs only Rust, so it uses the CPU that installing and linting leave idle.
     let mut build = cargo_test("--no-run", args);
     let mut build = build.arg("--quiet").spawn().context("cannot start cargo")?;
-    if let Err(error) = setup::run() {
+    if let Err(error) = setup::run(args.long) {
         build.kill()?;
         build.wait()?;
         return Err(error);

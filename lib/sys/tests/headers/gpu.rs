@@ -42,16 +42,6 @@ fn claims(signatures: &[Signature], constants: &[(&str, u32)]) -> Vec<(String, u
     claims
 }
 
-/// NVIDIA's header, from the wheel that `cargo xtask setup` installs.
-fn cuda_header() -> String {
-    let versions = std::fs::read_dir(fabbench_lab::python_environment().join("lib"));
-    let header = |folder: std::fs::DirEntry| {
-        folder.path().join("site-packages/nvidia/cuda_runtime/include/cuda.h")
-    };
-    let found = versions.into_iter().flatten().flatten().map(header).find(|path| path.exists());
-    found.map_or("cuda.h".into(), |path| path.display().to_string())
-}
-
 #[test]
 fn the_cuda_table_matches_the_header() {
     let mut claims = claims(Cuda::SIGNATURES, cuda::CONSTANTS);
@@ -62,17 +52,15 @@ fn the_cuda_table_matches_the_header() {
         "CUcontext" cuda::CUcontext {}
         "CUstream" cuda::CUstream {}
     });
-    check(&[&cuda_header()], &claims);
+    check(&["cuda.h"], &claims);
 }
 
-/// NCCL comes only with 300 MB of kernels, so `cargo xtask setup` leaves it out.
 #[test]
+#[ignore = "long: the header comes only with 300 MB of kernels"]
 fn the_nccl_table_matches_the_header() {
     let mut claims = claims(Nccl::SIGNATURES, nccl::CONSTANTS);
     claims.extend(layouts!("ncclUniqueId" nccl::ncclUniqueId { internal }));
-    let objections = objections(&["nccl.h"], &claims);
-    fabbench_testkit::require_gpu!(objections.is_some(), "nccl.h and the CUDA toolkit");
-    assert_eq!(objections.unwrap(), "");
+    check(&["nccl.h"], &claims);
 }
 
 #[test]
@@ -81,7 +69,7 @@ fn a_wrong_argument_and_an_old_name_are_caught() {
         ("cuMemsetD8_v2", &["CUdeviceptr", "c_uchar", "c_uint"], "CUresult"),
         ("cuMemFree", &["CUdeviceptr"], "CUresult"),
     ];
-    let objections = objections(&[&cuda_header()], &claims(&wrong, &[]));
+    let objections = objections(&["cuda.h"], &claims(&wrong, &[]));
     require!(objections.is_some(), "cc and cuda.h");
     assert_eq!(objections.unwrap().matches("static assertion failed").count(), 2);
 }

@@ -22,7 +22,16 @@ mod libraries;
 mod mpi;
 mod verbs;
 
+use std::path::PathBuf;
 use std::process::Command;
+
+/// The folders of NVIDIA's headers, from the wheels that `cargo xtask test` installs.
+fn nvidia_headers() -> Vec<PathBuf> {
+    let inside = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
+    let pythons = inside(fabbench_lab::python_environment().join("lib"));
+    let wheels = pythons.flat_map(|python| inside(python.path().join("site-packages/nvidia")));
+    wheels.map(|wheel| wheel.path().join("include")).collect()
+}
 
 /// What the C compiler says against `claims`, each an expression and its value; nothing if all hold.
 /// `None` if the compiler or a header is missing.
@@ -31,7 +40,9 @@ fn objections(headers: &[&str], claims: &[(String, usize)]) -> Option<String> {
     let compile = |source: &str| {
         let file = folder.path().join("claims.c");
         std::fs::write(&file, source).unwrap();
-        Command::new("cc").args(["-fsyntax-only", "-w"]).arg(file).output().ok()
+        let mut compiler = Command::new("cc");
+        compiler.args(nvidia_headers().iter().map(|folder| format!("-I{}", folder.display())));
+        compiler.args(["-fsyntax-only", "-w"]).arg(file).output().ok()
     };
     let mut source = String::from("#include <stddef.h>\n");
     source += "#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n";
