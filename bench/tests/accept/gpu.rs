@@ -1,8 +1,8 @@
 //! Hosts with GPUs, on the adapter model and the stand-in CUDA driver.
 
-use crate::support::{Ended, run_on_model};
+use crate::support::{Ended, fabbench, run, run_on_model};
 use crate::{alone, assert_blames};
-use fabbench_model::{Host, Speed};
+use fabbench_model::{Fabric, Host, Speed};
 
 const BYTES_PER_SECOND: u64 = 40_000_000;
 /// The model carries far less than its ports claim, and a busy machine moves its figures.
@@ -52,6 +52,18 @@ fn a_gpu_that_cannot_be_registered_fails_with_the_cause_unless_gpus_are_left_out
 fn one_host_has_its_gpus_tested_too() {
     let ended = accept("b", "", "", |host| host.gpu(0, |gpu| gpu.rdma = false));
     assert_blames(&ended.output, 1, &["the path from b model0:1 to GPU 0000:1c:00.0"]);
+}
+
+#[test]
+fn a_gpu_that_the_job_cannot_see_keeps_its_host_from_passing() {
+    let _alone = alone();
+    let mut fabric = Fabric::new();
+    let node = fabric.add(Host::new("b").rails(2).with_gpus());
+    let spec = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&spec, "min_percent_of_expected = 0\nmax_percent_below_peers = 100").unwrap();
+    let mut accept = fabbench("accept --duration 10ms --spec");
+    accept.arg(spec.path()).envs(node.env()).env("CUDA_VISIBLE_DEVICES", "0");
+    run(&mut accept).assert_printed(3, &["sees only some GPUs"]);
 }
 
 #[test]

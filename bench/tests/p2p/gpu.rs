@@ -180,3 +180,22 @@ fn a_real_gpu_sends_through_a_real_adapter() {
         run(&mut fabbench(&format!("p2p --memory cuda:0 --op {operation} {BRIEF}"))).rows();
     }
 }
+
+#[test]
+fn a_spec_holds_gpu_memory_to_its_own_term() {
+    let spec = tempfile::NamedTempFile::new().unwrap();
+    let terms = "min_percent_of_expected = 0\nmin_bandwidth_gbps = 1e-6\n\
+                 min_gpu_bandwidth_gbps = 9000\nmin_nccl_bus_gb_s = 440";
+    std::fs::write(&spec, terms).unwrap();
+    let line = format!("--test bw --sizes 64K {BRIEF} --spec {}", spec.path().display());
+    let (ended, _) = between(gpu_host, &format!("--memory cuda {line}"));
+    ended.assert_printed(1, &["min_gpu_bandwidth_gbps asks for", "tests: min_nccl_bus_gb_s"]);
+    between(gpu_host, &line).0.assert_printed(0, &["tests: min_gpu_bandwidth_gbps"]);
+}
+
+#[test]
+fn what_would_be_ignored_or_misread_is_refused() {
+    run(&mut fabbench("p2p --format nccl")).assert_failed(2, &["use coll"]);
+    run(&mut fabbench("doctor --transport nccl")).assert_failed(2, &["coll --transport nccl"]);
+    run(&mut fabbench("doctor --memory cuda:7")).assert_failed(2, &["every GPU"]);
+}

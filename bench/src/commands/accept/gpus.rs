@@ -5,7 +5,7 @@ use crate::cli::Memory;
 use crate::control::OnFault;
 use crate::exit::Failure;
 use crate::job::Job;
-use fabbench_accept::{GpuPath, Plan};
+use fabbench_accept::{GpuPath, Plan, Remarks};
 use fabbench_fabric::gpu::{Api, GpuId};
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub fn assign(
     plan: &mut Plan,
     job: &mut Job,
     port_ranks: &PortRanks,
-    notes: &mut Vec<String>,
+    remarks: &mut Remarks,
 ) -> Result<Gpus, Failure> {
     let api_of = |rank: usize| match job.named_memory(rank) {
         Some(memory) => memory.api(),
@@ -33,7 +33,9 @@ pub fn assign(
     if ranks.is_empty() {
         return Ok(Gpus::new());
     } else if !is_named && !job.capabilities().gpu_memory {
-        notes.push(format!("the hosts have GPUs, whose memory {} cannot test", job.transport));
+        remarks
+            .notes
+            .push(format!("the hosts have GPUs, whose memory {} cannot test", job.transport));
         return Ok(Gpus::new());
     }
     let unusable = job.find_gpus(ranks.clone(), OnFault::Continue).map_err(|failure| Failure {
@@ -63,8 +65,9 @@ pub fn assign(
     };
     let partial = Vec::from_iter(ranks.keys().filter(sees_some).copied());
     if !partial.is_empty() {
-        notes.push(format!(
-            "the job sees only some GPUs of {}, and the others were not tested",
+        remarks.problems.push(format!(
+            "the job sees only some GPUs of {}, so the others were not tested. Check `nvidia-smi` \
+             and CUDA_VISIBLE_DEVICES there, or pass --memory host",
             job.labels(&partial)
         ));
     }

@@ -119,7 +119,7 @@ pub fn run(args: &Args, files: &TopologyFiles) -> Result<Prepared, Failure> {
         remarks.notes.extend(earlier.notes.iter().cloned());
     }
     let mut port_ranks = PortRanks::new(&plan, &mut job)?;
-    port_ranks.gpus = super::gpus::assign(&mut plan, &mut job, &port_ranks, &mut remarks.notes)?;
+    port_ranks.gpus = super::gpus::assign(&mut plan, &mut job, &port_ranks, &mut remarks)?;
     plan.oversubscribed |= job.is_oversubscribed();
     plan.wiring = wire(topology, &plan.layout)?;
     Ok(Prepared { plan, earlier, job, port_ranks, remarks })

@@ -15,7 +15,7 @@ pub use examine::examine;
 
 use crate::cli::{Memory, PerHost, parse_pkey, parse_time};
 use crate::control::{Launcher, OnFault};
-use crate::exit::{Failure, Status, print};
+use crate::exit::{Failure, Status, print, refuse_if};
 use crate::protocol::probe::Examine;
 use crate::transport::{Device, TransportName};
 use fabbench_doctor::{Check, Host, Recognised, Report, Requirements, Verdict, diagnose};
@@ -115,6 +115,21 @@ impl Args {
             if job.is_joined() { job } else { one_each.resolve(DefaultRanks::OnePerHost)? };
         PerHost::check(&self.device, "--device", &placement)?;
         PerHost::check(&self.memory, "--memory", &placement)?;
+        let transport = self.transport;
+        refuse_if(
+            transport.capabilities().own_collectives,
+            format_args!(
+                "doctor checks the fabric beneath {transport}, and not the library. Leave out \
+                 --transport, and try the library with `fabbench coll --transport {transport}`"
+            ),
+        )?;
+        let names_one = |host| {
+            matches!(PerHost::get(&self.memory, host), Some(Memory::Gpu { ordinal: Some(_), .. }))
+        };
+        refuse_if(
+            placement.hosts().any(names_one),
+            "doctor checks every GPU; give --memory without a number",
+        )?;
         let implied = messages.iter().find_map(|message| message.known.interface);
         let request = |host: &str| {
             let asked = self.transport.requirements(PerHost::get(&self.device, host));

@@ -21,8 +21,8 @@ use crate::protocol::all_ranks::{Exchange, Work};
 use crate::protocol::pair::Handling;
 use fabbench_accept::Spec;
 use fabbench_launch::{DefaultRanks, Placement, Where};
-use fabbench_results::PerftestStyle;
 use fabbench_results::compare::Outcome;
+use fabbench_results::{Format, PerftestStyle};
 use pairing::Pairing;
 use serde::Serialize;
 use std::path::PathBuf;
@@ -78,6 +78,7 @@ pub fn run(mut args: Args) -> Result<Status, Failure> {
             P2P_TESTS.iter().map(|test| format!("{:<16} {}\n", test.name, test.about)).collect();
         return print(lines).map(|()| Status::Fine);
     }
+    refuse_if(args.output.format == Format::Nccl, "--format nccl is for collectives; use coll")?;
     let schedule = intervals::schedule(&mut args)?;
     if args.test.is_empty() {
         args.test.extend(["latency", "bw", "bibw"].into_iter().flat_map(Test::find));

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fabbench_inventory::Growth;
 use fabbench_results::compare::Outcome;
 use fabbench_results::text::{count, figure, join, size};
-use fabbench_results::{Round, Row, SampleKind, Samples};
+use fabbench_results::{Memory, Round, Row, SampleKind, Samples};
 
 use crate::{Metric, Port, Spec};
 
@@ -55,6 +55,8 @@ struct Test {
     is_stream: bool,
     sample: Option<SampleKind>,
     reads: bool,
+    /// Whether either end is a GPU's memory.
+    on_gpu: bool,
     links: BTreeMap<Ends, Figure>,
 }
 
@@ -178,7 +180,8 @@ impl Test {
             _ => None,
         };
         let (name, reads, links) = (row.test.clone(), row.op == "read", BTreeMap::new());
-        Self { name, metric, is_stream: row.is_stream(), sample: row.sample, reads, links }
+        let on_gpu = row.memory != Memory::default();
+        Self { name, metric, is_stream: row.is_stream(), sample: row.sample, reads, on_gpu, links }
     }
 
     /// Of several links, the worst stands for all.

@@ -55,7 +55,9 @@ impl Summary {
         }
         // A figure of the same kind that the limit does not fit must not read as if it had passed.
         let ran = |streams| self.tests.iter().any(|test| test.is_stream == streams);
+        let ran_on_gpu = self.tests.iter().any(|test| test.is_stream && test.on_gpu);
         for (key, is_asked, test) in [
+            ("min_gpu_bandwidth_gbps", ran_on_gpu && spec.min_gpu_bandwidth_gbps.is_some(), "bw"),
             ("min_bandwidth_gbps", ran(true) && spec.min_bandwidth_gbps.is_some(), "bw"),
             ("max_median_us", ran(false) && spec.max_median_us.is_some(), "latency"),
             ("max_p99_us", ran(false) && spec.max_p99_us.is_some(), "latency"),
@@ -100,7 +102,13 @@ impl Findings {
                 let usual = (!test.reads && best.largest_size >= LARGE).then_some(LEAST_PERCENT);
                 let least = (expected.zip(terms.min_percent_of_expected.or(usual)))
                     .map(|(gbps, percent)| gbps * ways * metric.least_share(percent));
-                vec![(key, limit, value), ("min_percent_of_expected", least, value)]
+                let for_gpu = (terms.min_gpu_bandwidth_gbps)
+                    .filter(|_| test.on_gpu && metric == Metric::OneWay);
+                vec![
+                    (key, limit, value),
+                    ("min_percent_of_expected", least, value),
+                    ("min_gpu_bandwidth_gbps", for_gpu, value),
+                ]
             }
         };
         let link = format!("{} on {ends}", test.name);
@@ -145,6 +153,8 @@ impl Findings {
             ("min_percent_of_expected", asked(|terms| terms.min_percent_of_expected.is_some())),
             ("max_percent_below_peers", asked(|terms| terms.max_percent_below_peers.is_some())),
             ("min_bisection_gbps", spec.min_bisection_gbps.is_some()),
+            ("min_gpu_bandwidth_gbps", asked(|terms| terms.min_gpu_bandwidth_gbps.is_some())),
+            ("min_nccl_bus_gb_s", spec.min_nccl_bus_gb_s.is_some()),
             ("ports_per_host", asked(|terms| terms.ports_per_host.is_some())),
         ];
         let left = keys.iter().filter(|(key, asked)| *asked && !self.covered.contains(key));

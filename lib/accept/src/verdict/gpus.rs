@@ -50,7 +50,9 @@ impl<'a> Analysis<'a> {
             let ports =
                 text::some_of(untested.iter().map(|&(host, rail)| layout.end(host, rail)), SHOWN);
             self.problems
-                .push(format!("GPU memory was not judged on {ports}, for want of a good link"));
+                .push(format!(
+                "GPU memory was not judged on {ports}: no link there reached the GPUs' limit even with host memory"
+            ));
         }
         self.state_gpu_limits();
     }
