@@ -67,6 +67,9 @@ pub(super) fn read(text: &str, topology: &mut Topology) -> Result<(), String> {
     for (number, parent, child) in children {
         let undefined = || format!("line {number}: no line defines the switch {child}");
         let &child = switches.get(&child).ok_or_else(undefined)?;
+        if child == parent {
+            return Err(format!("line {number}: a switch cannot be among its own Switches="));
+        }
         topology.add_cable(Cable { ends: [(child, 0), (parent, 0)], rate: None });
     }
     Ok(())

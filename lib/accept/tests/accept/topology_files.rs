@@ -55,6 +55,7 @@ fn a_wrong_file_is_refused_with_the_cause() {
             None,
             "line 2: no line defines the switch c",
         ),
+        ("SwitchName=a Nodes=node01\nSwitchName=b Switches=a,b", None, "line 2: a switch cannot"),
         ("SwitchName=a Nodes=node01\nInclude more.conf", None, "line 2: expected SwitchName="),
     ] {
         let error =
