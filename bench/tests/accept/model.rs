@@ -117,6 +117,7 @@ fn a_partition_fails_the_host_that_lacks_it_and_is_refused_if_all_do() {
 }
 
 #[test]
+#[ignore = "long: every round takes many long round trips"]
 fn a_long_link_gets_more_in_flight() {
     let long = |port: &mut Port| {
         (port.speed, port.bytes_per_second) = (Speed::Sdr, Some(BYTES_PER_SECOND));

@@ -163,6 +163,7 @@ fn sixty_milliseconds_one_way_read_as_thirty_or_a_little_more() {
 }
 
 #[test]
+#[ignore = "long: streams over a slow emulated link"]
 fn a_shaped_link_reads_as_its_payload_rate() {
     require!(Guests::available(), Guests::NEEDS);
     let lab = Lab::take();
@@ -176,6 +177,7 @@ fn a_shaped_link_reads_as_its_payload_rate() {
 }
 
 #[test]
+#[ignore = "long: thousands of emulated round trips"]
 fn loss_is_counted_on_ud_and_shows_as_retries_on_rc() {
     require!(Guests::available(), Guests::NEEDS);
     let lab = Lab::take();

@@ -101,7 +101,7 @@ fn call(row: &Row) -> [String; 5] {
     // Under other names, a row's size is already one rank's block.
     let is_whole = catalog::is_nccl_name(&row.test) || name == "reduce-scatter";
     let ranks = row.ranks.filter(|_| is_divided).unwrap_or(1).max(1);
-    let size = if is_whole { row.size_bytes } else { row.size_bytes * ranks };
+    let size = if is_whole { row.size_bytes } else { row.size_bytes.saturating_mul(ranks) };
     let has_root =
         matches!(name, "bcast" | "reduce" | "gather" | "gatherv" | "scatter" | "scatterv");
     let root = if has_root { row.conditions.root().unwrap_or(0).to_string() } else { "-1".into() };
