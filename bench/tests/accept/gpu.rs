@@ -64,6 +64,10 @@ fn a_gpu_that_the_job_cannot_see_keeps_its_host_from_passing() {
     let mut accept = fabbench("accept --duration 10ms --spec");
     accept.arg(spec.path()).envs(node.env()).env("CUDA_VISIBLE_DEVICES", "0");
     run(&mut accept).assert_printed(3, &["sees only some GPUs"]);
+    std::fs::write(&spec, format!("{LENIENT}min_nccl_bus_gb_s = 1e-9")).unwrap();
+    let mut accept = fabbench("accept --duration 10ms --memory host --device model0 --spec");
+    accept.arg(spec.path()).envs(node.env()).env("CUDA_VISIBLE_DEVICES", "0");
+    run(&mut accept).assert_printed(3, &["all-reduce needs all GPUs"]);
 }
 
 #[test]

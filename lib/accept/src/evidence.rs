@@ -176,6 +176,8 @@ pub struct Evidence {
     pub(crate) gpus: BTreeMap<GpuEnd, GpuResult>,
     /// Of the latest command only.
     pub(crate) all_reduces: Vec<AllReduce>,
+    /// Those that ended in an error before the last start. Only a repair of a host clears one.
+    pub(crate) failed_all_reduces: Vec<AllReduce>,
     pub(crate) errors: Incidents,
     pub(crate) corruptions: Incidents,
     /// Errors and outages during the soak.
@@ -288,7 +290,9 @@ impl Evidence {
         self.lost = still_lost;
         self.lost_earlier.extend(back);
         self.absent.clone_from(absent);
-        self.all_reduces.clear();
+        let failed = self.all_reduces.drain(..).filter(|one| one.outcome.is_err());
+        self.failed_all_reduces.extend(failed);
+        self.failed_all_reduces.retain(|one| !one.hosts.iter().any(|host| renewed.contains(host)));
         self.starts.push(self.now);
     }
 

@@ -76,6 +76,9 @@ impl Spec {
         if spec == Self::default() {
             return Err(refuse(&"it demands nothing; fill it in, or leave --spec out"));
         }
+        if spec.nccl_size_mib.is_some() && spec.min_nccl_bus_gb_s.is_none() {
+            return Err(refuse(&"nccl_size_mib does nothing without min_nccl_bus_gb_s"));
+        }
         Ok(spec)
     }
 

@@ -62,7 +62,20 @@ fn start(args: &JobArgs, names: &[&str]) -> Result<Job, Failure> {
     let args =
         JobArgs { hosts, transport, device, memory, cpu, provider, batch, verbs, ..args.clone() };
     let purpose = Purpose { collectives: true, ..Purpose::default() };
-    Job::start(&args, &place(&args, OnFault::Abort)?, "accept", purpose)
+    let job = Job::start(&args, &place(&args, OnFault::Abort)?, "accept", purpose)?;
+    let partial =
+        job.hosts.iter().find(|host| host.ranks.len() < host.inventory.gpus.devices.len());
+    if let Some(host) = partial {
+        return Err(Failure::incomplete(format_args!(
+            "NCCL's all-reduce needs all GPUs of {}, and the job sees only some. Check `nvidia-smi` \
+             and CUDA_VISIBLE_DEVICES there",
+            host.name
+        )));
+    }
+    if job.size() < 2 {
+        return Err(Failure::incomplete("NCCL's all-reduce needs two GPUs; name more hosts"));
+    }
+    Ok(job)
 }
 
 /// A fault of these hosts is a result. What a host lacks is a failure.
@@ -92,7 +105,8 @@ fn measure(
     match (driver.faults.remove(0), result) {
         (Some(fault), _)
             if fault.error().is_some_and(|error| {
-                matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Exhausted)
+                error.is_refusal()
+                    || matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Exhausted)
             }) =>
         {
             Err(Failure::incomplete(fault))

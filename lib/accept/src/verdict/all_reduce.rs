@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fabbench_results::text::{count, figure};
+use fabbench_results::text::{count, figure, some_of};
 
 use super::Analysis;
 use super::findings::Subject;
@@ -19,7 +19,16 @@ impl Analysis<'_> {
         };
         let hosts = count(whole.hosts.len(), "host");
         if whole.hosts.len() < layout.hosts.len() {
-            self.notes.push(format!("NCCL's all-reduce ran on only {hosts}"));
+            self.problems.push(format!(
+                "NCCL's all-reduce ran on only {hosts}. To measure it on all, use --resume on this run"
+            ));
+        }
+        let earlier = self.evidence.failed_all_reduces.iter().min_by_key(|one| one.hosts.len());
+        if let Some(AllReduce { hosts, outcome: Err(why) }) = earlier {
+            let names = some_of(hosts.iter().map(|&host| &layout.hosts[host]), 4);
+            self.problems.push(format!(
+                "NCCL's all-reduce failed earlier on {names} ({why}). After a repair, use --retest"
+            ));
         }
         if whole.reaches(least) {
             return;

@@ -66,7 +66,7 @@ fn a_slow_link_is_not_blamed_on_a_gpu() {
     let judged = slow.judge(&cluster(4, GpuLayout::H100));
     let port = format!("n2 {}:1", GpuLayout::H100.adapter(5));
     assert!(judged.1.iter().all(|subject| !subject.contains("GPU")), "{}", judged.2);
-    assert!(judged.2.contains(&format!("GPU memory was not judged on {port},")), "{}", judged.2);
+    assert!(judged.2.contains(&format!("GPU memory was not judged on {port}:")), "{}", judged.2);
 }
 
 #[test]
@@ -156,4 +156,25 @@ fn a_miss_that_no_host_explains_is_the_fabrics() {
     assert_eq!(runs, 15);
     let between_halves = all_reduce(8, |group| if group.len() > 4 { 300.0 } else { 450.0 });
     assert_judged(&between_halves.0, &["the fabric on all rails"], &["smaller groups pass"]);
+}
+
+#[test]
+fn an_all_reduce_passes_only_on_all_hosts_and_an_error_outlasts_a_resume() {
+    let spec = Spec { min_nccl_bus_gb_s: Some(400.0), ..Spec::default() };
+    let plan = Plan { spec, quick: true, ..plain(4) };
+    let start = |plan: &Plan, earlier, outcome: Result<f64, &str>| {
+        let mut evidence = Simulation::healthy().run_from(plan, earlier);
+        let measure = |hosts: &[usize]| {
+            let outcome = outcome.map_err(str::to_owned);
+            Ok::<_, ()>(fabbench_accept::AllReduce { hosts: hosts.into(), outcome })
+        };
+        fabbench_accept::test_all_reduce(plan, &mut evidence, measure).unwrap();
+        evidence
+    };
+    let failed = start(&plan, fabbench_accept::Evidence::new(4), Err("wrong data"));
+    let resumed = start(&plan, failed, Ok(450.0));
+    assert_incomplete(&judged(&plan, &resumed), "(wrong data)");
+    let of_three = Plan { absent: [3].into(), ..plan.clone() };
+    let partial = start(&of_three, Simulation::healthy().run(&plan), Ok(450.0));
+    assert_incomplete(&judged(&of_three, &partial), "ran on only 3 hosts");
 }

@@ -111,7 +111,7 @@ impl<'a> Simulation<'a> {
         self.run_from(plan, Evidence::new(plan.layout.hosts.len()))
     }
 
-    fn run_from(&mut self, plan: &Plan, mut evidence: Evidence) -> Evidence {
+    pub fn run_from(&mut self, plan: &Plan, mut evidence: Evidence) -> Evidence {
         let hosts = (0..plan.layout.hosts.len()).filter(|host| !plan.absent.contains(host));
         let ports = |host| plan.layout.ports_of(host).map(move |(rail, _)| (host, rail));
         self.ports = hosts.flat_map(ports).collect();
