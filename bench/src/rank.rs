@@ -8,7 +8,8 @@ use crate::exit::{Failure, Status};
 use crate::measure::meter::{Costs, Meter};
 use crate::protocol::{self, Connected, RankError, Reply, Report, Request, Survey};
 use crate::transport::Config;
-use fabbench_fabric::{ErrorKind, Result, mpi};
+use fabbench_fabric::gpu::Gpu;
+use fabbench_fabric::{ErrorKind, GpuBuffer, Result, mpi};
 use fabbench_inventory::{Counters, Inventory, default_root};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -64,6 +65,10 @@ impl State {
                 Reply::FinishMpi(mpi::finish()?.into())
             }
             Request::ListGpus(driver) => Reply::ListGpus(driver.0.list()?.into()),
+            Request::TryGpuMemory(wanted) => {
+                GpuBuffer::new(&Gpu::open(wanted.gpu)?, wanted.bytes)?;
+                Reply::TryGpuMemory(().into())
+            }
             Request::ReadCounters(at) => {
                 Reply::ReadCounters(Counters::read(&default_root(), &at.device, at.port).into())
             }

@@ -18,6 +18,10 @@ impl Memory {
     pub fn api(self) -> Option<Api> {
         if let Self::Gpu { api, .. } = self { Some(api) } else { None }
     }
+
+    pub fn names_one_gpu(&self) -> bool {
+        matches!(self, Self::Gpu { ordinal: Some(_), .. })
+    }
 }
 
 impl FromStr for Memory {

@@ -1,6 +1,6 @@
 //! Connects, measures and disconnects independent groups of ranks, all at once.
 
-use super::{Benchmark, Counts, Measured, StepKind};
+use super::{Adjustment, Benchmark, Counts, Measured, StepKind};
 use crate::control::{Fault, OnFault, Phase, Replies, Requests};
 use crate::exit::Failure;
 use crate::job::Job;
@@ -36,10 +36,22 @@ impl<'a, B: Benchmark> Driver<'a, B> {
         Ok(())
     }
 
-    pub fn reconnect(&mut self, mut groups: Vec<usize>) -> Result<(), Failure> {
-        self.disconnect(&groups)?;
-        groups.retain(|&group| self.faults[group].is_none());
-        self.connect(&groups)
+    /// Connects the groups again that need it, and measures the probes of the others.
+    pub fn adjust(
+        &mut self,
+        adjustments: Vec<(usize, Adjustment)>,
+    ) -> Result<Vec<(usize, Counts, Measured)>, Failure> {
+        let (mut probes, mut reconnecting) = (Vec::new(), Vec::new());
+        for (group, adjustment) in adjustments {
+            match adjustment {
+                Adjustment::Probe(counts) => probes.push((group, counts)),
+                Adjustment::Reconnect => reconnecting.push(group),
+            }
+        }
+        self.disconnect(&reconnecting)?;
+        reconnecting.retain(|&group| self.faults[group].is_none());
+        self.connect(&reconnecting)?;
+        self.measure(&probes)
     }
 
     /// The round trip on the idle links of each healthy group that needs it.

@@ -67,9 +67,9 @@ pub trait Benchmark {
         None
     }
 
-    /// What kept the figures below the link's own, if calibration found anything.
-    fn limitation(&self, _: &Job) -> Option<String> {
-        None
+    /// Each thing that calibration found to keep the figures below the link's own.
+    fn limitations(&self, _: &Job) -> Vec<String> {
+        Vec::new()
     }
 
     /// `seed` is new in each step.

@@ -30,8 +30,9 @@ pub fn run<B: Benchmark>(
     let mut sweep = Sweep::start(job, benchmarks, plan, rounds, on_fault, output)?;
     sweep.measure_all(&name, rounds)?;
     let Sweep { mut driver, output, .. } = sweep;
-    let limitations = driver.benchmarks.iter().filter_map(|one| one.limitation(driver.job));
-    limitations.take(1).try_for_each(|limitation| output.note(limitation))?;
+    let mut limitations = driver.benchmarks.iter().map(|one| one.limitations(driver.job));
+    let of_one_group = limitations.find(|all| !all.is_empty()).unwrap_or_default();
+    of_one_group.into_iter().try_for_each(|limitation| output.note(limitation))?;
     driver.job.warn_of_interference(&name, output)?;
     output.announce(format_args!("disconnecting"));
     driver.disconnect(&driver.healthy())?;
@@ -138,23 +139,16 @@ impl<'a, B: Benchmark> Sweep<'a, B> {
     pub fn calibrate(&mut self, case: usize) -> Result<(), Failure> {
         self.announce("warming up", case);
         loop {
-            let (mut probes, mut reconnecting) = (Vec::new(), Vec::new());
-            for index in self.groups_with(case) {
+            let adjustments = Vec::from_iter(self.groups_with(case).into_iter().filter_map(|index| {
                 let (group, benchmark) = (&self.groups[index], &mut self.driver.benchmarks[index]);
                 let probe = group.cases[case].next_probe(group.pace).map(Adjustment::Probe);
-                match probe
-                    .or_else(|| benchmark.adjust(self.driver.job, case, group.latest.as_ref()?))
-                {
-                    Some(Adjustment::Probe(counts)) => probes.push((index, counts)),
-                    Some(Adjustment::Reconnect) => reconnecting.push(index),
-                    None => {}
-                }
-            }
-            if probes.is_empty() && reconnecting.is_empty() {
+                let adjusted = || benchmark.adjust(self.driver.job, case, group.latest.as_ref()?);
+                Some((index, probe.or_else(adjusted)?))
+            }));
+            if adjustments.is_empty() {
                 return Ok(());
             }
-            self.driver.reconnect(reconnecting)?;
-            for (index, counts, measured) in self.driver.measure(&probes)? {
+            for (index, counts, measured) in self.driver.adjust(adjustments)? {
                 let group = &mut self.groups[index];
                 group.pace = Some(group.cases[case].note_probe(counts, measured.wall_time));
                 group.latest = Some(measured.round);

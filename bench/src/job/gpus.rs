@@ -14,7 +14,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 /// Without a persistence daemon, the driver takes seconds to wake each GPU.
-const DRIVER_START: Duration = Duration::from_secs(60);
+pub const GPU_DRIVER_START: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct RankGpus {
@@ -35,7 +35,7 @@ pub fn list_gpus(
 ) -> Result<Vec<(usize, Listed)>, Failure> {
     let living = ranks.into_iter().filter(|(rank, _)| !launcher.lost.contains_key(rank));
     let requests = Vec::from_iter(living.map(|(rank, api)| (rank, ListGpus(api))));
-    let phase = Phase { doing: "looking for GPUs".into(), time_limit: DRIVER_START };
+    let phase = Phase { doing: "looking for GPUs".into(), time_limit: GPU_DRIVER_START };
     let replies = launcher.ask_separately(&phase, requests)?;
     let go_on = on_fault == OnFault::Continue && replies.values().any(Result::is_ok);
     let listed = |(rank, reply): (usize, Result<_, Fault>)| match reply {
@@ -178,6 +178,20 @@ impl Job {
 
     pub fn visible_gpus(&self, rank: usize) -> &[GpuInfo] {
         &self.ranks[rank].gpus.visible
+    }
+
+    /// Says which of these ranks' hosts have GPUs that the driver hides, and what to check there.
+    pub fn hidden_gpus(&self, ranks: impl Iterator<Item = usize>) -> Option<String> {
+        let sees_some = |&rank: &usize| {
+            let installed = self.host_of(rank).inventory.gpus.devices.len();
+            (1..installed).contains(&self.visible_gpus(rank).len())
+        };
+        let hosts = self.labels(&Vec::from_iter(ranks.filter(sees_some)));
+        (!hosts.is_empty()).then(|| {
+            format!(
+                "the job sees only some GPUs of {hosts}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there"
+            )
+        })
     }
 
     /// Holds from the rank's next connection on. `None` is host memory.

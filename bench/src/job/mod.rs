@@ -9,7 +9,7 @@ mod rails;
 mod record;
 mod supervisor;
 
-pub use gpus::list_gpus;
+pub use gpus::{GPU_DRIVER_START, list_gpus};
 pub use supervisor::Supervisor;
 
 use crate::cli::{JobArgs, PerHost};

@@ -10,7 +10,7 @@ pub mod probe;
 use crate::measure::meter::Costs;
 use crate::measure::timer::ClockFacts;
 use crate::transport::Config;
-use fabbench_fabric::gpu::{Api, GpuInfo};
+use fabbench_fabric::gpu::{Api, GpuId, GpuInfo};
 use fabbench_fabric::psm2::Environment;
 use fabbench_fabric::{Description, ErrorKind, conformance};
 use fabbench_inventory::{Counters, Inventory};
@@ -61,6 +61,7 @@ requests! {
     StartMpi(StartMpi) -> ();
     FinishMpi(FinishMpi) -> ();
     ListGpus(ListGpus) -> Vec<GpuInfo>;
+    TryGpuMemory(TryGpuMemory) -> ();
     ReadCounters(ReadCounters) -> Counters;
     Examine(probe::Examine) -> fabbench_doctor::Host;
     Reach(probe::Reach) -> Vec<(usize, probe::EndResult)>;
@@ -153,6 +154,13 @@ pub struct Survey {
 /// Loads a GPU driver.
 #[derive(Serialize, Deserialize)]
 pub struct ListGpus(pub Api);
+
+/// Allocates memory on a GPU, and frees it.
+#[derive(Serialize, Deserialize)]
+pub struct TryGpuMemory {
+    pub gpu: GpuId,
+    pub bytes: usize,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct StartMpi {

@@ -49,6 +49,14 @@ fn a_gpu_that_cannot_be_registered_fails_with_the_cause_unless_gpus_are_left_out
 }
 
 #[test]
+fn a_full_gpu_is_not_blamed_and_keeps_the_run_from_passing() {
+    let full = |host: Host| host.gpu(0, |gpu| gpu.memory_bytes = 1 << 20);
+    let ended = accept("a,b,c", "", "--device model0", full);
+    assert_blames(&ended.output, 3, &[]);
+    ended.assert_printed(3, &["the GPU of b model0:1 was not tested", "nvidia-smi"]);
+}
+
+#[test]
 fn one_host_has_its_gpus_tested_too() {
     let ended = accept("b", "", "", |host| host.gpu(0, |gpu| gpu.rdma = false));
     assert_blames(&ended.output, 1, &["the path from b model0:1 to GPU 0000:1c:00.0"]);

@@ -203,7 +203,7 @@ impl<'a> PairBenchmark<'a> {
         )
     }
 
-    /// Notes what no depth can mend.
+    /// Notes the limits that deeper queues would not remove.
     fn note_limits(&mut self, job: &Job, case: usize, wanted: Depth, windows_in_a_round: u64) {
         let bytes = self.sizes[case].bytes;
         // Each round waits once for a round trip, which must be under a twentieth of it.
@@ -362,13 +362,14 @@ impl Benchmark for PairBenchmark<'_> {
             Effort::Samples { count, .. } => count.div_ceil(self.plan.rounds),
             Effort::Time(_) => u64::MAX,
         };
+        let can_grow = in_a_round > self.depths[case];
+        if can_grow && in_flight::are_too_few(&latest.samples, self.side(true).len() as u64) {
+            return probe(0);
+        }
         let wanted = Depth::of(round_trip, &latest.samples);
         self.note_limits(job, case, wanted, in_a_round);
-        if in_a_round <= self.depths[case] {
+        if !can_grow {
             return None;
-        }
-        if in_flight::are_too_few(&latest.samples, self.side(true).len() as u64) {
-            return probe(0);
         }
         let needed = wanted.needed.min(in_a_round).saturating_mul(window);
         let (most, room) = (self.most_in_flight(job), job.max_in_flight(&self.ranks()));
@@ -389,10 +390,13 @@ impl Benchmark for PairBenchmark<'_> {
         probe(2 * depth)
     }
 
-    fn limitation(&self, job: &Job) -> Option<String> {
-        let (test, hosts, round_trip) = (self.name(), self.between(job), self.round_trip?);
-        let (limit, &size) = self.limits.last_key_value()?;
-        Some(format!("in {test} {hosts}, {}", limit.explain(&text::size(size as u64), round_trip)))
+    fn limitations(&self, job: &Job) -> Vec<String> {
+        let (test, hosts) = (self.name(), self.between(job));
+        let explain = |(limit, &size): (&Limit, &usize)| {
+            let why = limit.explain(&text::size(size as u64), self.round_trip?);
+            Some(format!("in {test} {hosts}, {why}"))
+        };
+        self.limits.iter().filter_map(explain).collect()
     }
 
     fn steps(&self, job: &Job, counts: Counts, seed: u64) -> (Phase, Requests<Step>) {

@@ -95,7 +95,7 @@ impl<'a> Ranks<'a> {
     ) -> Result<Vec<Option<Measurement>>, Failure> {
         for &(from, to) in pairs {
             // The rank at the far end of a loopback shares the port, and so the GPU.
-            let far = if Some(to) == self.port_ranks.spare { from } else { to };
+            let far = if Some(to) == self.port_ranks.loopback { from } else { to };
             for (rank, owner, on_gpu) in [(from, from, batch.gpus[0]), (to, far, batch.gpus[1])] {
                 self.job
                     .use_gpu(rank, self.port_ranks.gpus.get(&owner).copied().filter(|_| on_gpu));
@@ -105,7 +105,7 @@ impl<'a> Ranks<'a> {
         let pair = |(&link, &ranks): (&Link, &(usize, usize))| {
             let is_within_host = link.from == link.to;
             let flow_label = self.plan.flow_label(batch, link).filter(|_| !is_within_host);
-            // These only search for a way among many, of which none may work.
+            // These pairs only try one path among many, so a dead one must not cost a time-out.
             let brief_discovery =
                 is_within_host && batch.metric.is_latency() || batch.path > Some(0);
             Pair { ranks, flow_label, brief_discovery }
@@ -213,13 +213,13 @@ impl Backend for Ranks<'_> {
         let mut pairs = Vec::new();
         for &(from, to) in rails {
             let loopback =
-                self.port_ranks.spare.zip(self.plan.layout.port(0, to)).filter(|_| from == to);
-            if let Some((spare, port)) = loopback {
-                assign(self.job, spare, port);
+                self.port_ranks.loopback.zip(self.plan.layout.port(0, to)).filter(|_| from == to);
+            if let Some((rank, port)) = loopback {
+                assign(self.job, rank, port);
             }
             pairs.push((
                 self.rank(0, from)?,
-                loopback.map_or(self.rank(0, to)?, |(spare, _)| spare),
+                loopback.map_or(self.rank(0, to)?, |(rank, _)| rank),
             ));
         }
         self.job.pin(&Vec::from_iter(pairs.iter().flat_map(|&(from, to)| [from, to])), false)?;

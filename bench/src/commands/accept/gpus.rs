@@ -2,12 +2,17 @@
 
 use super::preflight::PortRanks;
 use crate::cli::Memory;
-use crate::control::OnFault;
+use crate::control::{OnFault, Phase};
 use crate::exit::Failure;
-use crate::job::Job;
+use crate::job::{GPU_DRIVER_START, Job};
+use crate::protocol::TryGpuMemory;
 use fabbench_accept::{GpuPath, Plan, Remarks};
+use fabbench_fabric::ErrorKind;
 use fabbench_fabric::gpu::{Api, GpuId};
 use std::collections::BTreeMap;
+
+/// More than the buffers of any measurement.
+const GPU_BYTES: usize = 16 << 20;
 
 /// The GPU of each rank that has one.
 pub type Gpus = BTreeMap<usize, GpuId>;
@@ -26,7 +31,7 @@ pub fn assign(
             gpus.any(|gpu| gpu.driver.as_deref() == Some("nvidia")).then_some(Api::Cuda)
         }
     };
-    let ranks = port_ranks.ranks.values().chain(&port_ranks.spare);
+    let ranks = port_ranks.ranks.values().chain(&port_ranks.loopback);
     let ranks = BTreeMap::from_iter(ranks.filter_map(|&rank| Some((rank, api_of(rank)?))));
     let is_named =
         ranks.keys().any(|&rank| matches!(job.named_memory(rank), Some(Memory::Gpu { .. })));
@@ -59,17 +64,34 @@ pub fn assign(
         });
         gpus.extend(gpu.map(|gpu| (rank, gpu.id)));
     }
-    let sees_some = |rank: &&usize| {
-        (1..job.host_of(**rank).inventory.gpus.devices.len())
-            .contains(&job.visible_gpus(**rank).len())
-    };
-    let partial = Vec::from_iter(ranks.keys().filter(sees_some).copied());
-    if !partial.is_empty() {
-        remarks.problems.push(format!(
-            "the job sees only some GPUs of {}, so the others were not tested. Check `nvidia-smi` \
-             and CUDA_VISIBLE_DEVICES there, or pass --memory host",
-            job.labels(&partial)
-        ));
-    }
+    remarks.problems.extend(job.hidden_gpus(ranks.into_keys()).map(|hidden| {
+        format!("not all GPUs were tested: {hidden}, or pass --memory host")
+    }));
+    leave_out_busy(plan, job, port_ranks, &mut gpus, remarks)?;
     Ok(gpus)
+}
+
+/// A GPU whose memory another program has taken says nothing about its path to the port.
+fn leave_out_busy(
+    plan: &mut Plan,
+    job: &mut Job,
+    port_ranks: &PortRanks,
+    gpus: &mut Gpus,
+    remarks: &mut Remarks,
+) -> Result<(), Failure> {
+    let phase = Phase { doing: "allocating GPU memory".into(), time_limit: GPU_DRIVER_START };
+    let requests = gpus.iter().map(|(&rank, &gpu)| (rank, TryGpuMemory { gpu, bytes: GPU_BYTES }));
+    let replies = job.launcher.ask_separately(&phase, requests)?;
+    for (&(host, rail), rank) in &port_ranks.ranks {
+        let error = replies.get(rank).and_then(|reply| reply.as_ref().err()?.error());
+        if let Some(error) = error.filter(|error| error.kind == ErrorKind::Exhausted)
+            && let Some(port) = &mut plan.layout.rails[rail].ports[host]
+        {
+            port.gpu = None;
+            gpus.remove(rank);
+            let (end, why) = (plan.layout.end(host, rail), &error.message);
+            remarks.problems.push(format!("the GPU of {end} was not tested: {why}"));
+        }
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Keeps more in flight on links whose round trip is too long for the usual two windows.
 
 use crate::benchmarks::pair::PairBenchmark;
-use crate::driver::{Adjustment, Benchmark, Counts, Driver, Measured};
+use crate::driver::{Benchmark, Counts, Driver, Measured};
 use crate::exit::Failure;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -29,19 +29,14 @@ pub fn fill(
         }
     }
     while !latest.is_empty() {
-        let (mut probes, mut reconnecting) = (Vec::new(), Vec::new());
+        let mut adjustments = Vec::new();
         latest.retain(|&pair, round| {
             let adjustment = driver.benchmarks[pair].adjust(driver.job, 0, round);
-            match adjustment.filter(|_| driver.faults[pair].is_none()) {
-                Some(Adjustment::Probe(counts)) => probes.push((pair, counts)),
-                Some(Adjustment::Reconnect) => reconnecting.push(pair),
-                None => return false,
-            }
-            true
+            let adjustment = adjustment.filter(|_| driver.faults[pair].is_none());
+            adjustment.map(|adjustment| adjustments.push((pair, adjustment))).is_some()
         });
-        driver.reconnect(reconnecting)?;
-        latest
-            .extend(driver.measure(&probes)?.into_iter().map(|(pair, _, step)| (pair, step.round)));
+        let probes = driver.adjust(adjustments)?.into_iter();
+        latest.extend(probes.map(|(pair, _, step)| (pair, step.round)));
     }
     Ok(longest)
 }

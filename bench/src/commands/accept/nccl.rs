@@ -63,14 +63,8 @@ fn start(args: &JobArgs, names: &[&str]) -> Result<Job, Failure> {
         JobArgs { hosts, transport, device, memory, cpu, provider, batch, verbs, ..args.clone() };
     let purpose = Purpose { collectives: true, ..Purpose::default() };
     let job = Job::start(&args, &place(&args, OnFault::Abort)?, "accept", purpose)?;
-    let partial =
-        job.hosts.iter().find(|host| host.ranks.len() < host.inventory.gpus.devices.len());
-    if let Some(host) = partial {
-        return Err(Failure::incomplete(format_args!(
-            "NCCL's all-reduce needs all GPUs of {}, and the job sees only some. Check `nvidia-smi` \
-             and CUDA_VISIBLE_DEVICES there",
-            host.name
-        )));
+    if let Some(hidden) = job.hidden_gpus(0..job.size()) {
+        return Err(Failure::incomplete(format!("NCCL's all-reduce needs all GPUs, and {hidden}")));
     }
     if job.size() < 2 {
         return Err(Failure::incomplete("NCCL's all-reduce needs two GPUs; name more hosts"));

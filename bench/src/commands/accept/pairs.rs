@@ -44,6 +44,7 @@ pub struct Capacity {
 pub struct Pair {
     pub ranks: (usize, usize),
     pub flow_label: Option<u32>,
+    /// Whether to give up quickly on a port that does not answer.
     pub brief_discovery: bool,
 }
 

@@ -30,7 +30,7 @@ pub struct PortRanks {
     /// By host and rail.
     pub ranks: BTreeMap<(usize, usize), usize>,
     /// On a single host: the rank at the other end of a port's loopback.
-    pub spare: Option<usize>,
+    pub loopback: Option<usize>,
     pub gpus: super::gpus::Gpus,
     /// The hosts that were lost before the first measurement, and why.
     pub lost: Vec<(usize, String)>,
@@ -344,7 +344,7 @@ impl PortRanks {
                 port_ranks.lost.push((host, fault.to_string()));
                 continue;
             }
-            port_ranks.spare = ranks.last().copied().filter(|_| layout.hosts.len() == 1);
+            port_ranks.loopback = ranks.last().copied().filter(|_| layout.hosts.len() == 1);
             for (index, (rail, port)) in layout.ports_of(host).enumerate() {
                 let &rank = ranks.get(index).ok_or_else(|| {
                     Failure::bad_input(format_args!(

@@ -54,8 +54,7 @@ pub fn settle(args: &mut Args) -> Result<(), Failure> {
 /// A rank for each GPU, unless the user or a launcher has chosen the ranks.
 pub fn place(args: &JobArgs, on_fault: OnFault) -> Result<Placement, Failure> {
     let one_each = args.hosts.resolve(DefaultRanks::OnePerHost)?;
-    let names_one_gpu = PerHost::values(&args.memory)
-        .any(|memory| matches!(memory, Memory::Gpu { ordinal: Some(_), .. }));
+    let names_one_gpu = PerHost::values(&args.memory).any(Memory::names_one_gpu);
     if one_each.is_joined() || args.hosts.ranks.or(args.hosts.ppn).is_some() || names_one_gpu {
         return Ok(one_each);
     }

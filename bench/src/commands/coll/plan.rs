@@ -150,6 +150,13 @@ impl Plan {
         if test.style == Style::Nccl {
             let mut sizes =
                 Vec::from_iter(asked.iter().map(|&size| super::nccl::call_size(call, size)));
+            if let Some(last) = sizes.iter().rposition(|&size| size == 0) {
+                let (name, size) = (test.name, text::size(asked[last] as u64));
+                self.notes.push(format!(
+                    "in {name}, sizes up to {size} are left out: they are too small for {} ranks",
+                    call.ranks
+                ));
+            }
             sizes.dedup();
             sizes.retain(|&size| size > 0);
             return sizes;

@@ -123,11 +123,8 @@ impl Args {
                  --transport, and try the library with `fabbench coll --transport {transport}`"
             ),
         )?;
-        let names_one = |host| {
-            matches!(PerHost::get(&self.memory, host), Some(Memory::Gpu { ordinal: Some(_), .. }))
-        };
         refuse_if(
-            placement.hosts().any(names_one),
+            PerHost::values(&self.memory).any(Memory::names_one_gpu),
             "doctor checks every GPU; give --memory without a number",
         )?;
         let implied = messages.iter().find_map(|message| message.known.interface);

@@ -107,7 +107,7 @@ pub fn measure(
         _ => vec![roles::of_job(test, job.size())],
     };
     args.publish(&[], true)?;
-    // One link's fault must not end the watch on the others.
+    // One link's fault must not end the measurement of the others.
     let on_fault = if groups.len() > 1 { OnFault::Continue } else { OnFault::Abort };
     let benchmarks = groups.into_iter().map(|roles| PairBenchmark::new(job, plan, planned, roles));
     let (benchmarks, mut failed) = (benchmarks.collect(), Vec::new());

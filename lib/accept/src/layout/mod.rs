@@ -142,7 +142,7 @@ impl Layout {
     }
 
     /// As `node01 mlx5_0:1`.
-    pub(crate) fn end(&self, host: usize, rail: usize) -> String {
+    pub fn end(&self, host: usize, rail: usize) -> String {
         let port = self.port(host, rail).map(Port::name).unwrap_or_default();
         text::join([&self.hosts[host], &port], " ")
     }
