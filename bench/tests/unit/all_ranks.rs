@@ -190,7 +190,9 @@ fn overlap_is_of_the_ranks_averages_in_osu_and_of_the_longest_rank_in_imb() {
         let method = Method::NonBlocking(formula);
         let work = Operation { method, ..operation(Collective::Bcast, 2, Verify::Off) };
         let round = figures::all_ranks(&Work::Collective(work), timings, true);
-        let row = Row::of(&Series { rank_means_only: true, ..Series::default() }, &[round]);
+        let series = Series { rank_means_only: true, ranks: 2, ..Series::default() };
+        let row = Row::of(&series, &[round]);
+        assert_eq!(row.rank_min_us, (formula == OverlapFormula::Osu).then_some(2.0));
         assert_eq!(
             [row.mean_us, row.compute_us, row.overall_us, row.overlap_pct],
             figures.map(Some)

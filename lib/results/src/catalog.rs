@@ -100,6 +100,10 @@ pub(crate) fn is_nccl_name(name: &str) -> bool {
     NCCL_TESTS.iter().any(|(program, _)| *program == name)
 }
 
+pub(crate) fn is_non_blocking(name: &str) -> bool {
+    find(name).is_some_and(|test| test.osu_title.starts_with("Non-blocking"))
+}
+
 /// Looks a test up under any tool's name, in any letter case.
 pub(crate) fn find(name: &str) -> Option<&'static Test> {
     let perftest = name.strip_prefix("ib_").and_then(|rest| rest.rsplit_once('_'));

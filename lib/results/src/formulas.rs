@@ -107,8 +107,11 @@ impl Row {
             .map(|picos| picos / PICOS_PER_MICRO)
             .collect();
         self.rank_avg_us = tidy(means.iter().sum::<f64>() / means.len() as f64);
-        self.rank_min_us = means.iter().copied().reduce(f64::min).and_then(tidy);
-        self.rank_max_us = means.iter().copied().reduce(f64::max).and_then(tidy);
+        // IMB-NBC reports one rank's time, which shows nothing of the others'.
+        if means.len() > 1 || self.ranks <= Some(1) {
+            self.rank_min_us = means.iter().copied().reduce(f64::min).and_then(tidy);
+            self.rank_max_us = means.iter().copied().reduce(f64::max).and_then(tidy);
+        }
         let late = || rounds.iter().filter_map(|round| round.late_rank);
         self.late_rank = late()
             .find(|rank| 2 * late().filter(|other| other == rank).count() > rounds.len())

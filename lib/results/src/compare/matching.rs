@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use indexmap::IndexSet;
 
-use crate::Condition;
 use crate::history::SeriesId;
+use crate::{Condition, catalog};
 
 /// Positions of series on the two sides.
 pub(crate) struct Matching {
@@ -15,6 +15,7 @@ pub(crate) struct Matching {
 }
 
 type Relaxation = fn(&mut SeriesId);
+type MayPair = fn(&SeriesId, &SeriesId) -> bool;
 
 /// Each step forgets more of a series' identity. None forgets the size, the memory or what a
 /// sample is.
@@ -31,10 +32,34 @@ const RELAXATIONS: [Relaxation; 7] = [
     |id| (id.op, id.ranks) = Default::default(),
 ];
 
-/// How many of those steps keep the hosts.
-const STEPS_WITH_HOSTS: usize = 3;
-/// Tried after them. The links of a replaced host can only be told apart by their other end.
-const ONE_END: [Relaxation; 2] = [|id| id.src.clear(), |id| id.dst.clear()];
+/// Relaxations that later steps do not build on: after how many steps each is tried, what it
+/// forgets, and which series it may pair.
+const EXTRA_ATTEMPTS: [(usize, Relaxation, MayPair); 4] = [
+    // The links of a replaced host can only be told apart by their other end.
+    (3, |id| id.src.clear(), |_, _| true),
+    (3, |id| id.dst.clear(), |_, _| true),
+    // Another tool's log goes with the test of its own name, before any test like it.
+    (4, as_in_a_log, are_of_two_tools),
+    (
+        4,
+        |id| {
+            as_in_a_log(id);
+            id.ranks = None;
+        },
+        are_of_two_tools,
+    ),
+];
+
+/// Forgets what other tools do not state, or state differently.
+fn as_in_a_log(id: &mut SeriesId) {
+    let mode = id.conditions.contains(&Condition::NonAggregate).then_some(Condition::NonAggregate);
+    (id.tool, id.op, id.window) = Default::default();
+    id.conditions = mode.into_iter().collect();
+}
+
+fn are_of_two_tools(a: &SeriesId, b: &SeriesId) -> bool {
+    a.tool != b.tool && (a.op == b.op || a.op.is_empty() || b.op.is_empty())
+}
 
 /// Pairs what is identical, then whatever has exactly one counterpart among the rest.
 pub(crate) fn match_series(
@@ -43,10 +68,12 @@ pub(crate) fn match_series(
 ) -> Matching {
     let mut found = Matching { pairs: Vec::new(), only_base, only_new };
     let attempts = (1..=RELAXATIONS.len()).flat_map(|steps| {
-        let one_end = ONE_END.into_iter().filter(move |_| steps == STEPS_WITH_HOSTS);
-        std::iter::once(None).chain(one_end.map(Some)).map(move |end| (steps, end))
+        let plain: (usize, Relaxation, MayPair) = (steps, |_| {}, |_, _| true);
+        [plain]
+            .into_iter()
+            .chain(EXTRA_ATTEMPTS.into_iter().filter(move |(after, ..)| *after == steps))
     });
-    for (steps, end) in attempts {
+    for (steps, last, may_pair) in attempts {
         if found.only_base.is_empty() || found.only_new.is_empty() {
             break;
         }
@@ -55,12 +82,13 @@ pub(crate) fn match_series(
         for (side, (ids, unmatched)) in sides.into_iter().enumerate() {
             for &series in unmatched {
                 let mut id = ids[series].clone();
-                RELAXATIONS[..steps].iter().chain(&end).for_each(|relax| relax(&mut id));
+                RELAXATIONS[..steps].iter().chain([&last]).for_each(|relax| relax(&mut id));
                 candidates.entry(id).or_default()[side].push(series);
             }
         }
         for [old, now] in candidates.values() {
             if let (&[old], &[now]) = (&old[..], &now[..])
+                && may_pair(&base[old], &new[now])
                 && !conflict(&base[old], &new[now])
             {
                 found.pairs.push((old, now));
@@ -73,10 +101,13 @@ pub(crate) fn match_series(
     found
 }
 
-/// Times from a common start and times after a barrier differ by more than any regression.
+/// Times from a common start and times after a barrier differ by more than any regression. So do
+/// non-blocking times in OSU, which averages the ranks, and in IMB, which takes the slowest.
 fn conflict(a: &SeriesId, b: &SeriesId) -> bool {
     let starts_together = |id: &SeriesId| id.conditions.contains(&Condition::CommonStart);
-    a.ranks.zip(b.ranks).is_some_and(|(a, b)| a != b) || starts_together(a) != starts_together(b)
+    a.ranks.zip(b.ranks).is_some_and(|(a, b)| a != b)
+        || starts_together(a) != starts_together(b)
+        || catalog::is_non_blocking(&a.test) && !a.test.eq_ignore_ascii_case(&b.test)
 }
 
 /// How the definitions of two matched series differ. Empty if they do not.

@@ -121,11 +121,13 @@ pub enum Metric {
     P999,
     /// Payload per second.
     Bandwidth,
+    /// The time of a non-blocking collective with computation, which grows as overlap is lost.
+    Overall,
 }
 
 impl Metric {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Median, Self::Mean, Self::P99, Self::P999, Self::Bandwidth];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Median, Self::Mean, Self::P99, Self::P999, Self::Bandwidth, Self::Overall];
 
     /// The unit of its values.
     pub fn unit(self) -> &'static str {
@@ -138,7 +140,8 @@ impl Metric {
     pub(crate) fn judged(present: impl Fn(Self) -> bool) -> Vec<(Self, bool)> {
         let has_median = present(Self::Median);
         let centre = if has_median { Self::Median } else { Self::Mean };
-        let primary = [centre, Self::P99, Self::Bandwidth].map(|metric| (metric, false));
+        let primary =
+            [centre, Self::P99, Self::Bandwidth, Self::Overall].map(|metric| (metric, false));
         let secondary = has_median.then_some(Self::Mean).into_iter().chain([Self::P999]);
         let all = primary.into_iter().chain(secondary.map(|metric| (metric, true)));
         all.filter(|(metric, _)| present(*metric)).collect()
@@ -155,6 +158,7 @@ impl Metric {
             Self::Mean => time(row.rank_avg_us.or(row.mean_us)),
             Self::P99 => time(row.p99_us),
             Self::P999 => time(row.p999_us),
+            Self::Overall => time(row.overall_us),
             Self::Bandwidth => row.bandwidth_mb_s.filter(|mb_s| measured || *mb_s > 0.0),
         }
     }

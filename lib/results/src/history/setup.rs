@@ -249,6 +249,10 @@ fn options(mut changes: Vec<Change>) -> Vec<Change> {
 
 /// Names the changed defaults of fabbench that only one side had, and that apply on these transports.
 pub(crate) fn changed_defaults(differences: &[Difference], transports: &[&str]) -> Option<String> {
+    // Another transport has other settings, whatever the defaults.
+    if differences.iter().any(|difference| difference.change.path == "transport") {
+        return None;
+    }
     let any = |applies: fn(&str) -> bool| transports.iter().copied().any(applies);
     // The last word of the fact that records a default, whether it applies, and what it does.
     let defaults = [

@@ -155,3 +155,37 @@ fn a_test_that_a_log_holds_twice_is_averaged_and_named() {
     assert_eq!(found.series[0].figures[0].new, 4.0);
     assert!(says(&found.notes, "holds osu_reduce more than once"));
 }
+
+/// A run of these tests of `tool`, each as (name, op, time, time with computation).
+fn collectives(tool: &str, tests: &[(&str, &str, f64, f64)]) -> Vec<Run> {
+    let row = |&(test, op, pure, overall): &(&str, &str, f64, f64)| Row {
+        tool: tool.into(),
+        test: test.into(),
+        op: op.into(),
+        ranks: Some(2),
+        size_bytes: 8,
+        sample: Some(SampleKind::Operation),
+        mean_us: Some(pure),
+        overall_us: Some(overall),
+        ..Row::default()
+    };
+    vec![run(tool, tool, tests.iter().map(row).collect())]
+}
+
+#[test]
+fn a_loss_of_overlap_is_a_regression() {
+    let side = |overall| collectives("osu", &[("osu_iallreduce", "", 100.0, overall)]);
+    let found = compared(side(102.0), side(200.0));
+    assert_eq!(found.outcome, Outcome::Regression);
+    assert_eq!(found.series[0].figures[1].metric, Metric::Overall);
+}
+
+#[test]
+fn a_log_is_paired_with_the_test_of_its_name_and_never_with_the_other_formula() {
+    let log = || History::of(collectives("osu", &[("osu_iallreduce", "", 100.0, 110.0)]));
+    let ours =
+        [("Iallreduce", "sum-f32", 200.0, 220.0), ("osu_iallreduce", "sum-f32", 101.0, 111.0)];
+    let found = compare(&log(), &History::of(collectives("fabbench", &ours)), 5.0).unwrap();
+    assert_eq!(Vec::from_iter(found.series.iter().map(|one| &*one.id.test)), ["osu_iallreduce"]);
+    assert!(compare(&log(), &History::of(collectives("fabbench", &ours[..1])), 5.0).is_err());
+}

@@ -236,6 +236,10 @@ fn changed_defaults_are_named_when_the_baseline_is_older() {
         assert!(note.contains(words), "{note}");
     }
     assert!(compare(&new, &old, 5.0).unwrap().notes[0].contains("Only the baseline"));
+    let mut on_mpi = runs[0].clone();
+    on_mpi.rows.iter_mut().for_each(|row| row.transport = "mpi".into());
+    let across = compare(&new, &History::of([on_mpi]), 5.0).unwrap();
+    assert!(across.notes.iter().all(|note| !note.contains("defaults")), "{:?}", across.notes);
 
     let notes_on = |transport: &str| {
         let mut runs = runs.clone();
