@@ -49,6 +49,8 @@ struct Link {
     intervals: Intervals,
     /// The time of one sample.
     pace: Duration,
+    /// When its last step would have ended, had no time passed outside the timed loop.
+    busy_until: Option<Duration>,
     failed_at: Option<Instant>,
 }
 
@@ -77,18 +79,31 @@ pub fn run<B: Benchmark>(
     let link = |(group, state): (usize, super::sweep::Group)| {
         let case = state.cases.into_iter().next()?;
         let (pace, intervals) = (case.sample_time()?, Intervals::new(schedule.interval));
-        Some(Link { group, series: case.case.series, intervals, pace, failed_at: None })
+        Some(Link {
+            group,
+            series: case.case.series,
+            intervals,
+            pace,
+            busy_until: None,
+            failed_at: None,
+        })
     };
     let links = groups.into_iter().enumerate().filter_map(link).collect();
     let mut run = Run { faults: driver.faults.clone(), driver, links, output, schedule };
-    let ending = match run.measure(listener) {
-        Err(end) if end.kind == FailureKind::Interrupted && schedule.intervals.is_none() => Ok(()),
-        ending => ending,
-    };
+    let ending = run.measure(listener);
     let Run { driver, links, output, faults, .. } = run;
-    let rows = links.into_iter().try_for_each(|Link { series, intervals, .. }| {
-        intervals.total().map_or(Ok(()), |total| output.total(&series, total))
-    });
+    let total = |link: Link| Some((link.series, link.intervals.total()?));
+    let totals = Vec::from_iter(links.into_iter().filter_map(total));
+    let ending = match ending {
+        Err(end) if end.kind != FailureKind::Interrupted || schedule.intervals.is_some() => {
+            Err(end)
+        }
+        Err(_) if totals.is_empty() => {
+            Err(Failure::incomplete("interrupted before anything was measured"))
+        }
+        _ => Ok(()),
+    };
+    let rows = totals.into_iter().try_for_each(|(series, total)| output.total(&series, total));
     first_of(ending, rows)?;
     driver.job.warn_of_interference(driver.benchmarks[0].name(), output)?;
     Ok(faults)
@@ -126,10 +141,13 @@ impl<B: Benchmark> Run<'_, B> {
         let slowest = working().map(|link| link.pace).max().unwrap_or_default();
         let time = self.schedule.time_for_step(now, 2 * slowest);
         let counts = |link: &Link| {
-            // One more warms up.
-            let samples = (time.div_duration_f64(link.pace) as u64).saturating_sub(1).max(1);
+            let all = (time.div_duration_f64(link.pace) as u64).max(2);
+            // A stream's warm-up lasts as long as the link was idle, to use up what a shaper saved.
+            let idle = link.busy_until.map_or(time, |end| now.saturating_sub(end));
+            let idle = if link.series.window.is_some() { idle } else { Duration::ZERO };
+            let warm_up = (idle.div_duration_f64(link.pace).ceil() as u64).clamp(1, all / 2);
             let time_limit = link.pace * SLACK;
-            (link.group, Counts { warm_up: 1, time_limit, ..Counts::new(0, samples) })
+            (link.group, Counts { warm_up, time_limit, ..Counts::new(0, all - warm_up) })
         };
         let counts = Vec::from_iter(working().map(counts));
         for (group, counts, measured) in self.driver.measure(&counts)? {
@@ -139,6 +157,7 @@ impl<B: Benchmark> Run<'_, B> {
             link.pace = pace.max(link.pace / 2).max(Duration::from_nanos(1));
             link.series.conditions.extend(measured.condition);
             link.series.in_flight = link.series.in_flight.max(measured.in_flight);
+            link.busy_until = measured.round.loop_time.map(|time| now + time);
             link.intervals.add(now, time, measured.round);
         }
         self.note_faults()

@@ -139,12 +139,15 @@ impl<'a, B: Benchmark> Sweep<'a, B> {
     pub fn calibrate(&mut self, case: usize) -> Result<(), Failure> {
         self.announce("warming up", case);
         loop {
-            let adjustments = Vec::from_iter(self.groups_with(case).into_iter().filter_map(|index| {
-                let (group, benchmark) = (&self.groups[index], &mut self.driver.benchmarks[index]);
-                let probe = group.cases[case].next_probe(group.pace).map(Adjustment::Probe);
-                let adjusted = || benchmark.adjust(self.driver.job, case, group.latest.as_ref()?);
-                Some((index, probe.or_else(adjusted)?))
-            }));
+            let adjustments =
+                Vec::from_iter(self.groups_with(case).into_iter().filter_map(|index| {
+                    let (group, benchmark) =
+                        (&self.groups[index], &mut self.driver.benchmarks[index]);
+                    let probe = group.cases[case].next_probe(group.pace).map(Adjustment::Probe);
+                    let adjusted =
+                        || benchmark.adjust(self.driver.job, case, group.latest.as_ref()?);
+                    Some((index, probe.or_else(adjusted)?))
+                }));
             if adjustments.is_empty() {
                 return Ok(());
             }

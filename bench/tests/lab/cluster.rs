@@ -25,6 +25,16 @@ fn a_shaped_link_reads_as_its_payload_rate() {
 }
 
 #[test]
+fn short_intervals_do_not_add_up_a_shapers_bursts() {
+    require!(Cluster::available(), Cluster::NEEDS);
+    let (_alone, cluster, rate) = (alone(), Cluster::start(2).unwrap(), Rate::mbit(20));
+    cluster.shape_sending("node01", rate).unwrap();
+    let line = "--hosts node01,node02 --sizes 4K --window 1 --interval 200ms --duration 2s";
+    let total = run(&mut p2p(&cluster, line)).rows().remove(0);
+    assert!(total.bandwidth_mb_s.unwrap() * 1e6 < 1.03 * rate.tcp_bytes_per_second(), "{total:?}");
+}
+
+#[test]
 fn senders_that_share_a_link_add_up_to_its_rate() {
     require!(Cluster::available(), Cluster::NEEDS);
     let (_alone, cluster, rate) = (alone(), Cluster::start(2).unwrap(), Rate::mbit(200));

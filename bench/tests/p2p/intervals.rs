@@ -41,6 +41,17 @@ fn ctrl_c_is_the_normal_end_of_a_run_without_a_duration() {
 }
 
 #[test]
+fn ctrl_c_before_the_first_figure_is_no_success() {
+    let line = "p2p --test paced-latency --rate 100 --interval 1h --verbose";
+    let running = Running::start(&mut fabbench(line));
+    eventually("the start", || running.read("stderr").contains("warming up").then_some(()));
+    std::thread::sleep(Duration::from_millis(600));
+    signal(running.child.id(), Signal::INT);
+    let ended = running.wait();
+    assert_eq!(ended.output.code == 0, ended.saved().rows.len() == 1, "{}", ended.output);
+}
+
+#[test]
 fn run_infinitely_prints_one_of_perftests_rows_for_each_interval() {
     let mut fabric = Fabric::new();
     let mut command = fabbench("ib_write_bw --run_infinitely -D 0.1 -s 4096 127.0.0.1");

@@ -65,9 +65,11 @@ impl Intervals {
     }
 }
 
-/// A stall must show even if it came during a step's warm-up.
+/// A stall must show even if it came during a step's warm-up. A quick warm-up must not: a link with
+/// a token bucket spends there what it saved up between the steps.
 fn with_warm_up(mut step: Round, interval: Duration) -> Round {
-    let whole = step.loop_time.unwrap_or(step.elapsed).max(step.elapsed);
+    let at_timed_rate = step.elapsed.mul_f64(1.0 + step.warm_up_share);
+    let whole = step.loop_time.unwrap_or_default().max(at_timed_rate);
     let untimed = whole - step.elapsed;
     let usual = Duration::from_nanos(step.samples.mean_picos().unwrap_or(0.0) as u64 / 1000);
     if step.traffic.is_none() && untimed > interval / 2 + 2 * usual {

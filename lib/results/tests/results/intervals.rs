@@ -14,6 +14,15 @@ fn rows(intervals: &mut Intervals, sample: SampleKind, count: usize) -> Vec<Row>
 }
 
 #[test]
+fn a_burst_in_the_warm_up_does_not_raise_the_rate() {
+    let mut intervals = Intervals::new(millis(1000));
+    let (elapsed, loop_time) = (millis(50), Some(millis(51)));
+    let step = Round { elapsed, loop_time, warm_up_share: 1.0, ..streamed(5_000_000, 5, 1) };
+    intervals.add(millis(0), millis(100), step);
+    assert_eq!(rows(&mut intervals, SampleKind::Window, 1)[0].bandwidth_mb_s, Some(100.0));
+}
+
+#[test]
 fn a_stalled_step_lowers_every_interval_that_it_covers() {
     let mut intervals = Intervals::new(millis(1000));
     // Each step moves 10 MB, half of it in its warm-up. One takes 2.5 s, nearly all in its warm-up.
