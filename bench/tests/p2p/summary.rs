@@ -115,7 +115,8 @@ fn what_a_run_cannot_judge_is_never_a_pass() {
             "needs a line rate",
         ),
         ("[max_per_hour]\nsymbol_error = 1", "--test bw --sizes 8 --transport tcp", "shows none"),
-        ("rate_gbps = 1\nmin_bandwidth_gbps = 1e6", "--test bibw --sizes 8", "add --test bw"),
+        ("rate_gbps = 1\nmin_bandwidth_gbps = 1e6", "--test bibw --sizes 8", "such as --test bw"),
+        ("rate_gbps = 100\nmin_bandwidth_gbps = 1e6", "--test latency --sizes 8", "limits none"),
         ("min_bisection_gbps = 1", "--test latency --sizes 8", "these tests: min_bisection_gbps"),
     ] {
         judged(healthy(), spec, &format!("{arguments} --iters 5"))
@@ -123,4 +124,12 @@ fn what_a_run_cannot_judge_is_never_a_pass() {
     }
     judged(healthy(), "transport = 'rc'", "--transport tcp").assert_failed(2, &["requires rc"]);
     judged(healthy(), "speed = 1", "").assert_failed(2, &["--spec", "speed"]);
+}
+
+#[test]
+fn a_copy_in_memory_meets_no_spec() {
+    let spec = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&spec, "min_bandwidth_gbps = 1e-6").unwrap();
+    run(fabbench("p2p --test bw --sizes 64K --iters 5 --spec").arg(spec.path()))
+        .assert_printed(3, &["crossed no link", "UNDECIDED"]);
 }

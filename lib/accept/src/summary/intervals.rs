@@ -20,6 +20,11 @@ pub(super) struct Extremes {
 }
 
 impl Extremes {
+    /// The lowest bandwidth and the end of its interval, if that was a collapse.
+    pub(super) fn collapse(&self) -> Option<(f64, f64)> {
+        self.worst.filter(|(gbps, _)| self.is_stream && *gbps < COLLAPSE * self.best_gbps)
+    }
+
     /// More is worse.
     fn badness(&self, value: f64) -> f64 {
         if self.is_stream { -value } else { value }
@@ -57,9 +62,8 @@ impl Summary {
                 figure(value)
             )
         });
-        let low = worsts()
-            .filter(|(_, link, (gbps, _))| link.is_stream && *gbps < COLLAPSE * link.best_gbps);
-        let low = Vec::from_iter(low);
+        let low =
+            Vec::from_iter(links().filter_map(|(ends, link)| Some((ends, link, link.collapse()?))));
         let collapse = low.first().map(|(ends, link, (gbps, time))| {
             format!(
                 "at {time} s, {ends}{} fell to {:.1}% of its best interval. Look at that time in the logs of the hosts and switches",

@@ -222,6 +222,10 @@ impl Figure {
 }
 
 impl Ends {
+    fn is_within_a_host(&self) -> bool {
+        !self.0.is_empty() && self.0 == self.1
+    }
+
     fn ports<'a>(&self, ports: &'a Ports) -> impl Iterator<Item = (&'a String, &'a Port)> {
         [&self.0, &self.1].into_iter().filter_map(|host| ports.get_key_value(host))
     }

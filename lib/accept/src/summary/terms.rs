@@ -12,6 +12,8 @@ use crate::{Metric, Spec};
 /// The spec's latencies are for 8 B, and messages up to this size take hardly longer.
 const SMALL: u64 = 64;
 const MOST_LINES: usize = 8;
+const ONE_WAY: &str = "a stream in one direction, such as --test bw";
+const PING_PONG: &str = "a ping-pong, such as --test latency";
 
 #[derive(Default)]
 struct Findings {
@@ -41,7 +43,15 @@ impl Summary {
         let terms = |ends: &Ends| ends.ports(ports).next().map_or(spec, |(_, p)| spec.terms_of(p));
         for test in &self.tests {
             for (ends, figure) in &test.links {
-                findings.judge_link(test, ends, figure, terms(ends), ports);
+                if ends.is_within_a_host()
+                    && ends.ports(ports).all(|(_, port)| port.device.is_empty())
+                {
+                    let why = "this run crossed no link and no adapter; name two --hosts";
+                    return Findings { problems: vec![why.into()], ..Findings::default() }
+                        .conclude(&Spec::default());
+                }
+                let collapse = self.intervals.get(ends).and_then(|link| link.collapse());
+                findings.judge_link(test, ends, (figure, collapse), terms(ends), ports);
             }
         }
         for (ends, growth) in self.growth() {
@@ -57,15 +67,19 @@ impl Summary {
         let ran = |streams| self.tests.iter().any(|test| test.is_stream == streams);
         let ran_on_gpu = self.tests.iter().any(|test| test.is_stream && test.on_gpu);
         for (key, is_asked, test) in [
-            ("min_gpu_bandwidth_gbps", ran_on_gpu && spec.min_gpu_bandwidth_gbps.is_some(), "bw"),
-            ("min_bandwidth_gbps", ran(true) && spec.min_bandwidth_gbps.is_some(), "bw"),
-            ("max_median_us", ran(false) && spec.max_median_us.is_some(), "latency"),
-            ("max_p99_us", ran(false) && spec.max_p99_us.is_some(), "latency"),
+            (
+                "min_gpu_bandwidth_gbps",
+                ran_on_gpu && spec.min_gpu_bandwidth_gbps.is_some(),
+                ONE_WAY,
+            ),
+            ("min_bandwidth_gbps", ran(true) && spec.min_bandwidth_gbps.is_some(), ONE_WAY),
+            ("max_median_us", ran(false) && spec.max_median_us.is_some(), PING_PONG),
+            ("max_p99_us", ran(false) && spec.max_p99_us.is_some(), PING_PONG),
         ] {
             if is_asked && !findings.covered.contains(key) {
                 findings
                     .problems
-                    .push(format!("{key} fits none of these figures; add --test {test}"));
+                    .push(format!("{key} fits none of these figures; it needs {test}"));
             }
         }
         if findings.checks == 0 && findings.problems.is_empty() {
@@ -76,9 +90,17 @@ impl Summary {
 }
 
 impl Findings {
-    fn judge_link(&mut self, test: &Test, ends: &Ends, best: &Figure, terms: &Spec, ports: &Ports) {
+    /// A `collapse` is the bandwidth and the end of an interval. It is judged in place of the mean.
+    fn judge_link(
+        &mut self,
+        test: &Test,
+        ends: &Ends,
+        (best, collapse): (&Figure, Option<(f64, f64)>),
+        terms: &Spec,
+        ports: &Ports,
+    ) {
         let Some(metric) = test.metric else { return };
-        let value = Some(best.value);
+        let value = Some(collapse.map_or(best.value, |(gbps, _)| gbps));
         let limits = match metric {
             Metric::Latency => vec![
                 ("max_median_us", terms.max_median_us, value),
@@ -111,7 +133,8 @@ impl Findings {
                 ]
             }
         };
-        let link = format!("{} on {ends}", test.name);
+        let when = collapse.map(|(_, end)| format!(", in the interval up to {end} s"));
+        let link = format!("{} on {ends}{}", test.name, when.unwrap_or_default());
         for (key, limit, value) in limits {
             let Some(limit) = limit else { continue };
             self.covered.insert(key);
@@ -135,22 +158,14 @@ impl Findings {
         }
     }
 
-    fn conclude(self, spec: &Spec) -> (Outcome, Vec<String>) {
-        let outcome = Outcome::of(self.failures.len(), &self.problems);
-        let headline = match outcome {
-            Outcome::Pass => format!("PASS: the spec is met in {}", count(self.checks, "check")),
-            Outcome::Regression => {
-                format!("FAIL: the spec is missed in {}", count(self.failures.len(), "check"))
-            }
-            Outcome::Undecided => "UNDECIDED: the spec could not be judged".to_owned(),
-        };
+    fn conclude(mut self, spec: &Spec) -> (Outcome, Vec<String>) {
         let asked = |has: fn(&Spec) -> bool| [spec].into_iter().chain(&spec.class).any(has);
         let keys = [
             ("min_bandwidth_gbps", asked(|terms| terms.min_bandwidth_gbps.is_some())),
             ("min_two_way_gbps", asked(|terms| terms.min_two_way_gbps.is_some())),
             ("max_median_us", asked(|terms| terms.max_median_us.is_some())),
             ("max_p99_us", asked(|terms| terms.max_p99_us.is_some())),
-            ("min_percent_of_expected", asked(|terms| terms.min_percent_of_expected.is_some())),
+            ("min_percent_of_expected", asked(|terms| terms.min_percent_of_expected > Some(0.0))),
             ("max_percent_below_peers", asked(|terms| terms.max_percent_below_peers.is_some())),
             ("min_bisection_gbps", spec.min_bisection_gbps.is_some()),
             ("min_gpu_bandwidth_gbps", asked(|terms| terms.min_gpu_bandwidth_gbps.is_some())),
@@ -159,6 +174,17 @@ impl Findings {
         ];
         let left = keys.iter().filter(|(key, asked)| *asked && !self.covered.contains(key));
         let left = join(left.map(|(key, _)| key), ", ");
+        if self.covered.is_empty() && !left.is_empty() && self.problems.is_empty() {
+            self.problems.push("the spec limits none of the figures that were measured".into());
+        }
+        let outcome = Outcome::of(self.failures.len(), &self.problems);
+        let headline = match outcome {
+            Outcome::Pass => format!("PASS: the spec is met in {}", count(self.checks, "check")),
+            Outcome::Regression => {
+                format!("FAIL: the spec is missed in {}", count(self.failures.len(), "check"))
+            }
+            Outcome::Undecided => "UNDECIDED: the spec could not be judged".to_owned(),
+        };
         let failures = self.failures.iter().map(|words| format!("Failed: {words}"));
         let problems = self.problems.iter().map(|words| format!("Problem: {words}"));
         let mut lines = Vec::from_iter(failures.chain(problems).take(MOST_LINES));

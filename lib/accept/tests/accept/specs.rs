@@ -99,3 +99,27 @@ fn a_host_that_is_missing_from_the_bisection_does_not_fail_the_fabric() {
     let (_, blamed, text) = simulation.judge(&plan);
     assert!(blamed == ["n2"] && text.contains("not measured with all hosts"), "{text}");
 }
+
+#[test]
+fn a_collapse_fails_a_spec_that_the_mean_meets() {
+    let row = |mb_s, time_s| fabbench_results::Row {
+        test: "bw".into(),
+        src: "a".into(),
+        dst: "b".into(),
+        ranks: Some(2),
+        size_bytes: 1 << 20,
+        sample: Some(fabbench_results::SampleKind::Window),
+        bandwidth_mb_s: Some(mb_s),
+        time_s,
+        ..Default::default()
+    };
+    let spec = fabbench_accept::Spec { min_bandwidth_gbps: Some(4.0), ..Default::default() };
+    for (lowest, verdict) in [(900.0, "PASS"), (100.0, "up to 2 s: 0.8")] {
+        let mut summary = fabbench_accept::Summary::default();
+        summary.add_interval(&row(1000.0, Some(1.0)));
+        summary.add_interval(&row(lowest, Some(2.0)));
+        summary.add(&row(550.0, None), &[]);
+        let lines = summary.conclude(&Default::default(), Some(&spec), 0).verdict;
+        assert!(lines[0].contains(verdict), "{lines:?}");
+    }
+}
