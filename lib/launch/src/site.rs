@@ -61,11 +61,29 @@ pub fn membership(ranks: Option<usize>, joins: bool) -> Result<Option<Membership
         None => pals(ranks)?,
         known => known,
     };
-    Ok(membership
+    let membership = membership
         .or_else(|| pod.zip(ranks).map(|(rank, size)| Membership::by_hand(rank, size)))
         // A training pod has these variables in every shell, so only the token shows a wish to join.
         .or_else(|| variable(TOKEN_VARIABLE).and_then(|_| torch()))
-        .filter(several))
+        .filter(several);
+    if membership.is_none() {
+        refuse_unknown_launcher()?;
+    }
+    Ok(membership)
+}
+
+/// Each copy would otherwise measure its own host's memory. Rank 0 is let through, since an
+/// interactive shell may have these variables too; the other copies make the launcher fail.
+fn refuse_unknown_launcher() -> Result<(), BadInput> {
+    let names =
+        ["JSM_NAMESPACE_RANK", "MV2_COMM_WORLD_RANK", "ALPS_APP_PE", "PMIX_RANK", "PMI_RANK"];
+    match names.into_iter().find(|name| variable(name).is_some_and(|rank| rank != "0")) {
+        None => Ok(()),
+        Some(name) => Err(BadInput(format!(
+            "{name} shows that a launcher which fabbench does not know started several copies. \
+             Start only one, with --hosts, or give each --join HOST:PORT --ranks N --rank ${name}"
+        ))),
+    }
 }
 
 /// PyTorch's variables. Its own store may hold `MASTER_PORT`, so rank 0 listens on the next port.

@@ -198,6 +198,7 @@ fn the_copies_that_other_launchers_start_are_one_job() {
         let ended = start_copies(variables, arguments);
         assert_eq!(ended.places(), ["node02 0/2 local 0/1", "node03 1/2 local 0/1"], "{variables}");
     }
+    start_copies("JSM_NAMESPACE_RANK=1", "").assert_failed(2, &["--rank $JSM_NAMESPACE_RANK"]);
     start_copies("PALS_RANKID=#", "").assert_failed(2, &["PALS", "add --ranks"]);
     start_copies(&format!("{torch} TORCHELASTIC_RUN_ID=a"), "")
         .assert_failed(2, &["FABBENCH_TOKEN"]);

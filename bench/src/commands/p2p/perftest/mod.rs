@@ -8,7 +8,7 @@ use crate::catalog::{Effort, Op, P2P_TESTS, Pattern, Style, Test};
 use crate::exit::{Failure, refuse_if, tell};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Args as _, Command, CommandFactory, FromArgMatches};
-use fabbench_launch::Identity;
+use fabbench_launch::{DefaultRanks, Identity, Where};
 use fabbench_results::{PerftestFigure, PerftestStyle};
 use flags::{Flags, REFUSED, number};
 use std::ffi::{OsStr, OsString};
@@ -105,10 +105,15 @@ pub fn translate(test: Test, words: &[OsString]) -> Result<Args, Failure> {
     let pairs = flags.qp.or(args.job.verbs.qps.map(|count| count as u64)).unwrap_or(1);
     let named = Test { op: flags.write_with_imm.then_some(Op::WriteImm).or(test.op), ..test };
     args.test = vec![if flags.bidirectional { both_ways(named) } else { named }];
+    let messages = (!timed).then(|| flags.iters.unwrap_or(test.perftest_messages()) * pairs);
+    refuse_if(
+        messages.zip(args.window).is_some_and(|(all, window)| !all.is_multiple_of(window)),
+        "the messages of -n must fill whole windows; change -n, or leave out --window",
+    )?;
     args.perftest = Some(Extras {
         style: PerftestStyle { gbits: flags.report_gbits, timed, only: flags.output },
         json: flags.out_json_file.clone().or(flags.out_json.then(|| JSON_FILE.into())),
-        messages: (!timed).then(|| flags.iters.unwrap_or(test.perftest_messages()) * pairs),
+        messages,
         in_flight: flags.tx_depth * pairs,
         receives: if flags.has_receives(test) && !flags.is_datagram() {
             flags.rx_depth.unwrap_or(RECEIVES)
@@ -208,7 +213,7 @@ impl Line<'_> {
         let is_placed = self.has(&["hosts", "hostfile", "join", "join-dir", "ranks"]);
         let Some(host) = &flags.host else {
             refuse_if(
-                !is_placed,
+                !is_placed && !Where::default().resolve(DefaultRanks::AtLeastTwo)?.is_joined(),
                 format_args!(
                     "no server is needed: fabbench starts the other end itself. Leave this command \
                      out, and run only the client's: fabbench {} [FLAGS] HOST",
