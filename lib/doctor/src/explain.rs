@@ -24,9 +24,10 @@ fn explanation(message: &Recognised, checks: &[Check]) -> Check {
     let confirming = bearing.filter(|check| check.status == Status::Fail).map(|check| &check.id);
     let (status, evidence) = match confirming.unique().join(", ") {
         _ if known.checks.is_empty() => (Status::Warn, "Doctor has no check for that".into()),
-        none if none.is_empty() => {
-            (Status::Warn, "No check fails for that on the hosts examined".into())
-        }
+        none if none.is_empty() => (
+            Status::Warn,
+            "The checks did not confirm that here; run doctor on the job's own hosts".into(),
+        ),
         ids => (Status::Fail, format!("Confirmed by: {ids}")),
     };
     let errno = errno.map(|errno| format!(" The call failed with {}.", errno.meaning));

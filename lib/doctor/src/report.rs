@@ -116,7 +116,7 @@ impl fmt::Display for Report {
             return writeln!(f, "{}", printable(&check.to_string()));
         }
         if !hosts.is_empty() {
-            writeln!(f, "Checked {}\n", printable(&host_list(&hosts)))?;
+            writeln!(f, "Hosts checked: {}\n", printable(&host_list(&hosts)))?;
         }
         for (check, on) in self.groups() {
             let status = ["pass", "skip", "WARN", "FAIL"][check.status as usize];

@@ -76,6 +76,7 @@ fn the_context_decides_why_memory_was_not_registered() {
     for output in [
         "allocated GPU buffer address at 0x1\nCouldn't allocate MR\n",
         "Couldn't allocate MR\nERRNO: Bad address.\n",
+        "ibv_reg_mr failed, errno 14\n",
     ] {
         assert_eq!(names(output), ["gpu-registration"]);
     }
