@@ -31,8 +31,17 @@ pub struct Fault {
 
 impl Fault {
     /// The rank called `name` has ended, after printing `output`.
-    pub(super) fn ended(name: &str, doing: &str, cause: &Cause, output: &str) -> Self {
+    pub(super) fn ended(
+        name: &str,
+        doing: &str,
+        cause: &Cause,
+        output: &str,
+        in_mpi: bool,
+    ) -> Self {
         let advice = match output.trim() {
+            "" if in_mpi => "The MPI library has probably crashed or aborted: see what its launcher printed, and try \
+                 another of its programs with the same settings"
+                .to_owned(),
             "" => {
                 "Check whether a scheduler ended the job, and look in that host's logs (`dmesg`) \
                    for a crash or a lack of memory"

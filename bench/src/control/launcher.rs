@@ -45,6 +45,8 @@ pub struct Launcher {
     pub unreached: Vec<HostFailure>,
     /// The ranks that have ended or stopped answering.
     pub lost: BTreeMap<usize, Fault>,
+    /// Whether the ranks are inside an MPI library, which may end them.
+    in_mpi: bool,
     pinged: Instant,
     requests_sent: u64,
 }
@@ -76,7 +78,7 @@ impl Launcher {
         };
         processes.broadcast(&Order::Begin(timeout))?;
         let (lost, pinged) = (BTreeMap::new(), Instant::now());
-        Ok(Self { processes, timeout, unreached, lost, pinged, requests_sent: 0 })
+        Ok(Self { processes, timeout, unreached, lost, in_mpi: false, pinged, requests_sent: 0 })
     }
 
     /// Starts more ranks, until each host has `per_host`.
@@ -86,6 +88,7 @@ impl Launcher {
     }
 
     pub fn hold_joined(&mut self, hold: bool) -> Result<(), Failure> {
+        self.in_mpi = hold;
         self.processes.hold_joined(hold).map_err(Failure::incomplete)
     }
 
@@ -166,7 +169,8 @@ impl Launcher {
                 Event::Lost { rank, cause, output } => {
                     let index = group_of.get(&rank).copied();
                     let group = &mut groups[index.unwrap_or(first)];
-                    let fault = Fault::ended(&self.name(rank), &group.phase.doing, &cause, &output);
+                    let (name, doing) = (self.name(rank), &group.phase.doing);
+                    let fault = Fault::ended(&name, doing, &cause, &output, self.in_mpi);
                     let concerned = index.is_some() || group.on_fault == OnFault::Abort;
                     self.lose(rank, fault, concerned.then_some(group))?;
                     Vec::from_iter(index)

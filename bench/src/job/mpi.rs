@@ -2,7 +2,7 @@
 
 use super::Job;
 use crate::control::Phase;
-use crate::exit::Failure;
+use crate::exit::{Failure, FailureKind};
 use crate::protocol::{FinishMpi, StartMpi};
 
 /// A library takes longer to start on many hosts than our own transports take to connect.
@@ -14,7 +14,16 @@ impl Job {
         let time_limit = self.args.timeout * TIMEOUTS_TO_START;
         let phase = Phase { doing: "starting MPI".to_owned(), time_limit };
         let start = StartMpi { library: self.args.mpi_library.clone(), ranks: self.size() };
-        self.launcher.ask(phase, vec![((0..self.size()).collect(), start)]).map(drop)
+        let started = self.launcher.ask(phase, vec![((0..self.size()).collect(), start)]);
+        started.map(drop).map_err(|mut failure| {
+            if failure.kind == FailureKind::Incomplete
+                && std::env::var_os("SLURM_STEP_ID").is_some()
+            {
+                failure.message +=
+                    "\nUnder srun, Open MPI needs --mpi=pmix, and MPICH's family --mpi=pmi2";
+            }
+            failure
+        })
     }
 
     /// Call once nothing more is to be measured, unless a rank has failed and may be stuck.

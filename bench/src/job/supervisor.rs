@@ -8,6 +8,7 @@ use crate::output::{Output, first_of};
 use fabbench_inventory::Readiness;
 use fabbench_launch::Placement;
 use fabbench_results::{LostHost, text};
+use std::collections::HashSet;
 
 /// The most lost hosts, and the most failed measurements, that a message describes.
 const MOST_DESCRIBED: usize = 8;
@@ -97,7 +98,7 @@ impl<'a> Supervisor<'a> {
         let hosts = self.job()?.hosts.iter().map(|host| (host.name.clone(), host.ranks[0]));
         let mut started = Vec::from_iter(hosts).into_iter().peekable();
         let mut names = Vec::from_iter(self.placement.hosts());
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         names.retain(|name| seen.insert(*name));
         let mut ranks = Vec::new();
         for name in names {
@@ -199,8 +200,9 @@ impl<'a> Supervisor<'a> {
                 .then(|| format!("{} failed", text::count(self.failures.len(), "measurement"))),
         ];
         let reasons = self.lost.iter().map(|host| format!("{}: {}", host.name, host.reason));
-        let details =
-            reasons.take(MOST_DESCRIBED).chain(self.failures.into_iter().take(MOST_DESCRIBED));
+        let mut seen = HashSet::new();
+        let failures = self.failures.iter().filter(|&why| seen.insert(why)).cloned();
+        let details = reasons.take(MOST_DESCRIBED).chain(failures.take(MOST_DESCRIBED));
         let headline = text::join(headline.iter().flatten(), ", and ") + ".";
         Err(Failure::incomplete(text::join([headline].into_iter().chain(details), "\n")))
     }

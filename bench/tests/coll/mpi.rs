@@ -2,7 +2,7 @@
 
 use crate::support::{Ended, FABBENCH, fabbench, run};
 use crate::{COLLECTIVES, PATTERNS, assert_checked, assert_one_sided};
-use fabbench_lab::workspace_root;
+use fabbench_lab::{Cluster, workspace_root};
 use fabbench_testkit::require;
 use std::path::Path;
 use std::process::Command;
@@ -58,6 +58,22 @@ fn all_pass_on_open_mpi() {
 #[test]
 fn all_pass_on_mpich() {
     passes(MPICH, "MPICH");
+}
+
+#[test]
+fn both_families_run_between_hosts_under_srun() {
+    require!(available() && Cluster::slurm_available(), "Slurm, Open MPI and MPICH, as root");
+    let cluster = Cluster::with_slurm(2).unwrap();
+    let srun = |interface: &str, library: &str| {
+        let mut srun = cluster.command("node01", "srun").unwrap();
+        let line = "coll --transport mpi --test allreduce --sizes 8 --iters 2 --rounds 1";
+        srun.args(["-N2", interface, FABBENCH]).args(line.split(' '));
+        run(srun.args(["--mpi-library", library]))
+    };
+    assert!(srun("--mpi=pmix", "libmpi.so.40").rows()[0].device.starts_with("Open MPI"));
+    assert!(srun("--mpi=pmi2", "libmpich.so.12").rows()[0].device.starts_with("MPICH"));
+    let without = srun("--mpi=none", "libmpich.so.12");
+    without.assert_failed(3, &["does not belong to the launcher", "--mpi=pmi2"]);
 }
 
 #[test]

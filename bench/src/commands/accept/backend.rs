@@ -217,10 +217,7 @@ impl Backend for Ranks<'_> {
             if let Some((rank, port)) = loopback {
                 assign(self.job, rank, port);
             }
-            pairs.push((
-                self.rank(0, from)?,
-                loopback.map_or(self.rank(0, to)?, |(rank, _)| rank),
-            ));
+            pairs.push((self.rank(0, from)?, loopback.map_or(self.rank(0, to)?, |(rank, _)| rank)));
         }
         self.job.pin(&Vec::from_iter(pairs.iter().flat_map(|&(from, to)| [from, to])), false)?;
         let links = Vec::from_iter(rails.iter().map(|&(rail, _)| Link { rail, from: 0, to: 0 }));

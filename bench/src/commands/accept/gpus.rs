@@ -64,9 +64,10 @@ pub fn assign(
         });
         gpus.extend(gpu.map(|gpu| (rank, gpu.id)));
     }
-    remarks.problems.extend(job.hidden_gpus(ranks.into_keys()).map(|hidden| {
-        format!("not all GPUs were tested: {hidden}, or pass --memory host")
-    }));
+    remarks.problems.extend(
+        job.hidden_gpus(ranks.into_keys())
+            .map(|hidden| format!("not all GPUs were tested: {hidden}, or pass --memory host")),
+    );
     leave_out_busy(plan, job, port_ranks, &mut gpus, remarks)?;
     Ok(gpus)
 }
