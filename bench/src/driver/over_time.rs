@@ -144,10 +144,10 @@ impl<B: Benchmark> Run<'_, B> {
             let all = (time.div_duration_f64(link.pace) as u64).max(2);
             // A stream's warm-up lasts as long as the link was idle, to use up what a shaper saved.
             let idle = link.busy_until.map_or(time, |end| now.saturating_sub(end));
-            let idle = if link.series.window.is_some() { idle } else { Duration::ZERO };
-            let warm_up = (idle.div_duration_f64(link.pace).ceil() as u64).clamp(1, all / 2);
-            let time_limit = link.pace * SLACK;
-            (link.group, Counts { warm_up, time_limit, ..Counts::new(0, all - warm_up) })
+            let longest = link.series.window.map_or(Duration::ZERO, |_| self.schedule.interval / 2);
+            let warm_up = (idle.min(longest).div_duration_f64(link.pace).ceil() as u64).max(1);
+            let (samples, time_limit) = (all - warm_up.min(all / 2), link.pace * SLACK);
+            (link.group, Counts { warm_up, time_limit, ..Counts::new(0, samples) })
         };
         let counts = Vec::from_iter(working().map(counts));
         for (group, counts, measured) in self.driver.measure(&counts)? {
