@@ -115,6 +115,7 @@ fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved()
         command.args(["--timeout", if fault == "hang" { "3s" } else { "60s" }]);
         let ended = run(command.arg("--mpi-library").arg(&library).env("FAULT", fault));
         ended.assert_failed(3, &phrases);
+        assert!(!ended.output.stdout.contains("BAD TERMINATION"), "{}", ended.output);
         assert_eq!(Vec::from_iter(ended.saved().rows.iter().map(|row| row.size_bytes)), [8]);
     }
 }

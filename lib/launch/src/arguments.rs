@@ -137,7 +137,7 @@ impl Where {
         ];
         let why = if let Some((flag, _)) = placing.iter().find(|(_, given)| *given) {
             format!(
-                "this process is one rank of {size}, as under srun or mpirun, so the ranks are placed already; drop {flag}, or start a single process"
+                "this is one of {size} processes, as under srun or mpirun, so the ranks are placed already; drop {flag}, or start a single process"
             )
         } else if size > MAX_RANKS {
             format!("{size} ranks exceed the limit of {MAX_RANKS}")

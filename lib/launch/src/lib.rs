@@ -18,6 +18,7 @@ mod channel;
 mod connection;
 mod error;
 mod hosts;
+mod hydra;
 mod identity;
 mod job;
 mod join;

@@ -73,6 +73,8 @@ pub struct Job {
     ranks: Vec<RankInfo>,
     events: VecDeque<Event<ByteBuf>>,
     interrupted: bool,
+    /// See [`Job::hold_joined`].
+    holds_joined: bool,
     /// The latest answer to [`Job::last_output`], and whose it is.
     answer: Option<(usize, String)>,
     traffic: Traffic,
@@ -112,6 +114,7 @@ impl Job {
             running,
             agent_of,
             ranks,
+            holds_joined: false,
             events,
             interrupted: false,
             answer: None,
@@ -334,6 +337,7 @@ impl Job {
     /// As soon as one process exits without having ended MPI, MPI's launcher kills the others, and
     /// may give that process's status as the job's.
     pub fn hold_joined(&mut self, hold: bool) -> io::Result<()> {
+        self.holds_joined = hold;
         let frame = wire::frame(&ToAgent::Hold(hold));
         for index in 0..self.agents.len() {
             if let Some(agent) = self.agents[index].as_ref().filter(|it| it.process.is_none()) {
@@ -366,6 +370,9 @@ impl Drop for Job {
             .for_each(|agent| drop(agent.take_if(|agent| agent.process.is_none())));
         self.agents.iter().flatten().for_each(Connection::kill);
         self.await_agents(GRACE);
+        if self.holds_joined {
+            crate::hydra::finalize();
+        }
         if self.settings.show_output {
             let _ = writeln!(io::stderr(), "[launcher] {}", self.traffic);
         }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use super::{Contact, Handshake, Joining, Rendezvous, Token};
-use crate::agent;
 use crate::wait::after;
 use crate::wire::Slot;
+use crate::{agent, hydra};
 
 /// How long one address is tried alone before the next is tried beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -33,6 +33,7 @@ pub fn follow(joining: &Joining, timeout: Duration) -> io::Result<bool> {
     let (kept, Joining { rank, size, .. }) = (stream.try_clone()?, joining);
     let held = agent::serve_connection(stream, Slot::Rank { rank: *rank, size: *size }, token)?;
     if held {
+        hydra::finalize();
         // The job is over, so it makes no difference how this wait ends.
         let _ = await_close(kept, timeout.saturating_mul(3));
     }
