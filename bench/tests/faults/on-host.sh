@@ -3,5 +3,5 @@
 # shellcheck source=/dev/null
 . /run/profile
 [ -z "${MAY_LOCK-}" ] || exec "${PROGRAM:?}" "$@"
-# An ordinary user is held to memlock, and the adapter model holds root to it too.
+# Without this capability root is held to memlock, like an ordinary user.
 exec setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock "${PROGRAM:?}" "$@"

@@ -7,6 +7,7 @@ use fabbench_model_spec::{Kind, Rule};
 use fabbench_sys::verbs::ibv_access_flags as Access;
 use rustix::mm::{MsyncFlags, msync};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Context;
 use super::abi::{AddressReply, CreateAddress, RegisterMemory};
@@ -55,7 +56,9 @@ fn check_host_memory(Span { address, length }: Span) -> Result<(), Errno> {
         "{length} bytes at {address:#x} are not all mapped"
     );
     let over_limit = || getrlimit(Resource::Memlock).current.is_some_and(|most| length > most);
-    if process().host.honours_memlock && over_limit() {
+    let is_exempt =
+        || capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+    if process().host.honours_memlock && over_limit() && !is_exempt() {
         return Err(Errno(libc::ENOMEM));
     }
     Ok(())
