@@ -108,6 +108,8 @@ fn a_probe_of_eight_hosts_grows_neither_memory_nor_open_files() {
     let line = "p2p --hosts node[01-08] --pairs ring --rate 10 --interval 1s --duration 10m \
                 --prometheus probe.prom --timeout 2m --out run";
     let mut command = cluster.command("node01", FABBENCH).unwrap();
+    // glibc otherwise gives back and takes again about 300 KiB, as the top of the heap comes free or not.
+    command.env("MALLOC_TRIM_THRESHOLD_", (1 << 30).to_string());
     let mut running = Running::start(command.args(line.split_whitespace()));
     running.await_output("time s");
     let all = cluster.hosts().into_iter().flat_map(|host| cluster.processes(host).unwrap());

@@ -41,8 +41,8 @@ fn suites() {
 
 fn little_locked_memory() {
     on_both_ends(&Config::default(), |rc: &mut RcTransport, _| {
-        // The buffer, and the page that empty messages use.
-        let parts = ["needs 2101248 bytes", "allows 1048576", "limits.conf"];
+        // The buffer, and a page for empty messages for each of the two ends in this process.
+        let parts = ["needs 2105344 bytes", "allows 1048576", "limits.conf"];
         assert_says(rc.allocate(2 << 20).unwrap_err(), &parts);
     });
 }

@@ -30,7 +30,7 @@ fn nvidia_headers() -> Vec<PathBuf> {
     let inside = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
     let pythons = inside(fabbench_lab::python_environment().join("lib"));
     let wheels = pythons.flat_map(|python| inside(python.path().join("site-packages/nvidia")));
-    wheels.map(|wheel| wheel.path().join("include")).collect()
+    wheels.map(|wheel| wheel.path().join("include")).filter(|folder| folder.is_dir()).collect()
 }
 
 /// What the C compiler says against `claims`, each an expression and its value; nothing if all hold.
