@@ -39,8 +39,8 @@ impl Fault {
         in_mpi: bool,
     ) -> Self {
         let advice = match output.trim() {
-            "" if in_mpi => "The MPI library has probably crashed or aborted: see what its launcher printed, and try \
-                 another of its programs with the same settings"
+            "" if in_mpi => "Unless you or a scheduler ended the job, the MPI library has crashed or aborted: \
+                 see what its launcher printed, and try another of its programs with the same settings"
                 .to_owned(),
             "" => {
                 "Check whether a scheduler ended the job, and look in that host's logs (`dmesg`) \

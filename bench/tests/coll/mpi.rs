@@ -1,9 +1,12 @@
 //! `--transport mpi`, under Debian's Open MPI and MPICH.
 
-use crate::support::{Ended, FABBENCH, fabbench, run};
+use crate::support::{
+    Ended, FABBENCH, Running, children, eventually, fabbench, is_alive, run, signal,
+};
 use crate::{COLLECTIVES, PATTERNS, assert_checked, assert_one_sided};
 use fabbench_lab::{Cluster, workspace_root};
 use fabbench_testkit::require;
+use rustix::process::Signal;
 use std::path::Path;
 use std::process::Command;
 
@@ -118,6 +121,23 @@ fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved()
         assert!(!ended.output.stdout.contains("BAD TERMINATION"), "{}", ended.output);
         assert_eq!(Vec::from_iter(ended.saved().rows.iter().map(|row| row.size_bytes)), [8]);
     }
+}
+
+#[test]
+fn hydra_ends_a_job_in_which_a_process_is_stopped() {
+    require!(available(), NEEDS);
+    let mut job = Running::start(&mut under(MPICH, 2, "p2p --interval 100ms --timeout 3s"));
+    job.await_output("time s");
+    let is_rank_1 = |process: &u32| {
+        let variables = std::fs::read(format!("/proc/{process}/environ")).unwrap();
+        variables.split(|&byte| byte == 0).any(|variable| variable == b"PMI_RANK=1")
+    };
+    let proxy = children(job.child.id())[0];
+    let agent = children(proxy).into_iter().find(is_rank_1).unwrap();
+    signal(agent, Signal::STOP);
+    let output = job.wait().output;
+    assert!(!output.success() && output.stderr.contains("rank 1 on"), "{output}");
+    eventually("the agent to end", || (!is_alive(agent)).then_some(()));
 }
 
 #[test]

@@ -364,15 +364,16 @@ impl Drop for Job {
         let end = wire::frame(&ToAgent::End);
         (0..self.agents.len()).for_each(|agent| self.send_frame(agent, &end));
         self.await_agents(3 * GRACE);
+        // Hydra would wait for ever for a stopped process, if all others had signed off.
+        if self.holds_joined && self.agents.iter().flatten().all(|agent| agent.process.is_some()) {
+            crate::hydra::finalize();
+        }
         // What is left is stopped or unreachable. An agent that connected by TCP has nothing here to kill.
         self.agents
             .iter_mut()
             .for_each(|agent| drop(agent.take_if(|agent| agent.process.is_none())));
         self.agents.iter().flatten().for_each(Connection::kill);
         self.await_agents(GRACE);
-        if self.holds_joined {
-            crate::hydra::finalize();
-        }
         if self.settings.show_output {
             let _ = writeln!(io::stderr(), "[launcher] {}", self.traffic);
         }
