@@ -102,6 +102,8 @@ impl CaseState {
     fn probe_time(&self) -> Duration {
         match self.case.effort {
             Effort::Time(time) => (time / self.planned_rounds as u32 / 8).min(LONGEST_PROBE),
+            // A first step is slow, and its pace would make the warm-up too short.
+            Effort::Samples { warm_up: None, .. } => LEAST_WARM_UP,
             Effort::Samples { .. } => Duration::ZERO,
         }
     }
@@ -132,5 +134,22 @@ impl CaseState {
         self.case.series.conditions.extend(measured.condition);
         self.case.series.in_flight = measured.in_flight;
         self.rounds.push(measured.round);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_first_sample_does_not_shorten_the_warm_up() {
+        let effort = Effort::Samples { count: 1000, warm_up: None };
+        let case = Case { series: Default::default(), effort, bytes_per_sample: 8 };
+        let (mut state, mut last_seen) = (CaseState::new(0, case, 1), None);
+        while let Some(counts) = state.next_probe(last_seen) {
+            let each = Duration::from_nanos(if last_seen.is_none() { 20_000 } else { 250 });
+            last_seen = Some(state.note_probe(counts, each * counts.samples as u32));
+        }
+        assert_eq!(state.next_round(1).unwrap().warm_up, 2000);
     }
 }
