@@ -5,7 +5,7 @@ use crate::catalog::exchange::ExchangePattern;
 use crate::measure::payload::Verify;
 use crate::transport::Config;
 use fabbench_fabric::collective::{Algorithm, Call, Collective};
-use fabbench_fabric::shm;
+use fabbench_fabric::{mpi, shm};
 use fabbench_results::Samples;
 use serde::{Deserialize, Serialize};
 
@@ -111,8 +111,7 @@ pub struct Setup {
     /// The ranks to reach through shared memory in place of the fabric.
     pub neighbours: Vec<usize>,
     pub shm: shm::Config,
-    /// Whether a poll must return at once, so that a collective can be started and left.
-    pub never_blocks: bool,
+    pub mpi_calls: mpi::Calls,
 }
 
 /// One run of the timed loop.

@@ -121,6 +121,8 @@ fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved()
         assert!(!ended.output.stdout.contains("BAD TERMINATION"), "{}", ended.output);
         assert_eq!(Vec::from_iter(ended.saved().rows.iter().map(|row| row.size_bytes)), [8]);
     }
+    let mut ring = under(MPICH, 2, "p2p --test Sendrecv --sizes 8 --iters 2");
+    run(ring.arg("--mpi-library").arg(&library)).assert_failed(3, &["verification failed"]);
 }
 
 #[test]

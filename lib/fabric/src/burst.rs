@@ -69,27 +69,36 @@ impl Burst {
     }
 
     /// Fails unless every message lies within `capacity` bytes, with no cycle.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(self, capacity: usize) -> Result<()> {
         let last = u128::from(self.count.saturating_sub(1)) * self.stride as u128;
         if last + self.offset as u128 + self.len as u128 <= capacity as u128 && self.cycle == 0 {
             Ok(())
         } else {
-            Err(self.outside(capacity))
+            // Passing all of `self` would copy it on every call: see `push_in_place`.
+            Err(outside(self.offset, self.len, self.stride, self.count, self.cycle, capacity))
         }
     }
+}
 
-    #[cold]
-    fn outside(self, capacity: usize) -> Error {
-        if self.cycle != 0 {
-            return Error::new(ErrorKind::Unsupported, "only verbs can post a burst with a cycle");
-        }
-        let why = if capacity == 0 { ": the buffer is empty, or on a GPU" } else { "" };
-        Error::new(
-            ErrorKind::InvalidInput,
-            format_args!("{self:?} does not fit in {capacity} bytes{why}"),
-        )
+#[cold]
+fn outside(
+    offset: usize,
+    len: usize,
+    stride: usize,
+    count: u64,
+    cycle: u32,
+    capacity: usize,
+) -> Error {
+    if cycle != 0 {
+        return Error::new(ErrorKind::Unsupported, "only verbs can post a burst with a cycle");
     }
+    let burst = Burst::of(len).at(offset).times(count).spaced(stride);
+    let why = if capacity == 0 { ": the buffer is empty, or on a GPU" } else { "" };
+    Error::new(
+        ErrorKind::InvalidInput,
+        format_args!("{burst:?} does not fit in {capacity} bytes{why}"),
+    )
 }
 
 /// The part of a posted burst that a transport has yet to start. It keeps the buffer out of the
@@ -127,13 +136,13 @@ impl Backlog {
     }
 
     /// Queues a burst after checking its bounds, and returns the number of messages ever posted.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<u64> {
         self.push_within(buffer, burst, buffer.host_len())
     }
 
     /// The same for a transport that can reach `capacity` bytes of the buffer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_within(
         &mut self,
         buffer: &Lent,
@@ -142,11 +151,23 @@ impl Backlog {
     ) -> Result<u64> {
         burst.check(capacity)?;
         if burst.count > 0 {
-            self.bursts.push_back(Cursor { buffer: buffer.hold(), rest: burst });
+            // Field by field, or this too would be a copy through the stack.
+            let Burst { offset, len, count, stride, cycle, unsignalled } = burst;
+            push_in_place(&mut self.bursts, || {
+                let rest = Burst { offset, len, count, stride, cycle, unsignalled };
+                Cursor { buffer: buffer.hold(), rest }
+            });
             self.posted = self.posted.saturating_add(burst.count);
         }
         Ok(self.posted)
     }
+}
+
+/// Writes the fields straight into the queue. `push_back` copies them through the stack, and such a
+/// copy stalls until all earlier stores are done, such as those of the last message to its peer.
+#[inline(always)]
+pub(crate) fn push_in_place<T>(queue: &mut VecDeque<T>, item: impl FnOnce() -> T) {
+    queue.extend(std::iter::once_with(item));
 }
 
 #[cfg(test)]

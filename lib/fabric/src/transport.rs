@@ -143,6 +143,20 @@ pub unsafe trait Messaging: Transport {
     /// Whether the messages up to `received` have arrived. If not yet, moves every link along first.
     fn poll_received(&mut self, received: Received) -> Result<bool>;
 
+    /// Sends `message` from one buffer and receives it into the same place of another, in one call
+    /// that blocks, as `MPI_Sendrecv` does. Each buffer comes with its link.
+    ///
+    /// Returns `false`, with nothing done, if the transport has no such call or cannot make it now.
+    #[inline]
+    fn send_recv(
+        &mut self,
+        _to: (usize, &Lent),
+        _from: (usize, &Lent),
+        _message: Burst,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Lets messages on `link` be shorter than their receives, if the transport can, and returns
     /// whether it can. Nothing then says how long a message was.
     fn allow_short_messages(&mut self, _link: usize) -> Result<bool> {

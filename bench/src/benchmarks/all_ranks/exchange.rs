@@ -120,13 +120,20 @@ impl Exchanger {
         let (mut sent, mut received) =
             ([Sent::default(); MOST_AT_ONCE], [Received::default(); MOST_AT_ONCE]);
         let message = |index| Burst::of(len).at(place(index).start);
-        for (index, &peer) in to.iter().enumerate() {
+        let in_one_call = if let (&[to], &[from]) = (to, from) {
+            let (to, from) = (self.links[to], self.links[from]);
+            transport.send_recv((to, outgoing), (from, incoming), message(0))?
+        } else {
+            false
+        };
+        let (sends, receives) = if in_one_call { (0, 0) } else { (to.len(), from.len()) };
+        for (index, &peer) in to[..sends].iter().enumerate() {
             sent[index] = transport.send(self.links[peer], outgoing, message(index))?;
         }
-        for (index, &peer) in from.iter().enumerate() {
+        for (index, &peer) in from[..receives].iter().enumerate() {
             received[index] = transport.recv(self.links[peer], incoming, message(index))?;
         }
-        for &received in &received[..from.len()] {
+        for &received in &received[..receives] {
             timer.wait(|| transport.poll_received(received))?;
         }
         // IMB does not read what has replaced a message.
@@ -135,7 +142,7 @@ impl Exchanger {
                 self.on_arrival::<HANDLE>(&mut incoming.borrow_back()?[place(index)], turn, peer)?;
             }
         }
-        sent[..to.len()].iter().try_for_each(|&sent| timer.wait(|| transport.poll_sent(sent)))
+        sent[..sends].iter().try_for_each(|&sent| timer.wait(|| transport.poll_sent(sent)))
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 use crate::benchmarks::figures;
 use crate::catalog::Effort;
+use crate::catalog::exchange::ExchangePattern;
 use crate::cli::name_of;
 use crate::control::{Phase, Requests, each};
 use crate::driver::{Benchmark, Case, Counts, FILL_RATE, Measured};
@@ -14,6 +15,7 @@ use crate::protocol::all_ranks::{
 };
 use crate::transport::Needs;
 use fabbench_fabric::collective::{Call, Collective, Spread, credited};
+use fabbench_fabric::mpi::Calls;
 use fabbench_results::{Condition, SampleKind, Series, text};
 use std::time::Duration;
 
@@ -93,11 +95,15 @@ impl<'a> AllRanksBenchmark<'a> {
         }
         let on_host = job.host_of(rank).ranks.iter().copied();
         let neighbours = on_host.filter(|&other| other != rank && self.mixes_shm(job)).collect();
-        let never_blocks = matches!(
-            self.cases[0].0,
-            Work::Collective(Operation { method: Method::NonBlocking(_), .. })
-        );
-        Ok(Setup { transport, neighbours, shm: needs.shm(), never_blocks })
+        let mpi_calls = match self.cases[0].0 {
+            // A poll must return at once, so that the collective can be started and left.
+            Work::Collective(Operation { method: Method::NonBlocking(_), .. }) => Calls::Test,
+            Work::Exchange(Exchange { pattern: ExchangePattern::Exchange, .. }) => {
+                Calls::BlockingReceive
+            }
+            _ => Calls::Wait,
+        };
+        Ok(Setup { transport, neighbours, shm: needs.shm(), mpi_calls })
     }
 }
 

@@ -9,14 +9,12 @@ use crate::transport::Visitor;
 use fabbench_fabric::collective::{
     Algorithm, Credited, Executor, Program, Routed, routed, vector_instructions,
 };
-use fabbench_fabric::mpi::Calls;
 use fabbench_fabric::shm::Shm;
 use fabbench_fabric::{Messaging, Result, Rma, send_mail};
 use std::collections::BTreeSet;
 
 pub fn connect(rank: &mut Rank, setup: &Setup, plan: RankPlan) -> Result<Connection<Step, Timing>> {
-    let calls = if setup.never_blocks { Calls::Test } else { Calls::Wait };
-    setup.transport.with_mpi_calls(calls, false).dispatch(Connector { rank, setup, plan })
+    setup.transport.with_mpi_calls(setup.mpi_calls, false).dispatch(Connector { rank, setup, plan })
 }
 
 /// Runs one step of any kind.

@@ -43,6 +43,8 @@ pub enum Calls {
     Wait,
     /// `MPI_Send`, and `MPI_Recv` when a receive is polled. For ranks that send strictly in turn.
     Blocking,
+    /// `MPI_Isend` and `MPI_Wait`, but `MPI_Recv`. For ranks that poll receives before sends.
+    BlockingReceive,
 }
 
 /// Settings for [`Mpi`].
@@ -88,7 +90,7 @@ impl Mpi {
     }
 
     /// Returns the number of messages ever posted on the queue.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, number: usize, buffer: &Lent, burst: Burst) -> Result<u64> {
         let calls = self.calls;
         self.flush(number)?;
@@ -96,7 +98,8 @@ impl Mpi {
         match calls {
             Calls::Blocking if queue.sends() => queue.send_blocking(buffer, burst)?,
             Calls::Blocking => queue.push(buffer, burst)?,
-            Calls::Test | Calls::Wait => {
+            Calls::BlockingReceive if !queue.sends() => queue.push(buffer, burst)?,
+            Calls::Test | Calls::Wait | Calls::BlockingReceive => {
                 // As in OSU and IMB, a window's receives must not delay the acknowledgement before them.
                 if calls == Calls::Wait && !queue.sends() && burst.count > 1 {
                     queue.push(buffer, burst)?;
@@ -123,7 +126,9 @@ impl Mpi {
         }
         if self.queues[number].unflushed > 0 {
             self.flush(number)?;
-        } else if self.calls == Calls::Blocking {
+        } else if self.calls == Calls::Blocking
+            || self.calls == Calls::BlockingReceive && !self.queues[number].sends()
+        {
             self.queues[number].receive_blocking(count)?;
         } else if self.backlogged {
             // A wait could be for a peer that itself waits for what the library has yet to be given.
@@ -131,7 +136,7 @@ impl Mpi {
             self.reap()?;
         } else {
             self.reap_windows(number)?;
-            self.queues[number].complete(count, self.calls == Calls::Wait, &mut self.statuses)?;
+            self.queues[number].complete(count, self.calls != Calls::Test, &mut self.statuses)?;
         }
         Ok(self.queues[number].done() >= count)
     }
@@ -237,12 +242,12 @@ impl Transport for Mpi {
 
 // SAFETY: a message counts only once the library has completed it, and every earlier one.
 unsafe impl Messaging for Mpi {
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         Ok(Sent { link, count: self.post(2 * link, buffer, burst)? })
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Received> {
         Ok(Received { link, count: self.post(2 * link + 1, buffer, burst)? })
     }
@@ -250,5 +255,22 @@ unsafe impl Messaging for Mpi {
     #[inline]
     fn poll_received(&mut self, received: Received) -> Result<bool> {
         self.reached(2 * received.link + 1, received.count)
+    }
+
+    #[inline]
+    fn send_recv(
+        &mut self,
+        (to, outgoing): (usize, &Lent),
+        (from, incoming): (usize, &Lent),
+        message: Burst,
+    ) -> Result<bool> {
+        let (sends, receives) = (2 * to, 2 * from + 1);
+        // It must not overtake a message, nor wait for a peer that waits for one.
+        let is_next = self.queue(sends)?.is_idle() && self.queue(receives)?.is_idle();
+        if !is_next || self.backlogged || self.calls != Calls::Wait || message.count != 1 {
+            return Ok(false);
+        }
+        self.queues[sends].send_recv(&self.queues[receives], [outgoing, incoming], message)?;
+        Ok(true)
     }
 }

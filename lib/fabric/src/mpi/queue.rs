@@ -1,7 +1,7 @@
 //! One direction of one link: the messages that wait, and the requests that the library has.
 
 use super::world::World;
-use crate::burst::Backlog;
+use crate::burst::{Backlog, push_in_place};
 use crate::{Burst, Error, ErrorKind, Lent, Result};
 use fabbench_sys::mpi::Abi;
 use std::collections::VecDeque;
@@ -89,21 +89,21 @@ impl Queue {
     }
 
     /// Queues a burst without calling the library.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, buffer: &Lent, burst: Burst) -> Result<()> {
         int(burst.len)?;
         self.backlog.push(buffer, burst).map(drop)
     }
 
     /// Gives the library a burst, or as much of it as may be pending.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, buffer: &Lent, burst: Burst) -> Result<()> {
         if self.is_waiting() || burst.count > (DEPTH - self.pending) as u64 {
             return self.push(buffer, burst).and_then(|()| self.start_waiting());
         }
         burst.check(buffer.host_len())?;
         self.backlog.posted += burst.count;
-        self.start(buffer.hold(), burst)
+        self.start(buffer, burst)
     }
 
     pub(super) fn start_waiting(&mut self) -> Result<()> {
@@ -116,14 +116,14 @@ impl Queue {
             if cursor.rest.count == 0 {
                 self.backlog.bursts.pop_front();
             }
-            self.start(buffer, part)?;
+            self.start(&buffer, part)?;
         }
         Ok(())
     }
 
     /// `burst` has been checked against `buffer`.
-    #[inline]
-    fn start(&mut self, buffer: Lent, burst: Burst) -> Result<()> {
+    #[inline(always)]
+    fn start(&mut self, buffer: &Lent, burst: Burst) -> Result<()> {
         let Self { world, peer, tag, .. } = *self;
         let (calls, byte, all) =
             (&world.functions, world.constants.byte, world.constants.comm_world);
@@ -132,7 +132,11 @@ impl Queue {
             return Ok(());
         }
         let mut address = buffer.address().wrapping_add(burst.offset);
-        self.started.push_back(Started { _buffer: buffer, len: burst.len, count });
+        push_in_place(&mut self.started, || Started {
+            _buffer: buffer.hold(),
+            len: burst.len,
+            count,
+        });
         self.pending += count;
         let first = self.requests.len();
         self.requests.resize(first + count * width, 0);
@@ -212,7 +216,7 @@ impl Queue {
     }
 
     /// Sends a burst with `MPI_Send`. Nothing may be pending.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_blocking(&mut self, buffer: &Lent, burst: Burst) -> Result<()> {
         let Self { world, peer, tag, .. } = *self;
         let (send, byte, all) =
@@ -227,6 +231,29 @@ impl Queue {
         self.backlog.posted += burst.count;
         self.done += burst.count;
         Ok(())
+    }
+
+    /// Sends one message, and receives one in the place of `other`, with `MPI_Sendrecv`.
+    #[inline]
+    pub(super) fn send_recv(
+        &self,
+        other: &Self,
+        buffers: [&Lent; 2],
+        message: Burst,
+    ) -> Result<()> {
+        let Self { world, peer, tag, .. } = *self;
+        let (call, byte, all) =
+            (world.functions.MPI_Sendrecv, world.constants.byte, world.constants.comm_world);
+        buffers.iter().try_for_each(|buffer| message.check(buffer.host_len()))?;
+        let [out, into] =
+            buffers.map(|buffer| buffer.address().wrapping_add(message.offset).cast());
+        let (len, mut status) = (int(message.len)?, Aligned([0; Abi::MOST_STATUS_BYTES]));
+        let (from, their_tag, status_at) = (other.peer, other.tag, status.0.as_mut_ptr());
+        // SAFETY: the message lies in both buffers, which the library is done with on return.
+        world.check("MPI_Sendrecv", unsafe {
+            call(out, len, byte, peer, tag, into, len, byte, from, their_tag, all, status_at)
+        })?;
+        same_len(message.len, world.abi.status(&status.0).bytes)
     }
 
     /// Receives the waiting messages up to `count` with `MPI_Recv`. Nothing may be pending.

@@ -6,7 +6,7 @@ use crate::verdict::{FABBENCH, Goal, Target};
 use anyhow::Result;
 
 /// The command, the test and the unit of its figure.
-const TESTS: [(&str, &str, &str); 15] = [
+const TESTS: [(&str, &str, &str); 17] = [
     ("p2p", "osu_latency", "us"),
     ("p2p", "osu_bw", "MB/s"),
     ("p2p", "osu_bibw", "MB/s"),
@@ -17,7 +17,9 @@ const TESTS: [(&str, &str, &str); 15] = [
     ("coll", "osu_alltoall", "us"),
     ("coll", "osu_iallreduce", "us"),
     ("p2p", "PingPong", "us"),
+    ("p2p", "PingPing", "us"),
     ("p2p", "Sendrecv", "us"),
+    ("p2p", "Exchange", "us"),
     ("p2p", "Uniband", "MB/s"),
     ("coll", "Allreduce", "us"),
     ("coll", "Bcast", "us"),

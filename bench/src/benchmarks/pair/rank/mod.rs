@@ -12,7 +12,7 @@ pub mod transfer;
 pub use datagram::MOST_IN_A_WINDOW as MOST_DATAGRAMS_IN_A_WINDOW;
 
 use crate::benchmarks::Connection;
-use crate::catalog::Op;
+use crate::catalog::{Op, Pattern};
 use crate::control::Rank;
 use crate::measure::meter::Meter;
 use crate::measure::timer::Timer;
@@ -28,6 +28,7 @@ pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, PairRe
         role if role.pattern.is_ping_pong() => Calls::Blocking,
         // These ranks watch several things at once.
         role if role.partners.len() > 1 || role.load_for.is_some() => Calls::Test,
+        role if role.pattern == Pattern::PingPing => Calls::BlockingReceive,
         _ => Calls::Wait,
     };
     setup.transport.with_mpi_calls(calls, setup.op != Op::Send).dispatch(Connector { rank, setup })

@@ -40,7 +40,7 @@ pub trait TransferMethod<T: Messaging> {
     }
 
     /// Posts those receives.
-    #[inline]
+    #[inline(always)]
     fn post_receives(transport: &mut T, window: Window) -> Result<Received> {
         let receives = Burst::of(0).times(Self::receives(window.contents.step.window));
         transport.recv(window.buffers.link, &window.buffers.signals.empty, receives)
@@ -57,13 +57,13 @@ pub trait TransferMethod<T: Messaging> {
 pub struct Sends;
 
 impl<T: Messaging> TransferMethod<T> for Sends {
-    #[inline]
+    #[inline(always)]
     fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
         let Window { buffers, contents, index } = window;
         transport.send(buffers.link, buffers.send_buffers.get(index), contents.burst(index))
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_receives(transport: &mut T, window: Window) -> Result<Received> {
         let Window { buffers, contents, index } = window;
         let burst = contents.layout.burst(index);
@@ -77,7 +77,7 @@ pub struct OneSided;
 impl<T: Rma> TransferMethod<T> for OneSided {
     const NOTIFIES_TARGET: bool = false;
 
-    #[inline]
+    #[inline(always)]
     fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
         let what = match window.contents.op {
             Op::Read => Access::Read,
@@ -98,7 +98,7 @@ pub struct WriteWithImmediate;
 impl<T: Rma> TransferMethod<T> for WriteWithImmediate {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByImmediate);
 
-    #[inline]
+    #[inline(always)]
     fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
         window.access(transport, Access::WriteNotify)
     }
@@ -130,7 +130,7 @@ impl<T: Rma> TransferMethod<T> for PolledWrite {
     const ARRIVAL: Option<Condition> = Some(Condition::ArrivalByPolling);
     const GENERATIONS: u64 = 2;
 
-    #[inline]
+    #[inline(always)]
     fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
         window.access(transport, Access::Write)
     }
@@ -140,7 +140,7 @@ impl<T: Rma> TransferMethod<T> for PolledWrite {
         0
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_receives(_: &mut T, _: Window) -> Result<Received> {
         Ok(Received::default())
     }
