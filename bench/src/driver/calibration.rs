@@ -48,6 +48,7 @@ pub struct CaseState {
     /// Known once the case is calibrated.
     pace: Option<Pace>,
     most_probe_samples: u64,
+    has_run: bool,
 }
 
 impl CaseState {
@@ -61,6 +62,7 @@ impl CaseState {
             time_spent: Duration::ZERO,
             pace: None,
             most_probe_samples: GROWTH,
+            has_run: false,
         }
     }
 
@@ -85,7 +87,11 @@ impl CaseState {
 
     pub fn note_probe(&mut self, counts: Counts, time: Duration) -> Pace {
         let pace = Pace::of(time, counts.samples, self.case.bytes_per_sample / counts.shrink);
-        let enough = time >= self.probe_time() || self.most_probe_samples > u64::from(u32::MAX);
+        // A first step is slow, and its pace would make the warm-up too short.
+        let is_cold = self.warms_up_by_pace() && !self.has_run;
+        let needed = if is_cold { LONGEST_PROBE } else { self.probe_time() };
+        let enough = time >= needed || self.most_probe_samples > u64::from(u32::MAX);
+        self.has_run |= counts.shrink == 1;
         if counts.shrink == 1 && (enough || self.pace.is_some()) {
             self.pace = Some(pace);
         }
@@ -102,10 +108,14 @@ impl CaseState {
     fn probe_time(&self) -> Duration {
         match self.case.effort {
             Effort::Time(time) => (time / self.planned_rounds as u32 / 8).min(LONGEST_PROBE),
-            // A first step is slow, and its pace would make the warm-up too short.
-            Effort::Samples { warm_up: None, .. } => LEAST_WARM_UP,
+            Effort::Samples { .. } if self.warms_up_by_pace() => LEAST_WARM_UP,
             Effort::Samples { .. } => Duration::ZERO,
         }
+    }
+
+    /// Whether the number of samples is given, and that of the warm-up is not.
+    fn warms_up_by_pace(&self) -> bool {
+        matches!(self.case.effort, Effort::Samples { warm_up: None, .. })
     }
 
     /// The next round of those `left`, unless all samples have been taken.
@@ -143,13 +153,15 @@ mod tests {
 
     #[test]
     fn a_slow_first_sample_does_not_shorten_the_warm_up() {
-        let effort = Effort::Samples { count: 1000, warm_up: None };
-        let case = Case { series: Default::default(), effort, bytes_per_sample: 8 };
-        let (mut state, mut last_seen) = (CaseState::new(0, case, 1), None);
-        while let Some(counts) = state.next_probe(last_seen) {
-            let each = Duration::from_nanos(if last_seen.is_none() { 20_000 } else { 250 });
-            last_seen = Some(state.note_probe(counts, each * counts.samples as u32));
+        for first_nanos in [20_000, 2_000_000] {
+            let effort = Effort::Samples { count: 1000, warm_up: None };
+            let case = Case { series: Default::default(), effort, bytes_per_sample: 8 };
+            let (mut state, mut last_seen) = (CaseState::new(0, case, 1), None);
+            while let Some(counts) = state.next_probe(last_seen) {
+                let each = Duration::from_nanos(last_seen.map_or(first_nanos, |_| 250));
+                last_seen = Some(state.note_probe(counts, each * counts.samples as u32));
+            }
+            assert_eq!(state.next_round(1).unwrap().warm_up, 2000, "{first_nanos}");
         }
-        assert_eq!(state.next_round(1).unwrap().warm_up, 2000);
     }
 }

@@ -154,6 +154,13 @@ fn the_wrong_library_or_none_is_named() {
 }
 
 #[test]
+fn too_few_ranks_for_a_test_are_refused_as_such() {
+    require!(available(), NEEDS);
+    run(&mut under(MPICH, 2, "p2p --test Stencil2D"))
+        .assert_failed(2, &["Stencil2D needs at least 4 ranks, not 2"]);
+}
+
+#[test]
 fn without_mpirun_the_command_to_type_is_given() {
     let line = format!("mpirun -n 4 -host a:2,b:2 {FABBENCH} coll --transport mpi --sizes 8\n");
     run(&mut fabbench("coll --hosts a,b --transport mpi --ppn=2 --sizes 8"))

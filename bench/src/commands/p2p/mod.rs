@@ -201,7 +201,8 @@ fn exchange(
 /// Adds ranks where a test needs more than the default and the user has named no number.
 fn place(hosts: &Where, plan: &Plan) -> Result<Placement, Failure> {
     let placement = hosts.resolve(DefaultRanks::AtLeastTwo)?;
-    if placement.size() >= plan.least_ranks() || hosts.ranks.or(hosts.ppn).is_some() {
+    let is_fixed = hosts.ranks.or(hosts.ppn).is_some() || placement.is_joined();
+    if is_fixed || placement.size() >= plan.least_ranks() {
         return Ok(placement);
     }
     Ok(Where { ranks: Some(plan.least_ranks()), ..hosts.clone() }

@@ -101,7 +101,7 @@ impl Planned {
         refuse_if(
             flat,
             format_args!(
-                "{name} cannot make a grid of {ranks} ranks; give --ranks a multiple of {}",
+                "{name} cannot make a grid of {ranks} ranks; use a multiple of {}",
                 least / 2
             ),
         )?;

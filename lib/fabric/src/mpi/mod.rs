@@ -267,7 +267,8 @@ unsafe impl Messaging for Mpi {
         let (sends, receives) = (2 * to, 2 * from + 1);
         // It must not overtake a message, nor wait for a peer that waits for one.
         let is_next = self.queue(sends)?.is_idle() && self.queue(receives)?.is_idle();
-        if !is_next || self.backlogged || self.calls != Calls::Wait || message.count != 1 {
+        let fits = self.calls == Calls::Wait && message.count == 1 && !outgoing.is(incoming);
+        if !is_next || self.backlogged || !fits {
             return Ok(false);
         }
         self.queues[sends].send_recv(&self.queues[receives], [outgoing, incoming], message)?;

@@ -234,6 +234,7 @@ impl Queue {
     }
 
     /// Sends one message, and receives one in the place of `other`, with `MPI_Sendrecv`.
+    /// The buffers must be two different ones.
     #[inline]
     pub(super) fn send_recv(
         &self,

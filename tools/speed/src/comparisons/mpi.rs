@@ -6,7 +6,7 @@ use crate::verdict::{FABBENCH, Goal, Target};
 use anyhow::Result;
 
 /// The command, the test and the unit of its figure.
-const TESTS: [(&str, &str, &str); 17] = [
+const TESTS: [(&str, &str, &str); 21] = [
     ("p2p", "osu_latency", "us"),
     ("p2p", "osu_bw", "MB/s"),
     ("p2p", "osu_bibw", "MB/s"),
@@ -21,6 +21,10 @@ const TESTS: [(&str, &str, &str); 17] = [
     ("p2p", "Sendrecv", "us"),
     ("p2p", "Exchange", "us"),
     ("p2p", "Uniband", "MB/s"),
+    ("p2p", "SendRecv_Replace", "us"),
+    ("p2p", "Unirandom", "us"),
+    ("p2p", "Birandom", "us"),
+    ("p2p", "Corandom", "us"),
     ("coll", "Allreduce", "us"),
     ("coll", "Bcast", "us"),
     ("coll", "Iallreduce", "us"),
@@ -34,6 +38,9 @@ fn theirs(test: &str) -> (&str, String) {
     if test.starts_with("osu_") {
         let datatype = if test.ends_with("reduce") { " -T mpi_float" } else { "" };
         return (test, format!("-m {}:{}{datatype}", 1 << FIRST, 1 << LAST));
+    }
+    if test.ends_with("random") || test.ends_with("Replace") {
+        return ("IMB-P2P", format!("{test} -msglog {FIRST}:{LAST} -pause 0"));
     }
     let program = if test.starts_with('I') { "IMB-NBC" } else { "IMB-MPI1" };
     (program, format!("{test} -msglog {FIRST}:{LAST}"))
