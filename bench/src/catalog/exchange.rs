@@ -1,5 +1,6 @@
 //! Who talks to whom in the patterns that IMB runs on all ranks.
 
+use fabbench_fabric::ExchangeCalls;
 use serde::{Deserialize, Serialize};
 
 /// The most messages that a rank sends at once.
@@ -49,6 +50,18 @@ impl ExchangePattern {
     /// A sample is an iteration over this: IMB-P2P gives the time for one of a rank's messages.
     pub fn divisor(self) -> u64 {
         if self.counts_whole_job() { self.messages() as u64 } else { 1 }
+    }
+
+    /// The calls that IMB makes for it.
+    pub fn mpi_calls(self) -> ExchangeCalls {
+        match self {
+            Self::Sendrecv => ExchangeCalls::Sendrecv,
+            Self::Replace => ExchangeCalls::SendrecvReplace,
+            Self::Exchange => ExchangeCalls::BlockingReceive,
+            Self::Stencil2d | Self::Stencil3d => ExchangeCalls::NonBlocking,
+            Self::Unirandom => ExchangeCalls::Blocking,
+            Self::Birandom | Self::Corandom => ExchangeCalls::BlockingSend,
+        }
     }
 
     pub fn least_ranks(self) -> usize {

@@ -55,6 +55,11 @@ impl Pattern {
         self == Self::OneAtATime
     }
 
+    /// Each rank sends one message and receives one, and only then goes on.
+    pub fn is_exchange(self) -> bool {
+        self == Self::PingPing
+    }
+
     pub fn is_paced(self) -> bool {
         self == Self::Paced
     }

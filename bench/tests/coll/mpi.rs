@@ -7,7 +7,7 @@ use crate::{COLLECTIVES, PATTERNS, assert_checked, assert_one_sided};
 use fabbench_lab::{Cluster, workspace_root};
 use fabbench_testkit::require;
 use rustix::process::Signal;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const OPEN_MPI: &str = "/usr/bin/mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none \
@@ -26,6 +26,16 @@ fn under(mpirun: &str, ranks: u64, arguments: &str) -> Command {
     command.args(arguments.split_whitespace()).args(["--transport", "mpi"]);
     command.env("UCX_TLS", "self,sm");
     command
+}
+
+/// Builds one of the libraries that stand in front of MPICH.
+fn wrapped_mpich(name: &str, folder: &Path) -> PathBuf {
+    let library = folder.join(format!("lib{name}.so"));
+    let source = workspace_root().join(format!("tools/test-support/mpi/{name}.c"));
+    let mut compile = Command::new("mpicc.mpich");
+    let built = run(compile.args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source)).output;
+    assert!(built.success(), "{built}");
+    library
 }
 
 fn passes(mpirun: &str, name: &str) {
@@ -48,6 +58,7 @@ fn passes(mpirun: &str, name: &str) {
     let pairs = "p2p --test osu_latency,PingPing,bw,osu_bibw,incast --sizes 0,70000";
     assert_eq!(rows(2, &format!("{pairs} {once}")).len(), 10);
     assert_eq!(rows(2, "p2p --test bibw --window 3000 --sizes 9000 --iters 3 --rounds 1").len(), 1);
+    assert_eq!(rows(2, "p2p --test PingPing --sizes 8,70000 --iters 5 --touch").len(), 2);
     assert_one_sided(|arguments| run(&mut under(mpirun, 2, arguments)));
     assert_eq!(rows(2, &format!("p2p --op write --sizes 9000 {once}")).len(), 3);
     run(&mut under(mpirun, 2, "selftest")).assert_printed(0, &[" passed, 0 skipped"]);
@@ -101,12 +112,7 @@ fn compare_lists_a_changed_setting_and_nothing_of_the_job_and_pairs_mpi_with_ano
 fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved() {
     require!(available(), NEEDS);
     let folder = tempfile::tempdir().unwrap();
-    let library = folder.path().join("libfaulty.so");
-    let source = workspace_root().join("tools/test-support/mpi/faulty-mpich.c");
-    let mut compile = Command::new("mpicc.mpich");
-    assert!(
-        run(compile.args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source)).output.success()
-    );
+    let library = wrapped_mpich("faulty-mpich", folder.path());
     for (fault, phrases) in [
         ("abort", ["rank 1 on", "the library's own words"]),
         ("hang", ["no progress for 3s", "the library's own words"]),
@@ -123,6 +129,38 @@ fn a_faulty_library_is_reported_with_its_own_output_and_earlier_rows_are_saved()
     }
     let mut ring = under(MPICH, 2, "p2p --test Sendrecv --sizes 8 --iters 2");
     run(ring.arg("--mpi-library").arg(&library)).assert_failed(3, &["verification failed"]);
+}
+
+#[test]
+fn imbs_exchanges_make_imbs_calls() {
+    require!(available(), NEEDS);
+    let folder = tempfile::tempdir().unwrap();
+    let library = wrapped_mpich("traced-mpich", folder.path());
+    for (test, ranks, calls) in [
+        ("PingPing", 2, "Isend Recv"),
+        ("Sendrecv", 2, "Sendrecv"),
+        ("SendRecv_Replace", 2, "Sendrecv_replace"),
+        ("Exchange", 2, "Isend Recv"),
+        ("Birandom", 2, "Irecv Send"),
+        ("Corandom", 2, "Irecv Send"),
+        ("Unirandom", 2, "Send Recv"),
+        ("Stencil2D", 4, "Irecv Isend"),
+    ] {
+        let line = format!("p2p --test {test} --sizes 777 --iters 9 --rounds 1");
+        let mut command = under(MPICH, ranks, &line);
+        let trace = folder.path().join(test);
+        let ended = run(command.arg("--mpi-library").arg(&library).env("TRACE", &trace));
+        assert_eq!(ended.rows().len(), 1);
+        let made = std::fs::read_to_string(trace).unwrap();
+        let (mut made, mut calls) =
+            (Vec::from_iter(made.lines()), Vec::from_iter(calls.split(' ')));
+        // Chance decides whether a rank first sends or receives.
+        if test == "Unirandom" {
+            made.sort_unstable();
+            calls.sort_unstable();
+        }
+        assert_eq!(made, calls, "{test}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use crate::benchmarks::pair::rank::buffers::{Contents, PeerBuffers};
 use crate::benchmarks::pair::rank::flow::Flow;
 use crate::benchmarks::pair::rank::patterns::StepRunner;
 use crate::benchmarks::pair::rank::signals::LeaderTree;
-use crate::benchmarks::pair::rank::transfer::{Sends, TransferMethod};
+use crate::benchmarks::pair::rank::transfer::{Exchanges, Sends, TransferMethod};
 use crate::benchmarks::{figures, pair::roles};
 use crate::catalog::{Op, Pattern, Test};
 use crate::measure::payload::Payload;
@@ -13,8 +13,8 @@ use crate::measure::payload::Verify;
 use crate::measure::timer::Timer;
 use crate::protocol::pair::{Addresses, Handling, PairReply, Role, Step, Timing};
 use fabbench_fabric::{
-    Burst, Lent, Mailbox, Messaging, Received, Result, Sent, ThreadMailbox, Transport, exchange,
-    shm, tcp,
+    Burst, ExchangeCalls, Lent, Mailbox, Messaging, Received, Result, Sent, ThreadMailbox,
+    Transport, exchange, shm, tcp,
 };
 use fabbench_results::{Row, Series};
 use quanta::{Clock, Mock};
@@ -89,6 +89,18 @@ unsafe impl Messaging for FakeLink {
             _ => self.departure(self.departures.len() as u64) + 2 * DELAY,
         })
     }
+
+    fn exchange(
+        &mut self,
+        _: ExchangeCalls,
+        (_, outgoing): (&[usize], &Lent),
+        (_, incoming): (&[usize], &Lent),
+        places: Burst,
+    ) -> Result<()> {
+        self.send(0, outgoing, places)?;
+        let received = self.recv(0, incoming, places)?;
+        self.poll_received(received).map(drop)
+    }
 }
 
 pub fn step(test: &Test, size: usize, samples: u64, handling: Handling) -> Step {
@@ -139,26 +151,38 @@ pub fn with_runner<T: Messaging, M: TransferMethod<T>, const TOUCHES_DATA: bool,
 }
 
 fn fake_reply(test: &Test, step: Step, stall: (u64, u64)) -> PairReply {
+    fake_reply_by::<Sends>(test, step, stall)
+}
+
+/// Also checks that the timed loop does not allocate.
+fn fake_reply_by<M: TransferMethod<FakeLink>>(
+    test: &Test,
+    step: Step,
+    stall: (u64, u64),
+) -> PairReply {
     let (clock, mock) = Clock::mock();
     let (pattern, size) = (test.pattern, step.size as u64);
     let mut link = FakeLink {
         clock: mock,
         pattern,
         window: step.window,
-        departures: Vec::new(),
+        departures: Vec::with_capacity(((step.warm_up + step.samples) * step.window) as usize),
         size,
         receives: [0; 2],
         stall,
     };
     let timer = Timer::new(clock, Arc::default(), false);
-    with_runner::<_, Sends, false, _>(
+    with_runner::<_, M, false, _>(
         &mut link,
         timer,
         &roles::pairs(pattern, &[(0, 1)])[0],
         (Op::Send, step, PLAIN),
         |_| (),
         |runner| {
-            let (elapsed, until_all) = runner.lead().unwrap();
+            let mut times = Default::default();
+            let allocations = allocation_counter::measure(|| times = runner.lead().unwrap());
+            assert_eq!(allocations.count_total, 0);
+            let (elapsed, until_all) = times;
             PairReply {
                 timing: Some(Timing { samples: runner.timer.samples(), elapsed, until_all }),
                 ..PairReply::default()
@@ -228,6 +252,15 @@ fn imb_divides_the_size_by_half_a_ping_pong_and_by_a_whole_ping_ping() {
         assert_eq!(row.mean_us, Some(1.5), "{name}");
         assert_rate(&row, 500, 1500);
     }
+}
+
+#[test]
+fn each_blocking_exchange_is_one_whole_sample() {
+    let test = Test::find("PingPing").unwrap();
+    let step = step(&test, 500, 10, PLAIN);
+    let row = row(&test, &step, &[fake_reply_by::<Exchanges>(&test, step, (8, 10_000))]);
+    assert_eq!([row.min_us, row.mean_us, row.max_us], [Some(1.5), Some(2.5), Some(11.5)]);
+    assert_rate(&row, 500, 2500);
 }
 
 #[test]

@@ -38,5 +38,6 @@ pub use mailbox::{
 };
 pub use memory::{Buffer, Exposed, GpuBuffer, Lent, MemoryKind, Remote};
 pub use transport::{
-    Access, Arrival, Datagram, Description, Messaging, Received, Rma, Sent, Transport,
+    Access, Arrival, Datagram, Description, ExchangeCalls, Messaging, Received, Rma, Sent,
+    Transport,
 };

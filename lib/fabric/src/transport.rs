@@ -125,6 +125,35 @@ pub trait Transport: Sized {
     }
 }
 
+/// The MPI calls that make up an [exchange](Messaging::exchange). They differ in speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExchangeCalls {
+    /// `MPI_Sendrecv`, for one message each way.
+    Sendrecv,
+    /// The same with `MPI_Sendrecv_replace`, which sends from the place that it receives into.
+    SendrecvReplace,
+    /// `MPI_Send` or `MPI_Recv`, for messages that go one way.
+    Blocking,
+    /// `MPI_Isend`, `MPI_Recv` and a wait.
+    BlockingReceive,
+    /// `MPI_Irecv`, `MPI_Send` and a wait.
+    BlockingSend,
+    /// `MPI_Irecv`, `MPI_Isend` and a wait.
+    NonBlocking,
+}
+
+impl ExchangeCalls {
+    #[inline]
+    pub(crate) fn sends_block(self) -> bool {
+        matches!(self, Self::Blocking | Self::BlockingSend)
+    }
+
+    #[inline]
+    pub(crate) fn receives_block(self) -> bool {
+        matches!(self, Self::Blocking | Self::BlockingReceive)
+    }
+}
+
 /// Reliable messages, matched to receives in order on each link. There are no tags.
 ///
 /// A receive must name the exact length of its message. Posts never fail for lack of room: what
@@ -134,6 +163,9 @@ pub trait Transport: Sized {
 /// A post must not be reported complete while anything can still read or write its bytes.
 /// Collectives work on one part of a buffer while other parts are in flight, and rely on that.
 pub unsafe trait Messaging: Transport {
+    /// Whether it has [`exchange`](Self::exchange).
+    const HAS_EXCHANGE: bool = false;
+
     /// Posts messages from `buffer`.
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent>;
 
@@ -143,18 +175,18 @@ pub unsafe trait Messaging: Transport {
     /// Whether the messages up to `received` have arrived. If not yet, moves every link along first.
     fn poll_received(&mut self, received: Received) -> Result<bool>;
 
-    /// Sends `message` from one buffer and receives it into the same place of another, in one call
-    /// that blocks, as `MPI_Sendrecv` does. Each buffer comes with its link.
+    /// Sends a message on each link of `to`, receives one on each link of `from`, and blocks until
+    /// all are complete. In each of the two buffers, message `i` lies where it does in `places`.
     ///
-    /// Returns `false`, with nothing done, if the transport has no such call or cannot make it now.
-    #[inline]
-    fn send_recv(
+    /// Only a transport with [`HAS_EXCHANGE`](Self::HAS_EXCHANGE) can do this.
+    fn exchange(
         &mut self,
-        _to: (usize, &Lent),
-        _from: (usize, &Lent),
-        _message: Burst,
-    ) -> Result<bool> {
-        Ok(false)
+        _calls: ExchangeCalls,
+        _to: (&[usize], &Lent),
+        _from: (&[usize], &Lent),
+        _places: Burst,
+    ) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport has no blocking exchange"))
     }
 
     /// Lets messages on `link` be shorter than their receives, if the transport can, and returns

@@ -5,7 +5,7 @@ use crate::benchmarks::layout::Layout;
 use crate::catalog::exchange::{ExchangePattern, Fixed, MOST_AT_ONCE, Pairs, Partners, Shuffled};
 use crate::measure::payload::{Area, Payload, Verify, read_touched, write_touched};
 use crate::protocol::all_ranks::{Exchange, Step, Timing};
-use fabbench_fabric::{Burst, Messaging, Received, Result, Sent};
+use fabbench_fabric::{Burst, ExchangeCalls, Messaging, Received, Result, Sent};
 
 /// What a loop does to its messages.
 const LEAVE: u8 = 0;
@@ -17,6 +17,7 @@ struct Exchanger {
     /// The link to each rank that has one.
     links: Vec<usize>,
     layout: Layout,
+    calls: ExchangeCalls,
     seed: u64,
     /// This rank's turns so far, which say where the next messages lie.
     turns: u64,
@@ -53,6 +54,7 @@ fn run_with<T: Messaging, const REPLACE: bool>(
         rank,
         links: (0..ranks).map(link).collect(),
         layout,
+        calls: pattern.mpi_calls(),
         seed: step.seed,
         turns: 0,
     };
@@ -104,14 +106,14 @@ impl Exchanger {
         from: &[usize],
     ) -> Result<()> {
         self.turns += 1;
-        let Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
+        let places @ Burst { offset, len, stride, .. } = self.layout.burst(self.turns);
         let place = |index: usize| offset + index * stride..offset + index * stride + len;
         let Context { transport, timer, buffers, .. } = context;
         let [outgoing, incoming] = buffers.get_disjoint_mut([0, 1]).expect("the plan has both");
         for index in 0..to.len() {
             let source = if REPLACE { &mut *incoming } else { &mut *outgoing };
             self.before_sending::<HANDLE>(&mut source.borrow_back()?[place(index)], turn)?;
-            if REPLACE {
+            if REPLACE && !T::HAS_EXCHANGE {
                 outgoing.borrow_back()?[place(index)]
                     .copy_from_slice(&incoming.borrow_back()?[place(index)]);
             }
@@ -120,13 +122,14 @@ impl Exchanger {
         let (mut sent, mut received) =
             ([Sent::default(); MOST_AT_ONCE], [Received::default(); MOST_AT_ONCE]);
         let message = |index| Burst::of(len).at(place(index).start);
-        let in_one_call = if let (&[to], &[from]) = (to, from) {
-            let (to, from) = (self.links[to], self.links[from]);
-            transport.send_recv((to, outgoing), (from, incoming), message(0))?
-        } else {
-            false
-        };
-        let (sends, receives) = if in_one_call { (0, 0) } else { (to.len(), from.len()) };
+        if T::HAS_EXCHANGE {
+            let links = |ranks: &[usize]| -> [usize; MOST_AT_ONCE] {
+                std::array::from_fn(|index| ranks.get(index).map_or(0, |&rank| self.links[rank]))
+            };
+            let (to, from) = (&links(to)[..to.len()], &links(from)[..from.len()]);
+            transport.exchange(self.calls, (to, outgoing), (from, incoming), places)?;
+        }
+        let (sends, receives) = if T::HAS_EXCHANGE { (0, 0) } else { (to.len(), from.len()) };
         for (index, &peer) in to[..sends].iter().enumerate() {
             sent[index] = transport.send(self.links[peer], outgoing, message(index))?;
         }

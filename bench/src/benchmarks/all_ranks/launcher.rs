@@ -2,7 +2,6 @@
 
 use crate::benchmarks::figures;
 use crate::catalog::Effort;
-use crate::catalog::exchange::ExchangePattern;
 use crate::cli::name_of;
 use crate::control::{Phase, Requests, each};
 use crate::driver::{Benchmark, Case, Counts, FILL_RATE, Measured};
@@ -98,9 +97,6 @@ impl<'a> AllRanksBenchmark<'a> {
         let mpi_calls = match self.cases[0].0 {
             // A poll must return at once, so that the collective can be started and left.
             Work::Collective(Operation { method: Method::NonBlocking(_), .. }) => Calls::Test,
-            Work::Exchange(Exchange { pattern: ExchangePattern::Exchange, .. }) => {
-                Calls::BlockingReceive
-            }
             _ => Calls::Wait,
         };
         Ok(Setup { transport, neighbours, shm: needs.shm(), mpi_calls })

@@ -7,6 +7,7 @@
 //! past the end of a shorter receive, before it reports the error.
 
 mod collectives;
+mod exchange;
 mod locate;
 mod pmi;
 mod queue;
@@ -17,8 +18,8 @@ pub use collectives::Collectives;
 pub use world::{finish, start};
 
 use crate::{
-    Buffer, Burst, Description, Error, ErrorKind, Lent, Mailbox, Messaging, Received, Result, Sent,
-    Transport, exchange,
+    Buffer, Burst, Description, Error, ErrorKind, ExchangeCalls, Lent, Mailbox, Messaging,
+    Received, Result, Sent, Transport, exchange,
 };
 use fabbench_sys::mpi::Abi;
 use queue::{DEPTH, Queue};
@@ -43,8 +44,6 @@ pub enum Calls {
     Wait,
     /// `MPI_Send`, and `MPI_Recv` when a receive is polled. For ranks that send strictly in turn.
     Blocking,
-    /// `MPI_Isend` and `MPI_Wait`, but `MPI_Recv`. For ranks that poll receives before sends.
-    BlockingReceive,
 }
 
 /// Settings for [`Mpi`].
@@ -98,8 +97,7 @@ impl Mpi {
         match calls {
             Calls::Blocking if queue.sends() => queue.send_blocking(buffer, burst)?,
             Calls::Blocking => queue.push(buffer, burst)?,
-            Calls::BlockingReceive if !queue.sends() => queue.push(buffer, burst)?,
-            Calls::Test | Calls::Wait | Calls::BlockingReceive => {
+            Calls::Test | Calls::Wait => {
                 // As in OSU and IMB, a window's receives must not delay the acknowledgement before them.
                 if calls == Calls::Wait && !queue.sends() && burst.count > 1 {
                     queue.push(buffer, burst)?;
@@ -126,9 +124,7 @@ impl Mpi {
         }
         if self.queues[number].unflushed > 0 {
             self.flush(number)?;
-        } else if self.calls == Calls::Blocking
-            || self.calls == Calls::BlockingReceive && !self.queues[number].sends()
-        {
+        } else if self.calls == Calls::Blocking {
             self.queues[number].receive_blocking(count)?;
         } else if self.backlogged {
             // A wait could be for a peer that itself waits for what the library has yet to be given.
@@ -242,6 +238,8 @@ impl Transport for Mpi {
 
 // SAFETY: a message counts only once the library has completed it, and every earlier one.
 unsafe impl Messaging for Mpi {
+    const HAS_EXCHANGE: bool = true;
+
     #[inline(always)]
     fn send(&mut self, link: usize, buffer: &Lent, burst: Burst) -> Result<Sent> {
         Ok(Sent { link, count: self.post(2 * link, buffer, burst)? })
@@ -257,21 +255,14 @@ unsafe impl Messaging for Mpi {
         self.reached(2 * received.link + 1, received.count)
     }
 
-    #[inline]
-    fn send_recv(
+    #[inline(always)]
+    fn exchange(
         &mut self,
-        (to, outgoing): (usize, &Lent),
-        (from, incoming): (usize, &Lent),
-        message: Burst,
-    ) -> Result<bool> {
-        let (sends, receives) = (2 * to, 2 * from + 1);
-        // It must not overtake a message, nor wait for a peer that waits for one.
-        let is_next = self.queue(sends)?.is_idle() && self.queue(receives)?.is_idle();
-        let fits = self.calls == Calls::Wait && message.count == 1 && !outgoing.is(incoming);
-        if !is_next || self.backlogged || !fits {
-            return Ok(false);
-        }
-        self.queues[sends].send_recv(&self.queues[receives], [outgoing, incoming], message)?;
-        Ok(true)
+        calls: ExchangeCalls,
+        to: (&[usize], &Lent),
+        from: (&[usize], &Lent),
+        places: Burst,
+    ) -> Result<()> {
+        self.exchange_with(calls, to, from, places)
     }
 }

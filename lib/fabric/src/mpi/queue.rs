@@ -70,6 +70,18 @@ impl Queue {
         !self.backlog.bursts.is_empty()
     }
 
+    /// Whether a new message would overtake one that waits, or a one-sided operation.
+    #[inline]
+    pub(super) fn has_earlier_work(&self) -> bool {
+        self.is_waiting() || self.unflushed > 0
+    }
+
+    /// The peer and the tag of its messages.
+    #[inline]
+    pub(super) fn envelope(&self) -> (c_int, c_int) {
+        (self.peer, self.tag)
+    }
+
     #[inline]
     pub(super) fn sends(&self) -> bool {
         self.sends
@@ -179,14 +191,11 @@ impl Queue {
                 (several, false) => (calls.MPI_Testall)(several, requests, &mut flag, into),
             }
         };
-        let mut statuses = statuses.chunks(world.abi.status_bytes()).map(|it| world.abi.status(it));
-        if code != 0 {
-            let in_status = code == world.constants.error_in_status && !self.sends;
-            let first =
-                statuses.by_ref().take(wanted).find(|status| in_status && status.error != 0);
-            let what = if self.sends { "a send" } else { "a receive" };
-            world.check(what, first.map_or(code, |status| status.error))?;
-        }
+        match self.sends {
+            true => world.check("a send", code),
+            false => world.check_all("a receive", code, statuses, wanted),
+        }?;
+        let mut statuses = world.statuses(statuses);
         if flag == 0 {
             return Ok(false);
         }
@@ -233,30 +242,6 @@ impl Queue {
         Ok(())
     }
 
-    /// Sends one message, and receives one in the place of `other`, with `MPI_Sendrecv`.
-    /// The buffers must be two different ones.
-    #[inline]
-    pub(super) fn send_recv(
-        &self,
-        other: &Self,
-        buffers: [&Lent; 2],
-        message: Burst,
-    ) -> Result<()> {
-        let Self { world, peer, tag, .. } = *self;
-        let (call, byte, all) =
-            (world.functions.MPI_Sendrecv, world.constants.byte, world.constants.comm_world);
-        buffers.iter().try_for_each(|buffer| message.check(buffer.host_len()))?;
-        let [out, into] =
-            buffers.map(|buffer| buffer.address().wrapping_add(message.offset).cast());
-        let (len, mut status) = (int(message.len)?, Aligned([0; Abi::MOST_STATUS_BYTES]));
-        let (from, their_tag, status_at) = (other.peer, other.tag, status.0.as_mut_ptr());
-        // SAFETY: the message lies in both buffers, which the library is done with on return.
-        world.check("MPI_Sendrecv", unsafe {
-            call(out, len, byte, peer, tag, into, len, byte, from, their_tag, all, status_at)
-        })?;
-        same_len(message.len, world.abi.status(&status.0).bytes)
-    }
-
     /// Receives the waiting messages up to `count` with `MPI_Recv`. Nothing may be pending.
     #[inline]
     pub(super) fn receive_blocking(&mut self, count: u64) -> Result<()> {
@@ -294,7 +279,7 @@ impl Drop for Queue {
 }
 
 #[inline]
-fn same_len(expected: usize, arrived: usize) -> Result<()> {
+pub(super) fn same_len(expected: usize, arrived: usize) -> Result<()> {
     if arrived == expected { Ok(()) } else { Err(Error::length_mismatch(expected, arrived)) }
 }
 

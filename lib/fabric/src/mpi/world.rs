@@ -4,7 +4,7 @@ use super::{locate, pmi};
 use crate::foreign::text;
 use crate::tagged::environment::recorded;
 use crate::{Description, Error, ErrorKind, Result};
-use fabbench_sys::mpi::Mpi as Library;
+use fabbench_sys::mpi::{Mpi as Library, Status};
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::Deref;
@@ -183,6 +183,29 @@ impl World {
     #[inline]
     pub(super) fn check(&self, call: &str, code: c_int) -> Result<()> {
         if code == 0 { Ok(()) } else { Err(self.failure(call, code)) }
+    }
+
+    /// The same for a call that completed `count` requests, one of whose statuses may hold the cause.
+    #[inline]
+    pub(super) fn check_all(
+        &self,
+        call: &str,
+        code: c_int,
+        statuses: &[u8],
+        count: usize,
+    ) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let in_status = code == self.constants.error_in_status;
+        let first = self.statuses(statuses).take(count).find(|it| in_status && it.error != 0);
+        Err(self.failure(call, first.map_or(code, |status| status.error)))
+    }
+
+    /// Reads the statuses that a call has written.
+    #[inline]
+    pub(super) fn statuses(&self, bytes: &[u8]) -> impl Iterator<Item = Status> {
+        bytes.chunks(self.abi.status_bytes()).map(|record| self.abi.status(record))
     }
 
     #[cold]

@@ -41,6 +41,9 @@ crate::load::function_table! {
         fn MPI_Sendrecv(
             In, c_int, Handle, c_int, c_int, Out, c_int, Handle, c_int, c_int, Handle, Statuses
         ) -> c_int;
+        fn MPI_Sendrecv_replace(
+            Out, c_int, Handle, c_int, c_int, c_int, c_int, Handle, Statuses
+        ) -> c_int;
         fn MPI_Isend(In, c_int, Handle, c_int, c_int, Handle, Requests) -> c_int;
         fn MPI_Irecv(Out, c_int, Handle, c_int, c_int, Handle, Requests) -> c_int;
         fn MPI_Iprobe(c_int, c_int, Handle, *mut c_int, Statuses) -> c_int;

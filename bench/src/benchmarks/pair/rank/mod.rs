@@ -12,7 +12,7 @@ pub mod transfer;
 pub use datagram::MOST_IN_A_WINDOW as MOST_DATAGRAMS_IN_A_WINDOW;
 
 use crate::benchmarks::Connection;
-use crate::catalog::{Op, Pattern};
+use crate::catalog::Op;
 use crate::control::Rank;
 use crate::measure::meter::Meter;
 use crate::measure::timer::Timer;
@@ -28,7 +28,8 @@ pub fn connect(rank: &mut Rank, setup: &Setup) -> Result<Connection<Step, PairRe
         role if role.pattern.is_ping_pong() => Calls::Blocking,
         // These ranks watch several things at once.
         role if role.partners.len() > 1 || role.load_for.is_some() => Calls::Test,
-        role if role.pattern == Pattern::PingPing => Calls::BlockingReceive,
+        // Only the signals before and after the loop use these calls, and they go in turn.
+        role if role.pattern.is_exchange() && setup.op == Op::Send => Calls::Blocking,
         _ => Calls::Wait,
     };
     setup.transport.with_mpi_calls(calls, setup.op != Op::Send).dispatch(Connector { rank, setup })

@@ -5,7 +5,7 @@ use super::flow::Flow;
 use super::patterns::StepRunner;
 use super::signals::{LeaderTree, Signals};
 use super::transfer::{
-    OneSided, PolledWrite, Sends, TransferMethod, WriteThenSend, WriteWithImmediate,
+    Exchanges, OneSided, PolledWrite, Sends, TransferMethod, WriteThenSend, WriteWithImmediate,
 };
 use super::{StepContext, barrier_after, barrier_before};
 use crate::benchmarks::layout::Layout;
@@ -64,10 +64,12 @@ impl Reliable {
         if self.partners.is_empty() {
             self.build(&mut context, step, 1)?;
         }
-        if context.setup.handling.touches_data() {
-            self.run::<T, Sends, true>(context, step)
-        } else {
-            self.run::<T, Sends, false>(context, step)
+        let Setup { role, handling, .. } = context.setup;
+        match (role.pattern.is_exchange(), handling.touches_data()) {
+            (true, true) if T::HAS_EXCHANGE => self.run::<T, Exchanges, true>(context, step),
+            (true, false) if T::HAS_EXCHANGE => self.run::<T, Exchanges, false>(context, step),
+            (_, true) => self.run::<T, Sends, true>(context, step),
+            (_, false) => self.run::<T, Sends, false>(context, step),
         }
     }
 

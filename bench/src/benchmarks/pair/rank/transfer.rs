@@ -3,7 +3,7 @@
 use super::buffers::{Contents, PeerBuffers};
 use crate::catalog::Op;
 use crate::measure::timer::Timer;
-use fabbench_fabric::{Access, Burst, Messaging, Received, Result, Rma, Sent};
+use fabbench_fabric::{Access, Burst, ExchangeCalls, Messaging, Received, Result, Rma, Sent};
 use fabbench_results::Condition;
 
 /// One numbered window of messages, to or from one partner.
@@ -68,6 +68,36 @@ impl<T: Messaging> TransferMethod<T> for Sends {
         let Window { buffers, contents, index } = window;
         let burst = contents.layout.burst(index);
         transport.recv(buffers.link, buffers.receive_buffers.get(index), burst)
+    }
+}
+
+/// One message each way with the calls of IMB's `PingPing`. Both are complete once they are posted.
+pub struct Exchanges;
+
+impl<T: Messaging> TransferMethod<T> for Exchanges {
+    #[inline(always)]
+    fn post(transport: &mut T, window: Window, _: &Timer) -> Result<Sent> {
+        let Window { buffers, contents, index } = window;
+        let link = &[buffers.link][..];
+        let (to, from) =
+            ((link, buffers.send_buffers.get(index)), (link, buffers.receive_buffers.get(index)));
+        transport.exchange(ExchangeCalls::BlockingReceive, to, from, contents.burst(index))?;
+        Ok(Sent::default())
+    }
+
+    #[inline]
+    fn receives(_: u64) -> u64 {
+        0
+    }
+
+    #[inline(always)]
+    fn post_receives(_: &mut T, _: Window) -> Result<Received> {
+        Ok(Received::default())
+    }
+
+    #[inline]
+    fn arrived(_: &mut T, _: Window, _: Received) -> Result<bool> {
+        Ok(true)
     }
 }
 
