@@ -56,8 +56,8 @@ impl Mpi {
         if self.backlogged {
             self.start_waiting()?;
         }
-        if to.1.is(from.1) {
-            return Err(refusal("two different buffers"));
+        if let Some(need) = unmet_need(calls, to, from, places) {
+            return Err(refusal(need));
         }
         let sends = Side::new(&self.queues, 0, to, places)?;
         let receives = Side::new(&self.queues, 1, from, places)?;
@@ -66,11 +66,10 @@ impl Mpi {
             ExchangeCalls::Sendrecv | ExchangeCalls::SendrecvReplace => {
                 self.in_one_call(calls, &sends, &receives, len)
             }
-            // After an error, the library may go on using the buffers of its pending requests.
-            _ => self
-                .in_several_calls(calls, &sends, &receives, len)
-                .inspect_err(|_| std::mem::forget((to.1.hold(), from.1.hold()))),
+            _ => self.in_several_calls(calls, &sends, &receives, len),
         }
+        // After an error, even a blocking call may have left a request pending.
+        .inspect_err(|_| std::mem::forget((to.1.hold(), from.1.hold())))
     }
 
     #[inline(always)]
@@ -81,14 +80,11 @@ impl Mpi {
         receives: &Side,
         len: c_int,
     ) -> Result<()> {
-        if (sends.links.len(), receives.links.len()) != (1, 1) {
-            return Err(refusal("one link each way for MPI_Sendrecv"));
-        }
         let (world, status) = (self.world, self.statuses.as_mut_ptr());
         let (mpi, byte, all) = (&world.functions, world.constants.byte, world.constants.comm_world);
         let (out, to, tag) = sends.message(&self.queues, 0);
         let (into, from, own_tag) = receives.message(&self.queues, 0);
-        // SAFETY: the message lies in both buffers, which the library is done with on return.
+        // SAFETY: the message lies in both buffers, which the caller keeps for ever after an error.
         unsafe {
             if calls == ExchangeCalls::Sendrecv {
                 let call = mpi.MPI_Sendrecv;
@@ -147,19 +143,60 @@ impl Mpi {
                 world.check("MPI_Recv", code)?;
                 same_len(len as usize, world.abi.status(statuses).bytes)?;
             }
-            let code = match pending {
-                0 => 0,
-                1 => (mpi.MPI_Wait)(requests, statuses.as_mut_ptr()),
-                _ => (mpi.MPI_Waitall)(pending as c_int, requests, statuses.as_mut_ptr()),
-            };
-            world.check_all("an exchange", code, statuses, pending)?;
+            if pending == 1 {
+                world.check("MPI_Wait", (mpi.MPI_Wait)(requests, statuses.as_mut_ptr()))?;
+            } else if pending > 1 {
+                let code = (mpi.MPI_Waitall)(pending as c_int, requests, statuses.as_mut_ptr());
+                world.check_all("MPI_Waitall", code, statuses, pending)?;
+            }
         }
         let mut arrived = world.statuses(statuses).take(early);
         arrived.try_for_each(|status| same_len(len as usize, status.bytes))
     }
 }
 
+/// What MPI needs of an exchange, if this one lacks it.
+#[inline(always)]
+fn unmet_need(
+    calls: ExchangeCalls,
+    (to, outgoing): (&[usize], &Lent),
+    (from, incoming): (&[usize], &Lent),
+    places: Burst,
+) -> Option<&'static str> {
+    use ExchangeCalls::{Blocking, Sendrecv, SendrecvReplace};
+    match (calls, to.len(), from.len()) {
+        _ if outgoing.is(incoming) => Some("two different buffers"),
+        (_, _, 2..) if places.stride < places.len => Some("receives that do not overlap"),
+        (Blocking, 1.., 1..) => Some("messages in one direction only, if all its calls block"),
+        (Sendrecv | SendrecvReplace, 1, 1) => None,
+        (Sendrecv | SendrecvReplace, ..) => Some("one link each way for MPI_Sendrecv"),
+        _ => None,
+    }
+}
+
 #[cold]
 fn refusal(need: &str) -> Error {
     Error::new(ErrorKind::InvalidInput, format_args!("an exchange needs {need}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Buffer;
+    use ExchangeCalls::*;
+
+    #[test]
+    fn an_exchange_that_would_deadlock_or_share_bytes_is_refused() {
+        let [outgoing, incoming] = [(); 2].map(|()| Buffer::new(16).unwrap().lend());
+        let is_refused = |calls, to, from, stride| {
+            let places = Burst::of(8).spaced(stride);
+            unmet_need(calls, (&[0, 1][..to], &outgoing), (&[0, 1][..from], &incoming), places)
+                .is_some()
+        };
+        assert!(is_refused(Blocking, 1, 1, 8) && !is_refused(Blocking, 2, 0, 8));
+        assert!(is_refused(Sendrecv, 1, 0, 8) && !is_refused(Sendrecv, 1, 1, 0));
+        assert!(is_refused(NonBlocking, 2, 2, 7) && !is_refused(NonBlocking, 2, 2, 8));
+        let same = (&[0][..], &outgoing);
+        assert!(unmet_need(NonBlocking, same, same, Burst::of(8)).is_some());
+    }
 }

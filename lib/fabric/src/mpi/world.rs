@@ -198,8 +198,10 @@ impl World {
             return Ok(());
         }
         let in_status = code == self.constants.error_in_status;
-        let first = self.statuses(statuses).take(count).find(|it| in_status && it.error != 0);
-        Err(self.failure(call, first.map_or(code, |status| status.error)))
+        let mut errors = self.statuses(statuses).take(count).map(|status| status.error);
+        let is_cause =
+            |error: &c_int| in_status && ![0, self.constants.error_pending].contains(error);
+        Err(self.failure(call, errors.find(is_cause).unwrap_or(code)))
     }
 
     /// Reads the statuses that a call has written.

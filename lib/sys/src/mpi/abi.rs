@@ -125,5 +125,6 @@ constants! {
         lock_shared: c_int = MPI_LOCK_SHARED, 2, 235;
         any_source: c_int = MPI_ANY_SOURCE, -1, -2;
         error_in_status: c_int = MPI_ERR_IN_STATUS, 18, 17;
+        error_pending: c_int = MPI_ERR_PENDING, 19, 18;
     }
 }
