@@ -23,6 +23,13 @@ fn the_default_run_covers_three_tests_to_4_mib_and_says_what_it_measured() {
 }
 
 #[test]
+fn a_ping_ping_is_not_called_a_round_trip() {
+    let ended = run(&mut fabbench("p2p --test PingPing --sizes 8 --iters 7"));
+    ended.assert_printed(0, &["each time is one message each way at once"]);
+    assert!(!ended.output.stdout.contains("round trip"), "{}", ended.output);
+}
+
+#[test]
 fn every_pair_test_passes_its_checks_however_buffers_are_handled() {
     for transport in ["shm", "tcp"] {
         for handling in [

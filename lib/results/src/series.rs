@@ -38,10 +38,13 @@ pub enum SampleKind {
 }
 
 impl SampleKind {
-    /// The definition in words.
-    pub fn describe(self) -> &'static str {
+    /// The definition in words, for the test of this name.
+    pub fn describe(self, test: &str) -> &'static str {
+        let is_ping_ping = || crate::catalog::find(test).is_some_and(|it| it.name == "pingping");
         match self {
             Self::HalfRoundTrip => "half a round trip",
+            // Its two messages cross, so a reader must not halve its time.
+            Self::RoundTrip if is_ping_ping() => "one message each way at once",
             Self::RoundTrip => "a whole round trip",
             Self::Window => "one window",
             Self::Operation => "one whole operation",

@@ -195,7 +195,7 @@ impl Test {
             let size = if worst.is_peak { format!("its peak ({size})") } else { size };
             format!("{value} Gb/s at {size}{}", share.unwrap_or_default())
         } else {
-            let sample = self.sample.map_or("a sample", SampleKind::describe);
+            let sample = self.sample.map_or("a sample", |kind| kind.describe(&self.name));
             let tail = worst.p99_us.map(|p99| format!("; p99 is {} us", figure(p99)));
             format!("{value} us at {size}, the median of {sample}{}", tail.unwrap_or_default())
         };

@@ -41,7 +41,7 @@ pub(super) fn charts(tests: &Tests) -> (Vec<Chart>, Vec<Error>) {
                     });
                 }
             }
-            let of = sample.map_or("a sample", SampleKind::describe);
+            let of = sample.map_or("a sample", |kind| kind.describe(test));
             charts.push(Chart {
                 title: format!("{test}, size {}", size(bytes)),
                 caption: format!("{of}, in the last run"),

@@ -64,7 +64,7 @@ fn chart(test: &str, sample: Option<SampleKind>, sweeps: &[Sweep]) -> Chart {
             (Metric::Bandwidth, (Scale::FromZero, "MB/s"), "payload that arrived".to_owned())
         }
         _ => {
-            let of = sample.map_or("a sample", SampleKind::describe);
+            let of = sample.map_or("a sample", |kind| kind.describe(test));
             let bands = if has(Metric::P99) { "; bands reach p99 and p99.9" } else { "" };
             (centre, (Scale::Logarithmic, "microseconds"), format!("{centre} of {of}{bands}"))
         }

@@ -312,7 +312,9 @@ pub(super) fn contents(history: &History) -> String {
 
 fn describe<'a>(series: impl Iterator<Item = &'a SeriesId>) -> String {
     let tests = series.map(|id| match id.sample {
-        Some(sample) if !id.is_stream() => format!("{} ({})", id.title(), sample.describe()),
+        Some(sample) if !id.is_stream() => {
+            format!("{} ({})", id.title(), sample.describe(&id.test))
+        }
         _ => id.title(),
     });
     printable(&some_of(tests.collect::<IndexSet<_>>(), 3))

@@ -66,7 +66,7 @@ fn heading(row: &Row) -> String {
     let details = [
         row.sample
             .filter(|_| !row.is_stream())
-            .map(|kind| format!("each time is {}", kind.describe())),
+            .map(|kind| format!("each time is {}", kind.describe(&row.test))),
         Some(row.method.clone()),
         match row.verify.as_str() {
             "ends" => Some("data verified".into()),
