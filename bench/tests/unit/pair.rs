@@ -84,7 +84,7 @@ unsafe impl Messaging for FakeLink {
                 self.departure(count) + DELAY + self.size + DELAY + stall
             }
             // The partner mirrors this rank.
-            (0, _) => self.departure(count) + DELAY,
+            (0, _) => self.departure(count) + DELAY + stall,
             (_, Pattern::Stream) => self.departure(count * self.window) + 2 * DELAY,
             _ => self.departure(self.departures.len() as u64) + 2 * DELAY,
         })
