@@ -240,7 +240,8 @@ fn figures_agree_with_real_perftest() {
     for (program, flags, size) in [
         ("ib_write_bw", "", 65536),
         ("ib_read_bw", "-n 5000", 65536),
-        ("ib_send_bw", "-n 5000", 65536),
+        // perftest loses about 0.4 ms once in this run, which is nearly 2% of 5000 messages.
+        ("ib_send_bw", "-n 20000", 65536),
         ("ib_write_bw", "-d model0 -s 1M -n 200 -q 4", 1 << 20),
         ("ib_write_bw", "-b -s 1M -n 500", 1 << 20),
         ("ib_write_bw", "-m 1024 -x 0 -S 1 --tclass 96 --perform_warm_up", 65536),
@@ -280,11 +281,14 @@ fn figures_agree_with_real_perftest() {
         let compared = if is_latency { [3, 5] } else { [3, 4] };
         // Interference only ever makes a figure worse.
         let merit = |row: &Vec<f64>| if is_latency { -row[5] } else { row[4] };
-        let best = |measure: &dyn Fn() -> String| {
-            let rows = (0..3).map(|_| fields(&measure(), size));
-            rows.max_by(|a, b| merit(a).total_cmp(&merit(b))).unwrap()
-        };
-        let (theirs, ours) = (best(&theirs), best(&ours));
+        let best =
+            |rows: Vec<_>| rows.into_iter().max_by(|a, b| merit(a).total_cmp(&merit(b))).unwrap();
+        // The tools take turns, because a machine's speed drifts. A latency run lasts milliseconds,
+        // and its median moves by more than the tolerance from one run to the next.
+        let turns = if is_latency { 25 } else { 3 };
+        let (theirs, ours) =
+            (0..turns).map(|_| (fields(&theirs(), size), fields(&ours(), size))).unzip();
+        let (theirs, ours) = (best(theirs), best(ours));
         println!("{program} {flags}: {:?}, perftest {:?}", &ours[2..], &theirs[2..]);
         // perftest has no peak in a timed run.
         let agrees =
